@@ -1,0 +1,66 @@
+"""Errors and warnings whose text is meant for the user."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+_INSTALL_COMMANDS = {
+    "tensorflow": "pip install tensorflow",
+    "tf2onnx": "pip install tf2onnx",
+    "onnxruntime": "pip install onnxruntime-gpu (or, without an NVIDIA GPU, pip install onnxruntime)",
+}
+
+
+class CtpadError(ValueError):
+    """Bad input, or a missing piece. The message names the cause."""
+
+
+class LayerError(CtpadError):
+    """One layer cannot be converted or repaired."""
+
+    def __init__(self, layer: str, reason: str) -> None:
+        super().__init__(layer, reason)
+        self.layer = layer
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"layer {self.layer!r}: {self.reason}"
+
+
+class CtpadWarning(UserWarning):
+    """The work was done, but the result may not be what the user expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CtpadWarning, stacklevel=3)
+
+
+def require(module: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CtpadError(f"this needs {module} ({summary(error)}). Run: {_INSTALL_COMMANDS[module]}") from error
+
+
+def require_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise CtpadError(f"unknown {what} {value!r}: choose from {', '.join(choices)}")
+
+
+def summary(error: BaseException, limit: int = 400) -> str:
+    """Another library's error on one line, without the stack traces that TensorFlow embeds."""
+    text = str(getattr(error, "message", None) or error)
+    text = re.sub(r"(?s)Detected at node.*?Node: ", "", text)
+    text = re.split(r"=== Source Location|Stack trace for|Original stack trace|\[\[\{\{node", text)[0]
+    text = " ".join(re.sub(r"\x1b\[\d+m", "", text).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a model cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

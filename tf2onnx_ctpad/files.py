@@ -1,0 +1,70 @@
+"""Writing files so that a failure or an interrupt leaves the destination as it was."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tf2onnx_ctpad.errors import CtpadError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def scratch_beside(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
+    """A temporary name in `path`'s folder, removed afterwards. Disk errors meanwhile are reported against `path`."""
+    try:
+        if path.exists() and not path.is_file():
+            raise CtpadError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = path.with_name(f".ctpad-{uuid.uuid4().hex[:12]}{suffix}")
+        try:
+            yield scratch
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise CtpadError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
+    target = Path(os.path.realpath(path))  # write through a link instead of replacing it
+    with scratch_beside(target) as scratch:
+        with scratch.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        if target.exists():
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
+
+
+def write_atomically(path: PathLike, content: bytes) -> None:
+    with atomic_writer(path) as stream:
+        stream.write(content)
+
+
+def refuse_overwrite(output: PathLike | None, inputs: Iterable[PathLike | None]) -> None:
+    """Raise if writing `output` would destroy one of `inputs`."""
+    for source in inputs:
+        if output and source and os.path.realpath(output) == os.path.realpath(source):
+            raise CtpadError(f"cannot write {output}: this command also reads or writes that file. Choose another name")
+
+
+def read_head(path: PathLike) -> bytes:
+    """The first bytes of an input file, after ruling out the files that hold no content."""
+    try:
+        with Path(path).open("rb") as stream:
+            head = stream.read(4096)
+    except OSError as error:
+        raise CtpadError(f"cannot read {path}: {error.strerror or error}") from error
+    if not head:
+        raise CtpadError(f"{path} is empty")
+    if head.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
+        raise CtpadError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
+    return head
