@@ -1,0 +1,1 @@
+"""Reading, indexing, editing and writing ONNX graphs. Nothing here knows about padding."""

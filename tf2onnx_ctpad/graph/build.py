@@ -1,0 +1,97 @@
+"""Making nodes with fresh names, in the spelling that the model's opset needs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from tf2onnx_ctpad.graph.nodes import Array, edited
+
+TO_THE_END = 2**63 - 1
+
+
+class Names:
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
+        self._clashes: Counter[str] = Counter()
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            self._clashes[wish] += 1
+            name = f"{wish}_{self._clashes[wish]}"
+        self._taken.add(name)
+        return name
+
+
+class Builder:
+    """Collects nodes in running order. Each method returns the name of the value that it made."""
+
+    def __init__(self, opset: int, fresh: Callable[[str], str], prefix: str) -> None:
+        self.opset = opset
+        self.nodes: list[NodeProto] = []
+        self._fresh, self._prefix = fresh, prefix
+
+    def name(self, role: str) -> str:
+        return self._fresh(f"{self._prefix}/ctpad_{role}")
+
+    def op(self, op_type: str, *inputs: str, role: str = "", **attributes: Any) -> str:
+        name = self.name(role or op_type.lower())
+        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+        return name
+
+    def like(self, node: NodeProto, inputs: Iterable[str], **attributes: Any) -> str:
+        """Add a copy of `node`, under its own name, with new inputs and a fresh output."""
+        self.nodes.append(edited(node, inputs, [self.name("out")], **attributes))
+        return self.nodes[-1].output[0]
+
+    def finish(self, output: str) -> list[NodeProto]:
+        """The nodes, with the last one's result named `output`."""
+        self.nodes[-1].output[0] = output
+        return self.nodes
+
+    def constant(self, value: Array, role: str = "constant") -> str:
+        if self.opset < 9 and value.dtype.kind in "iu":  # Constant held only floats then
+            return self.op(
+                "Cast", self.constant(value.astype(np.float64)), to=helper.np_dtype_to_tensor_dtype(value.dtype)
+            )
+        name = self.name(role)
+        self.nodes.append(helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(value, name)))
+        return name
+
+    def integers(self, values: Iterable[int]) -> str:
+        return self.constant(np.array(list(values), np.int64))
+
+    def as_int64(self, value: str) -> str:
+        return self.op("Cast", value, to=TensorProto.INT64)
+
+    def slice(self, value: str, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int], role: str = "") -> str:
+        if self.opset < 10:
+            return self.op("Slice", value, role=role, starts=starts, ends=ends, axes=axes)
+        return self.op("Slice", value, self.integers(starts), self.integers(ends), self.integers(axes), role=role)
+
+    def pad(self, value: str, pads: Sequence[int], role: str = "") -> str:
+        if self.opset < 11:
+            return self.op("Pad", value, role=role, pads=pads)
+        return self.op("Pad", value, self.integers(pads), role=role)
+
+    def reshape(self, value: str, shape: Iterable[int]) -> str:
+        return self.op("Reshape", value, self.integers(shape))
+
+    def transpose(self, value: str, perm: Sequence[int]) -> str:
+        return value if list(perm) == sorted(perm) else self.op("Transpose", value, perm=perm)
+
+    def unsqueeze(self, value: str, axes: Sequence[int]) -> str:
+        return self._with_axes("Unsqueeze", value, axes)
+
+    def squeeze(self, value: str, axes: Sequence[int]) -> str:
+        return self._with_axes("Squeeze", value, axes)
+
+    def _with_axes(self, op_type: str, value: str, axes: Sequence[int]) -> str:
+        if not axes:
+            return value
+        return self.op(op_type, value, axes=axes) if self.opset < 13 else self.op(op_type, value, self.integers(axes))

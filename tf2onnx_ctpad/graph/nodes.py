@@ -1,0 +1,146 @@
+"""Small questions about nodes, and walks over everything that a model nests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy.typing as npt
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from tf2onnx_ctpad.constants import DOMAIN, KERNEL_OP, MAX_NESTING
+from tf2onnx_ctpad.errors import CtpadError
+
+Array = npt.NDArray[Any]
+Body = GraphProto | FunctionProto
+Shape = tuple[int | None, ...]
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def is_op(node: NodeProto | None, *op_types: str) -> bool:
+    if node is None or node.op_type not in op_types:
+        return False
+    # onnxruntime's quantizer writes these two in its own domain for 4 and 16 bits.
+    is_twin = node.domain == "com.microsoft" and node.op_type in ("QuantizeLinear", "DequantizeLinear")
+    return node.domain in STANDARD_DOMAINS or is_twin
+
+
+def label(node: NodeProto) -> str:
+    """What to call a node in a message: many producers leave nodes unnamed."""
+    return node.name or next(iter(node.output), node.op_type)
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((onnx.helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
+
+
+def optional_input(node: NodeProto, index: int) -> str:
+    return node.input[index] if index < len(node.input) else ""
+
+
+def edited(
+    node: NodeProto, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None, **attributes: Any
+) -> NodeProto:
+    """A copy of `node` with the given parts replaced. An attribute given as None is removed."""
+    result = NodeProto()
+    result.CopyFrom(node)
+    if inputs is not None:
+        result.input[:] = inputs
+    if outputs is not None:
+        result.output[:] = outputs
+    del result.attribute[:]
+    result.attribute.extend(item for item in node.attribute if item.name not in attributes)
+    result.attribute.extend(
+        onnx.helper.make_attribute(name, value) for name, value in attributes.items() if value is not None
+    )
+    return result
+
+
+def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
+    for item in node.attribute:
+        if item.type == AttributeProto.GRAPH and not item.ref_attr_name:
+            yield item.name, item.g
+        for graph in item.graphs:
+            yield item.name, graph
+
+
+def reads(node: NodeProto) -> Iterator[str]:
+    """The names that `node` reads, including those that its subgraphs read."""
+    yield from filter(None, node.input)
+    for _, graph in subgraphs(node):
+        yield from output_names(graph)
+        for inner in graph.node:
+            yield from reads(inner)
+
+
+def is_layer(node: NodeProto) -> bool:
+    return is_op(node, "ConvTranspose") or (node.domain, node.op_type) == (DOMAIN, KERNEL_OP)
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise CtpadError(f"the model nests subgraphs or functions deeper than the limit of {MAX_NESTING} levels")
+
+
+def bodies(body: Body, depth: int = 0) -> Iterator[Body]:
+    """`body` and every subgraph in it, outermost first."""
+    check_depth(depth)
+    yield body
+    for node in body.node:
+        for _, graph in subgraphs(node):
+            yield from bodies(graph, depth + 1)
+
+
+def all_bodies(model: ModelProto) -> Iterator[Body]:
+    yield from bodies(model.graph)
+    for function in model.functions:
+        yield from bodies(function)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    return (node for body in all_bodies(model) for node in body.node)
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for body in all_bodies(model):
+        if isinstance(body, GraphProto):
+            yield from body.initializer
+            yield from (part for sparse in body.sparse_initializer for part in (sparse.values, sparse.indices))
+        for item in (item for node in body.node for item in node.attribute):
+            yield from [item.t] if item.HasField("t") else item.tensors
+
+
+def output_names(body: Body) -> list[str]:
+    return [value.name for value in body.output] if isinstance(body, GraphProto) else list(body.output)
+
+
+def names_in(root: Body) -> set[str]:
+    """Every value name and node name in `root` and its subgraphs."""
+    names: set[str] = set()
+    for body in bodies(root):
+        if isinstance(body, GraphProto):
+            names.update(value.name for field in (body.input, body.initializer, body.value_info) for value in field)
+        else:
+            names.update(body.input)
+        for node in body.node:
+            names.update(node.input, node.output, [node.name])
+    return names
+
+
+def standard_opset(owner: ModelProto | FunctionProto) -> int:
+    return next((item.version for item in owner.opset_import if item.domain in STANDARD_DOMAINS), 0)
+
+
+def keep_only(field: Any, keep: Any) -> None:
+    """Filter a repeated field in place. Rebuilding it instead would copy every weight that stays."""
+    for index in reversed(range(len(field))):
+        if not keep(field[index]):
+            del field[index]
+
+
+def copied(model: ModelProto) -> ModelProto:
+    result = ModelProto()
+    result.CopyFrom(model)
+    return result

@@ -1,0 +1,238 @@
+"""An index of one graph or function body, with edits that are queued and then applied in one linear pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
+
+from tf2onnx_ctpad.constants import DOMAIN, DOMAIN_VERSION
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.graph import functions, shapes
+from tf2onnx_ctpad.graph.build import Builder, Names
+from tf2onnx_ctpad.graph.nodes import (
+    Array,
+    Body,
+    Shape,
+    attribute,
+    bodies,
+    check_depth,
+    is_layer,
+    is_op,
+    keep_only,
+    label,
+    names_in,
+    output_names,
+    reads,
+    standard_opset,
+    subgraphs,
+)
+
+ReadExternal = Callable[[TensorProto], Array | None]
+_MAX_CALLS = 20_000  # calls that nest multiply, so a small file could otherwise keep us busy for ever
+
+
+@dataclass
+class Document:
+    """What all scopes of one model share."""
+
+    model: ModelProto
+    read_external: ReadExternal | None
+    functions: dict[functions.Key, FunctionProto]
+    calls: Iterator[int] = field(default_factory=itertools.count)
+    variants: dict[bytes, tuple[str, FunctionProto]] = field(default_factory=dict)
+
+
+class Scope:
+    """Lookups describe the body as it was when the scope was opened, and see through to enclosing graphs."""
+
+    def __init__(
+        self, document: Document, body: Body, twin: GraphProto, parent: Scope | None, path: tuple[str, ...]
+    ) -> None:
+        check_depth(len(path))
+        self.document, self.body, self.parent = document, body, parent
+        self.place = " > ".join(path) or "main graph"
+        owner = body if isinstance(body, FunctionProto) else document.model
+        self.opset: int = parent.opset if parent else standard_opset(owner)
+        self.names: Names = parent.names if parent else Names(names_in(body))
+        self.nodes = list(body.node)
+        self.outputs = set(output_names(body))
+        self.inputs = {value.name for value in body.input} if isinstance(body, GraphProto) else set(body.input)
+        self._types = shapes.types_in(twin)
+        self._stored = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, GraphProto) else {}
+        self._producers = {name: node for node in self.nodes for name in node.output if name}
+        self._edits: dict[int, Sequence[NodeProto]] = {}
+        self._declared: dict[str, TypeProto] = {}
+        self._reshaped: set[str] = set()
+        self._children: dict[int, list[Scope]] = defaultdict(list)
+        for node, node_twin in zip(self.nodes, twin.node, strict=True):
+            for (name, graph), (_, graph_twin) in zip(subgraphs(node), subgraphs(node_twin), strict=True):
+                self._children[id(node)].append(
+                    Scope(document, graph, graph_twin, self, (*path, f"{label(node)}.{name}"))
+                )
+            if function := document.functions.get(functions.key_of(node)):
+                self._children[id(node)].append(self._open_call(node, function, path))
+        self._consumers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in self.nodes:
+            for name in reads(node):
+                self._consumers[name].append(node)
+
+    def _open_call(self, call: NodeProto, function: FunctionProto, path: tuple[str, ...]) -> Scope:
+        if next(self.document.calls) > _MAX_CALLS:
+            raise CtpadError(f"the model's local functions expand to more than the limit of {_MAX_CALLS} calls")
+        body = functions.bound(function, call)
+        twin = shapes.infer(self.document.model, body, [self._type(name) for name in call.input])
+        return Scope(self.document, body, twin, None, (*path, f"{label(call)} (function {function.name})"))
+
+    def walk(self) -> Iterator[tuple[Scope, NodeProto]]:
+        """Every node in running order, through subgraphs and function calls."""
+        for node in self.nodes:
+            yield self, node
+            for child in self._children.get(id(node), ()):
+                yield from child.walk()
+
+    def scopes(self) -> Iterator[Scope]:
+        yield self
+        for child in itertools.chain.from_iterable(self._children.values()):
+            yield from child.scopes()
+
+    def _home(self, name: str) -> Scope:
+        defined = name in self._producers or name in self._stored or name in self.inputs
+        return self if defined or self.parent is None else self.parent._home(name)
+
+    def _type(self, name: str) -> TypeProto | None:
+        return self._home(name)._types.get(name)
+
+    def shape(self, name: str) -> Shape | None:
+        return shapes.shape_of(self._type(name))
+
+    def dtype(self, name: str) -> int:
+        value_type = self._type(name)
+        return value_type.tensor_type.elem_type if value_type else TensorProto.UNDEFINED
+
+    def producer(self, name: str) -> NodeProto | None:
+        return self._home(name)._producers.get(name)
+
+    def consumers(self, name: str) -> Sequence[NodeProto]:
+        return self._consumers.get(name, ())
+
+    def sole_consumer(self, name: str) -> NodeProto | None:
+        """The one node of this body that reads `name`, once, if nothing else can see that value."""
+        consumers = self.consumers(name)
+        private = self._home(name) is self and name not in self.outputs
+        return consumers[0] if private and len(consumers) == 1 else None
+
+    def constant(self, name: str) -> Array | None:
+        """The value of `name`, if it is fixed and we can read it."""
+        home = self._home(name)
+        tensor = home._stored.get(name)
+        if name in home.inputs and self.document.model.ir_version >= 4:
+            return None  # from IR 4 on, an initializer that is also an input is only a default
+        if (node := home._producers.get(name)) is not None and is_op(node, "Constant"):
+            if (integers := attribute(node, "value_ints")) is not None:
+                return np.array(integers, np.int64)
+            tensor = attribute(node, "value")
+        if tensor is None:
+            return None
+        try:
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            return self.document.read_external(tensor) if self.document.read_external else None
+        except (ValueError, TypeError, KeyError) as error:
+            raise CtpadError(f"tensor {name!r} is malformed: {summary(error)}") from error
+
+    def builder(self, prefix: str) -> Builder:
+        return Builder(self.opset, self.names.fresh, prefix)
+
+    def store(self, build: Builder, name: str, value: Array) -> str:
+        """Give one consumer `value` in place of the constant `name`, which stays intact if anything else reads it."""
+        if name not in self._stored or self.sole_consumer(name) is None:
+            return build.constant(value, "weights")
+        tensor = self._stored[name]
+        if tuple(tensor.dims) != value.shape and name in self.inputs:
+            return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes
+        if tuple(tensor.dims) != value.shape:
+            self._reshaped.add(name)
+        tensor.CopyFrom(numpy_helper.from_array(value, name))
+        return name
+
+    def declare(self, name: str, value_type: TypeProto) -> None:
+        if isinstance(self.body, GraphProto) and name not in self.outputs:
+            self._declared[name] = value_type
+
+    def replace(self, node: NodeProto, nodes: Sequence[NodeProto]) -> None:
+        self._edits[id(node)] = nodes
+
+    def commit(self) -> bool:
+        """Apply the queued edits, innermost first, and drop what they left unused. Return whether anything changed."""
+        changed = bool(self._edits)
+        for node in self.nodes:
+            for child in self._children.get(id(node), ()):
+                if child.commit():
+                    changed = True
+                    if isinstance(child.body, FunctionProto):
+                        node.op_type = self._variant_name(child.body)
+        if changed:
+            self._rebuild([new for node in self.nodes for new in self._edits.get(id(node), (node,))])
+        return changed
+
+    def _variant_name(self, function: FunctionProto) -> str:
+        uses_ours = any(node.domain == DOMAIN for body in bodies(function) for node in body.node)
+        if uses_ours and all(item.domain != DOMAIN for item in function.opset_import):
+            function.opset_import.add(domain=DOMAIN, version=DOMAIN_VERSION)
+        variants = self.document.variants
+        taken = [*(item.name for item in self.document.model.functions), *(name for name, _ in variants.values())]
+        name = Names(set(taken)).fresh(f"{function.name}_ctpad")
+        return variants.setdefault(function.SerializeToString(deterministic=True), (name, function))[0]
+
+    def _rebuild(self, nodes: list[NodeProto]) -> None:
+        uses = Counter(name for node in nodes for name in reads(node)) + Counter(self.outputs)
+        old = {id(node) for node in self.nodes}
+        kept = []
+        for node in reversed(nodes):
+            # A node that was unused before is not ours to remove.
+            ours = id(node) not in old or any(name in self._consumers for name in node.output)
+            if ours and not any(uses[name] for name in node.output if name):
+                uses.subtract(reads(node))
+            else:
+                kept.append(node)
+        kept.reverse()
+        body = self.body
+        if isinstance(body, GraphProto):
+            freed = {name for name in self._consumers if not uses[name]} - self.inputs
+            gone = (set(self._producers) - {name for node in kept for name in node.output}) | (
+                freed & set(self._stored)
+            )
+            keep_only(body.initializer, lambda tensor: tensor.name not in freed)
+            keep_only(body.value_info, lambda value: value.name not in gone and value.name not in self._reshaped)
+            described = {value.name for value in body.value_info}
+            for name, value_type in self._declared.items():
+                if name not in described:
+                    body.value_info.add(name=name, type=value_type)
+            if self.document.model.ir_version >= 4:  # before that, an initializer would also have to be an input
+                new = {id(node): node for node in kept if id(node) not in old and is_op(node, "Constant")}
+                body.initializer.extend(node.attribute[0].t for node in new.values())
+                kept = [node for node in kept if id(node) not in new]
+        count = len(body.node)
+        body.node.extend(kept)
+        del body.node[:count]
+
+
+def open_scope(model: ModelProto, read_external: ReadExternal | None = None) -> Scope:
+    """Index `model`, entering the calls of those functions that hold a transposed convolution."""
+    document = Document(model, read_external, functions.functions_holding(model, is_layer))
+    return Scope(document, model.graph, shapes.infer(model, model.graph), None, ())
+
+
+@contextmanager
+def editing(model: ModelProto, read_external: ReadExternal | None = None) -> Iterator[Scope]:
+    """Open `model`, and apply the queued edits to it at the end."""
+    root = open_scope(model, read_external)
+    yield root
+    root.commit()
+    functions.install(model, dict(root.document.variants.values()))
