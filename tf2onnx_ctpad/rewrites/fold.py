@@ -1,0 +1,154 @@
+"""Folding per-channel constants and BatchNormalization into the weights and bias of the layer before them.
+
+A step is folded only where that is exact up to rounding: the value has one consumer, the operand is the same at every
+position of a channel, nothing is quantized, and the new weights fit their type.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_layer, is_op, label, optional_input
+from tf2onnx_ctpad.graph.operands import sliced_axes
+from tf2onnx_ctpad.graph.scope import Scope
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`x * scale + shift`, for each channel."""
+
+    scale: Array
+    shift: Array
+
+    def then(self, step: Affine) -> Affine:
+        return Affine(self.scale * step.scale, self.shift * step.scale + step.shift)
+
+
+Chain = list[tuple[NodeProto, Affine | None]]
+_FLOAT_TYPES: dict[int, Any] = {
+    TensorProto.FLOAT16: np.float16,
+    TensorProto.FLOAT: np.float32,
+    TensorProto.DOUBLE: np.float64,
+}
+
+
+def fold(scope: Scope, node: NodeProto) -> int:
+    """Fold what follows `node`, a transposed or forward convolution. Return how many nodes were folded away."""
+    weights_name, bias_name = node.input[1], optional_input(node, 2)
+    shape, bias = scope.shape(weights_name), scope.constant(bias_name) if bias_name else np.zeros(1)
+    dtype = _FLOAT_TYPES.get(scope.dtype(weights_name))
+    if bias is None or dtype is None or not shape or len(shape) < 3 or not shape[0] or not shape[1]:
+        return 0
+    channels = shape[1] * attribute(node, "group", 1) if is_layer(node) else shape[0]
+    quantized = is_op(scope.producer(weights_name), "DequantizeLinear")
+    chain = [] if quantized else _chain(scope, node.output[0], channels, len(shape))
+    weights = scope.constant(weights_name) if any(step for _, step in chain) else None  # read only when needed
+    by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_layer(node))
+    chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels) + bias), by_channel, dtype)
+
+    inputs, build = list(node.input[:2]), scope.builder(label(node))
+    if weights is not None and by_channel is not None and (total.scale != 1).any():
+        scaled = by_channel * total.scale.reshape(len(by_channel), 1, -1, 1)
+        inputs[1] = scope.store(build, weights_name, scaled.astype(dtype).reshape(weights.shape))
+    if total.shift.any():  # the handlers give every layer a bias, and a zero one only costs time
+        inputs.append(scope.store(build, bias_name, total.shift.astype(dtype)) if chain else bias_name)
+    if not chain and inputs == list(node.input):
+        return 0
+
+    carrier = edited(node, inputs)
+    scope.replace(node, [*build.nodes, carrier])
+    for follower, step in chain:
+        if step:
+            carrier.output[0] = follower.output[0]
+            scope.replace(follower, [])
+        else:
+            carrier = edited(follower)
+            scope.replace(follower, [carrier])
+    return sum(1 for _, step in chain if step)
+
+
+def _part_that_fits(chain: Chain, total: Affine, by_channel: Array | None, dtype: Any) -> tuple[Chain, Affine]:
+    """The chain up to the last step that the weights' type can hold, and the effect of those steps after `total`."""
+    peaks = None if by_channel is None else np.abs(by_channel).max(axis=(1, 3)).ravel().astype(np.float64)
+    length = 0
+    for index, (_, step) in enumerate(chain):
+        if step:
+            with np.errstate(all="ignore"):
+                if not _fits(total.then(step), peaks, dtype):
+                    break
+            total, length = total.then(step), index + 1
+    return chain[:length], total
+
+
+def _by_channel(weights: Array, groups: int, transposed: bool) -> Array:
+    """A view with four axes, of which the first and the third together number the output channels."""
+    if transposed:
+        return weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
+    return weights.reshape(1, 1, len(weights), -1)
+
+
+def _fits(total: Affine, peaks: Array | None, dtype: Any) -> bool:
+    limits = np.finfo(dtype)
+    if not (np.abs(total.shift) <= limits.max).all():
+        return False
+    if peaks is None:
+        return bool((total.scale == 1).all())  # computed weights cannot be scaled, but the bias can still shift
+    scaled = peaks * np.abs(total.scale)
+    # Subnormal weights have lost digits, which matters when they are the largest of their channel.
+    return bool(((scaled <= limits.max) & ((scaled >= np.minimum(limits.tiny, peaks)) | (scaled == 0))).all())
+
+
+def _chain(scope: Scope, value: str, channels: int, rank: int) -> Chain:
+    """The per-channel steps that follow `value`, and the spatial crops between them, which have no step."""
+    chain: Chain = []
+    while (node := scope.sole_consumer(value)) is not None:
+        sliced = sliced_axes(scope, node, rank)
+        if sliced is not None and 1 not in sliced and node.input[0] == value:
+            chain.append((node, None))
+        elif step := _step(scope, node, value, channels, rank):
+            chain.append((node, step))
+        else:
+            break
+        value = node.output[0]
+    return chain
+
+
+def _step(scope: Scope, node: NodeProto, value: str, channels: int, rank: int) -> Affine | None:
+    if is_op(node, "BatchNormalization"):
+        return _batch_normalization(scope, node, channels) if node.input[0] == value else None
+    if not is_op(node, "Add", "Sub", "Mul", "Div") or value not in node.input:
+        return None
+    is_first = node.input[0] == value
+    name = node.input[1 if is_first else 0]
+    shape = scope.shape(name)
+    if shape is None or len(shape) > rank:
+        return None
+    batch, along_channels, *spatial = (1,) * (rank - len(shape)) + shape
+    if {batch, *spatial} != {1} or along_channels not in (1, channels) or (constant := scope.constant(name)) is None:
+        return None
+    operand = constant.astype(np.float64).ravel()
+    one, zero = np.ones(1), np.zeros(1)
+    if node.op_type == "Add":
+        return Affine(one, operand)
+    if node.op_type == "Sub":
+        return Affine(one, -operand) if is_first else Affine(-one, operand)
+    if node.op_type == "Mul":
+        return Affine(operand, zero)
+    return Affine(1 / operand, zero) if is_first and operand.all() else None
+
+
+def _batch_normalization(scope: Scope, node: NodeProto, channels: int) -> Affine | None:
+    if any(node.output[1:]) or attribute(node, "training_mode", 0):
+        return None
+    constants = (scope.constant(name) for name in node.input[1:])
+    operands = [value.astype(np.float64) for value in constants if value is not None and value.shape == (channels,)]
+    if len(operands) != 4:
+        return None
+    gamma, beta, mean, variance = operands
+    with np.errstate(all="ignore"):  # a result that is not finite is refused later
+        scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+        return Affine(scale, beta - mean * scale)
