@@ -1,0 +1,66 @@
+"""Turning a loaded TensorFlow model into the frozen graph that tf2onnx converts, with tf2onnx's own loaders."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+from tf2onnx import tf_loader, tflite_utils
+
+from tf2onnx_ctpad_handlers.compatibility import internal
+
+
+@dataclass(frozen=True)
+class Frozen:
+    name: str
+    graph_def: Any  # None for the formats that tf2onnx parses by itself
+    inputs: list[str] | None
+    outputs: list[str] | None
+    renames: dict[str, str] = field(default_factory=dict)  # from tensor names to the names that users know
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+def freeze_function(
+    name: str, owner: Any, function: Any, input_names: list[str], output_names: list[str], large_model: bool
+) -> Frozen:
+    inputs = [tensor.name for tensor in function.inputs[: len(input_names)]]  # captured tensors come after these
+    outputs = [tensor.name for tensor in function.outputs[: len(output_names)]]
+    with tf.device("/cpu:0"):
+        graph_def, tables = internal(tf_loader, "from_trackable")(owner, function, inputs, outputs, large_model)
+    renames = dict(zip([*inputs, *outputs], [*input_names, *output_names], strict=True))
+    return Frozen(name, graph_def, inputs, outputs, renames, {"initialized_tables": tables})
+
+
+def freeze_saved_model(
+    path: str, inputs: list[str] | None, outputs: list[str] | None, **choice: Any
+) -> tuple[Frozen, Any, Any]:
+    """Also return the loaded function, and the object that keeps its variables alive."""
+    extras = dict.fromkeys(("return_concrete_func", "return_initialized_tables", "return_tensors_to_rename"), True)
+    loader = internal(tf_loader, "from_saved_model", *extras, *choice)
+    graph_def, inputs, outputs, function, owner, tables, renames = loader(path, inputs, outputs, **choice, **extras)
+    return Frozen(path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}), function, owner
+
+
+def freeze_variables(session: Any, inputs: list[str], outputs: list[str]) -> Any:
+    return internal(tf_loader, "freeze_session")(session, input_names=list(inputs), output_names=list(outputs))
+
+
+def optimise(graph_def: Any, inputs: list[str], outputs: list[str]) -> Any:
+    with tf.Graph().as_default():
+        return internal(tf_loader, "tf_optimize")(list(inputs), list(outputs), graph_def)
+
+
+def tflite_links(path: str) -> list[tuple[str, list[str], str]]:
+    """Each operator of a TFLite model's main graph, as its type, its inputs and its first output."""
+    graphs, codes, *_ = internal(tflite_utils, "read_tflite_model")(path)
+    main = graphs[-1]
+
+    def name(index: int) -> str:
+        return str(main.Tensors(index).Name().decode())
+
+    return [
+        (codes[op.OpcodeIndex()], [name(index) for index in op.InputsAsNumpy() if index >= 0], name(op.Outputs(0)))
+        for op in map(main.Operators, range(main.OperatorsLength()))
+        if op.InputsLength() and op.OutputsLength()
+    ]

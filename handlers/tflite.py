@@ -1,0 +1,64 @@
+"""The TFLite transposed convolutions that tf2onnx cannot turn into TensorFlow's by itself."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+
+import numpy as np
+from tf2onnx import utils
+from tf2onnx.tflite.Model import Model
+
+from tf2onnx_ctpad.errors import LayerError
+from tf2onnx_ctpad_handlers import Graph, Node
+
+_MEDIAPIPE = "TFL_Convolution2DTransposeBias"
+_PADDINGS = {1: "SAME", 2: "VALID"}  # TfLitePadding
+
+
+def prepare(graph: Graph) -> None:
+    for node in list(graph.get_nodes()):
+        if node.type == _MEDIAPIPE:
+            _from_mediapipe(graph, node)
+        elif node.type in ("TFL_TRANSPOSE_CONV", "TFL_CONV_3D_TRANSPOSE"):
+            _separate_unit_clip(graph, node)
+
+
+def _separate_unit_clip(graph: Graph, node: Node) -> None:
+    """RELU_N1_TO_1 is the one fused activation that tf2onnx refuses."""
+    if node.get_attr_value("fused_activation_function") != b"RELU_N1_TO_1":
+        return
+    node.set_attr("fused_activation_function", "NONE")
+    limits = [graph.make_const(utils.make_name("limit"), np.array(limit, np.float32)).output[0] for limit in (-1, 1)]
+    types = {"shapes": node.output_shapes, "dtypes": node.output_dtypes}
+    clip = graph.make_node("ClipByValue", [node.output[0], *limits], skip_conversion=False, **types)
+    graph.insert_node_on_output(clip, node.output[0])
+
+
+def _from_mediapipe(graph: Graph, node: Node) -> None:
+    options = _custom_options(graph.ctpad_tflite_path, node.name.removesuffix("_prequant"))
+    padding, stride_width, stride_height = struct.unpack_from("<3i", options.ljust(12, b"\0"))
+    if padding not in _PADDINGS or len(node.input) != 3:
+        raise LayerError(node.name, "its options are not those of MediaPipe's Convolution2DTransposeBias")
+    shape = graph.get_shape(node.output[0])
+    if not shape or min(shape[1:]) < 1:
+        raise LayerError(node.name, "MediaPipe's Convolution2DTransposeBias needs a static output size")
+    data, weights, bias = node.input
+    sizes = graph.make_const(utils.make_name(node.name), np.array(shape, np.int32))
+    filters = graph.make_node("Transpose", [weights], {"perm": [1, 2, 0, 3]})
+    graph.replace_inputs(node, [sizes.output[0], filters.output[0], data, bias])
+    node.type = "Conv2DBackpropInput"
+    node.attr.clear()
+    node.set_attr("padding", _PADDINGS[padding])
+    node.set_attr("strides", [1, stride_height, stride_width, 1])
+    node.set_attr("data_format", "NHWC")
+
+
+def _custom_options(path: str, output: str) -> bytes:
+    """The op's options are a raw C struct, which tf2onnx drops, so they are read from the file again."""
+    model = Model.GetRootAsModel(Path(path).read_bytes(), 0)
+    for subgraph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        for operator in map(subgraph.Operators, range(subgraph.OperatorsLength())):
+            if not operator.CustomOptionsIsNone() and subgraph.Tensors(operator.Outputs(0)).Name().decode() == output:
+                return bytes(operator.CustomOptionsAsNumpy().tobytes())
+    return b""

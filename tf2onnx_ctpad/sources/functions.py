@@ -1,0 +1,106 @@
+"""Sources that are functions: SavedModels, Keras models and `tf.function`s."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.build import Names
+from tf2onnx_ctpad.runnable import Runnable
+from tf2onnx_ctpad.sources.opened import Opened
+from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
+from tf2onnx_ctpad.sources.spec import Source
+from tf2onnx_ctpad_handlers.freezing import freeze_function, freeze_saved_model
+
+
+def open_saved_model(source: Source) -> Opened:
+    frozen, function, owner = freeze_saved_model(
+        str(source.path),
+        source.inputs,
+        source.outputs,
+        tag=source.tag,
+        signatures=[source.signature_def] if source.signature_def else None,
+        concrete_function=source.concrete_function,
+        large_model=source.large_model,
+        use_graph_names=source.use_graph_names,
+    )
+
+    def call(*tensors: Any, _keep_alive: Any = owner) -> Any:
+        signature = function.structured_input_signature
+        if signature is None or not any(signature):
+            return function(*tensors)
+        given = iter(tensors)
+        args, kwargs = tf.nest.map_structure(lambda s: next(given) if isinstance(s, tf.TensorSpec) else s, signature)
+        return function(*args, **kwargs)
+
+    def runnable() -> Runnable:
+        is_cut = source.inputs or source.outputs  # then only the graph has those ends
+        return graph_runnable(frozen) if is_cut else function_runnable(frozen, call)
+
+    return Opened(frozen, runnable)
+
+
+def open_keras(model: Any, signature: Any = None, large_model: bool = False) -> Opened:
+    """We trace the model ourselves, because stock loses Keras 3's names and fails on its Sequential."""
+    known_inputs = _keras_inputs(model)
+    signature = [signature] if isinstance(signature, tf.TensorSpec | dict) else list(signature or known_inputs)
+    specs = tf.nest.flatten(signature)
+    if not specs:
+        raise CtpadError(f"Keras model {model.name!r} does not know its input shape: pass input_signature")
+    defaults = [spec.name for spec in known_inputs] if len(known_inputs) == len(specs) else [None] * len(specs)
+    input_names = [spec.name or default for spec, default in zip(specs, defaults, strict=True)]
+
+    def call(*args: Any) -> Any:
+        inputs = args[0] if len(args) == 1 else list(args)
+        structure = getattr(model, "input", None) if len(known_inputs) > 1 else None
+        if isinstance(structure, dict) and not isinstance(inputs, dict):
+            keys = input_names if set(input_names) == set(structure) else sorted(structure)
+            inputs = dict(zip(keys, args, strict=True))
+        return model(inputs, training=False)
+
+    output_names = getattr(model, "output_names", None) or [
+        layer.name
+        for layer in model.layers[-1:]
+        if known_inputs or hasattr(model, "add")  # a Sequential
+    ]
+    return _open_callable(model.name, model, call, signature, input_names, output_names, large_model)
+
+
+def _keras_inputs(model: Any) -> list[Any]:
+    try:
+        tensors = model.inputs or []
+    except (AttributeError, ValueError):  # a subclassed model, or one that was never connected to an input
+        return []
+    return [tf.TensorSpec(tensor.shape, tensor.dtype, tensor._keras_history[0].name) for tensor in tensors]
+
+
+def open_function(function: Any) -> Opened:
+    if not function.input_signature:
+        raise CtpadError("the tf.function needs an input_signature")
+    signature = list(function.input_signature)
+    names = [spec.name for spec in tf.nest.flatten(signature)]
+    return _open_callable("function", function, function, signature, names, [], False)
+
+
+def _open_callable(
+    name: str, owner: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], large_model: bool
+) -> Opened:
+    traced_names: list[str] = []
+
+    def flat_call(*tensors: Any) -> list[Any]:
+        result = call(*tf.nest.pack_sequence_as(signature, list(tensors)))
+        if isinstance(result, dict) and not any(map(tf.nest.is_nested, result.values())):
+            traced_names[:], values = map(str, result), list(result.values())
+        else:
+            values = tf.nest.flatten(result)
+            traced_names[:] = outputs if len(outputs) == len(values) else [f"output_{i}" for i in range(len(values))]
+        return list(values)
+
+    specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in tf.nest.flatten(signature)]
+    concrete = tf.function(flat_call).get_concrete_function(*specs)
+    names = Names(set())
+    input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
+    frozen = freeze_function(name, owner, concrete, input_names, list(map(names.fresh, traced_names)), large_model)
+    return Opened(frozen, lambda: function_runnable(frozen, concrete))

@@ -1,0 +1,57 @@
+"""Small seeded Keras networks, for the demo, the tests and the benchmark."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def unet(sizes: tuple[int | None, ...], kernel: int = 3, width: int = 16, depth: int = 3, channels: int = 1) -> Any:
+    """A U-Net with batch normalisation, in as many dimensions as `sizes` has. A size of None is dynamic."""
+    layers = tf.keras.layers
+    conv, pool, up = (
+        getattr(layers, name.format(len(sizes))) for name in ("Conv{}D", "MaxPool{}D", "Conv{}DTranspose")
+    )
+
+    def normalised(value: Any) -> Any:
+        return layers.ReLU()(layers.BatchNormalization()(value))
+
+    value = image = tf.keras.Input((*sizes, channels), name="image")
+    skips = []
+    for level in range(depth):
+        skips.append(normalised(conv(width << level, 3, padding="same")(value)))
+        value = pool(2)(skips[-1])
+    value = normalised(conv(width << depth, 3, padding="same")(value))
+    for level in reversed(range(depth)):
+        value = normalised(up(width << level, kernel, 2, "same", name=f"up{level}")(value))
+        value = normalised(conv(width << level, 3, padding="same")(layers.Concatenate()([value, skips[level]])))
+    return seeded(tf.keras.Model(image, conv(2, 1, name="logits")(value), name=f"unet{len(sizes)}d"))
+
+
+def generator(width: int = 64) -> Any:
+    """A DCGAN generator: 100 numbers to a 64 x 64 colour image."""
+    layers = tf.keras.layers
+    noise = tf.keras.Input((100,), name="noise")
+    value = layers.Dense(4 * 4 * width * 8, use_bias=False)(noise)
+    value = layers.Reshape((4, 4, width * 8))(layers.LeakyReLU()(layers.BatchNormalization()(value)))
+    for factor in (4, 2, 1):
+        value = layers.Conv2DTranspose(width * factor, 5, 2, "same", use_bias=False)(value)
+        value = layers.LeakyReLU()(layers.BatchNormalization()(value))
+    image = layers.Conv2DTranspose(3, 5, 2, "same", activation="tanh", name="image")(value)
+    return seeded(tf.keras.Model(noise, image, name="generator"))
+
+
+def seeded(model: Any, seed: int = 0) -> Any:
+    """Keras starts biases at zero and normalisation at the identity, which would hide mistakes in both."""
+    random = np.random.default_rng(seed)
+
+    def draw(weight: Any) -> Any:
+        shape = tuple(weight.shape)
+        if "variance" in weight.name or "gamma" in weight.name:
+            return random.uniform(0.7, 1.3, shape)
+        return random.normal(0, (1.5 / np.prod(shape[:-1])) ** 0.5 if len(shape) > 1 else 0.1, shape)
+
+    model.set_weights([draw(weight) for weight in model.weights])
+    return model

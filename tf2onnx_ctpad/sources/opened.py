@@ -1,0 +1,16 @@
+"""A TensorFlow model that is ready both to convert and to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tf2onnx_ctpad.runnable import Runnable
+from tf2onnx_ctpad_handlers.freezing import Frozen
+
+
+@dataclass(frozen=True)
+class Opened:
+    frozen: Frozen
+    # Runs the model as it was loaded wherever that is possible, so that a fault in freezing cannot hide itself.
+    runnable: Callable[[], Runnable]
