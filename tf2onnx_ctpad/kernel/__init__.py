@@ -1,0 +1,1 @@
+"""The bundled op: its C++ and CUDA sources in `src`, and their build."""
