@@ -1,0 +1,1 @@
+"""Inputs, comparison, timing and reports. TensorFlow is reached only through `sources`."""
