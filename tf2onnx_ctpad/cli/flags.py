@@ -1,0 +1,152 @@
+"""Flags that several commands share, and their parsing."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from typing import Any
+
+from tf2onnx_ctpad.constants import MATCHES, PROVIDERS, STRATEGY_NAMES
+
+_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _named(text: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")
+    return name, value
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, value = _named(text)
+    try:
+        return name, [int(size) for size in re.split("[,x]", value.strip("[]()")) if size.strip()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a shape such as image=1,64,64,3, not {text!r}") from None
+
+
+def _range(text: str) -> tuple[str, tuple[float, float]]:
+    name, value = _named(text)
+    try:
+        low, high = map(float, value.strip("[]()").split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a range such as image=0,255, not {text!r}") from None
+    return name, (low, high)
+
+
+def _value(text: str) -> tuple[str, Any]:
+    name, value = _named(text)
+    try:
+        return name, json.loads(f"[{value}]" if "," in value and "[" not in value else value.lower())
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a value such as training=false, not {text!r}") from None
+
+
+def _opsets(text: str) -> list[tuple[str, int]]:
+    try:
+        return [(domain, int(version)) for domain, version in (item.split(":") for item in _names(text))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected DOMAIN:VERSION, not {text!r}") from None
+
+
+def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
+    group = parser.add_argument_group("source")
+    group.add_argument("--saved-model", metavar="DIR")
+    group.add_argument("--keras", metavar="FILE", help="a .keras or .h5 file")
+    group.add_argument("--graphdef", "--input", metavar="FILE", help="a frozen .pb")
+    group.add_argument("--checkpoint", metavar="FILE", help="a TF1 checkpoint's .meta file")
+    group.add_argument("--tflite", metavar="FILE")
+    group.add_argument("--tfjs", metavar="FILE", help="a TensorFlow.js graph model's model.json")
+    if references:
+        group.add_argument("--onnx", metavar="FILE", help="another ONNX file; needs no TensorFlow")
+        group.add_argument(
+            "--reference", metavar="FILE.npz", help="a bundle from --save-reference; needs no TensorFlow"
+        )
+    group.add_argument("--inputs", metavar="NAMES", help="input tensors, each with an optional shape: x:0[1,64,64,3]")
+    group.add_argument("--outputs", metavar="NAMES", type=_names, help="output tensors")
+    group.add_argument("--tag", help="of the SavedModel's graph")
+    group.add_argument("--signature_def", metavar="NAME", help="the SavedModel's signature")
+    group.add_argument(
+        "--concrete_function", metavar="INDEX", type=int, help="use this trace of the SavedModel's __call__"
+    )
+    group.add_argument("--use-graph-names", action="store_true", help="keep a SavedModel's tensor names")
+    group.add_argument("--trust-model", action="store_true", help="let a Keras file run the code in its Lambda layers")
+    group.add_argument(
+        "--load_op_libraries", metavar="FILES", type=_names, help="TensorFlow op libraries to load first"
+    )
+    group.add_argument("--ignore_default", metavar="NAMES", type=_names, help="make these optional inputs required")
+    group.add_argument(
+        "--use_default", metavar="NAMES", type=_names, help="fix these optional inputs at their defaults"
+    )
+    group.add_argument("--rename-inputs", metavar="NAMES", type=_names)
+    group.add_argument("--rename-outputs", metavar="NAMES", type=_names)
+    group.add_argument(
+        "--inputs-as-nchw", metavar="NAMES", type=_names, help="the ONNX model takes these channels first"
+    )
+    group.add_argument(
+        "--outputs-as-nchw", metavar="NAMES", type=_names, help="the ONNX model gives these channels first"
+    )
+
+
+def add_tf2onnx(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("as in tf2onnx.convert")
+    group.add_argument("--opset", type=int)
+    group.add_argument("--extra_opset", metavar="DOMAIN:VERSION", type=_opsets)
+    group.add_argument("--large_model", action="store_true", help="write a zip, for a model over 2 GB")
+    group.add_argument("--dequantize", action="store_true", help="remove a TFLite model's quantization")
+    group.add_argument(
+        "--custom-ops", metavar="OP[:DOMAIN],...", type=_names, help="keep these ops, in a custom domain"
+    )
+    group.add_argument("--target", choices=_TARGETS)
+    group.add_argument("--continue_on_error", action="store_true", help="write the file even if other ops fail")
+    group.add_argument("--output_frozen_graph", metavar="FILE", help="also write the frozen TensorFlow graph")
+
+
+def add_strategy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--strategy", choices=STRATEGY_NAMES, default="crop", help="how to keep layers on the GPU (default: crop)"
+    )
+
+
+def add_repair(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--match", choices=MATCHES, default="ort", help="whose result an ambiguous node keeps (default: ort)"
+    )
+    parser.add_argument("--fold", action="store_true", help="fold per-channel constants into the layers before them")
+
+
+def add_running(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("inputs and verdict")
+    group.add_argument("--provider", choices=PROVIDERS, default="auto", help="default: cuda when it works, else cpu")
+    group.add_argument("--tf32", action="store_true", help="let CUDA use TF32, and loosen the tolerances to match")
+    group.add_argument("--data", metavar="FILE", help="your own inputs, as .npz or .npy")
+    group.add_argument("--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[])
+    group.add_argument(
+        "--range", metavar="[NAME=]LOW,HIGH", type=_range, action="append", default=[], help="default: 0,1"
+    )
+    group.add_argument(
+        "--value", metavar="NAME=VALUE", type=_value, action="append", default=[], help="as in training=false"
+    )
+    group.add_argument("--seed", type=int, default=0)
+    group.add_argument("--atol", type=float, help="default: by dtype, scaled to the output")
+    group.add_argument("--rtol", type=float, help="default: by dtype")
+    add_json(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="print the report as JSON, or write it to FILE"
+    )
+
+
+def add_checking(parser: argparse.ArgumentParser) -> None:
+    add_running(parser)
+    group = parser.add_argument_group("check")
+    group.add_argument("--repeat", metavar="N", type=int, default=1, help="run N times and say if the bits are equal")
+    group.add_argument("--html", metavar="FILE", help="write a page with error maps")
+    group.add_argument("--save-reference", metavar="FILE.npz", help="store the inputs and the reference's outputs")
+    group.add_argument("--no-before", action="store_true", help="leave out the row for stock tf2onnx")

@@ -1,0 +1,124 @@
+"""The entry point: the commands, and the one place where errors become messages and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from tf2onnx_ctpad import __version__
+from tf2onnx_ctpad.cli import flags
+from tf2onnx_ctpad.constants import PROVIDERS
+from tf2onnx_ctpad.errors import CtpadError, printable, summary
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="tf2onnx-ctpad",
+        description="TensorFlow transposed convolutions in ONNX that are right and stay on the GPU.",
+        epilog="Exit codes: 0 all is well, 1 a finding, 2 bad input or a missing piece.",
+    )
+    parser.add_argument("--version", action="version", version=f"tf2onnx-ctpad {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, description: str, usage: str) -> argparse.ArgumentParser:
+        child = commands.add_parser(
+            name, help=description, description=description, usage=f"%(prog)s {usage}", prog=f"{parser.prog} {name}"
+        )
+        child._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--range -1,1` is not taken for a flag
+        child.add_argument("-v", "--verbose", action="count", default=0, help="show the logs of TensorFlow and tf2onnx")
+        child.add_argument("--debug", action="store_true", help="show tracebacks")
+        return child
+
+    convert = command("convert", "convert a TensorFlow model", "PATH -o OUT [options]")
+    convert.add_argument("source", nargs="?", metavar="PATH", help="a model in any format below, told by its content")
+    convert.add_argument("-o", "--output", metavar="OUT")
+    convert.add_argument("--check", action="store_true", help="then compare the result with the source")
+    flags.add_strategy(convert)
+    flags.add_source(convert, references=False)
+    flags.add_tf2onnx(convert)
+    flags.add_checking(convert)
+
+    audit = command("audit", "find the layers of an ONNX file that are off the GPU or wrong", "MODEL [--json]")
+    audit.add_argument("model", metavar="MODEL")
+    audit.add_argument("--json", action="store_const", const="-", help="print the report as JSON")
+
+    fix = command("fix", "repair an ONNX file, without TensorFlow", "IN -o OUT [options]")
+    fix.add_argument("model", metavar="IN")
+    fix.add_argument("source", nargs="?", metavar="SOURCE", help="for --check (default: IN as it was)")
+    fix.add_argument("-o", "--output", metavar="OUT", required=True, help="may be IN")
+    fix.add_argument("--check", action="store_true", help="then compare the result with IN, or with a source")
+    flags.add_strategy(fix)
+    flags.add_repair(fix)
+    flags.add_source(fix, references=True)
+    flags.add_checking(fix)
+
+    check = command("check", "compare an ONNX file with its source", "MODEL SOURCE [options]")
+    check.add_argument("model", metavar="MODEL")
+    check.add_argument("source", nargs="?", metavar="SOURCE", help="in any format below, told by its content")
+    flags.add_source(check, references=True)
+    flags.add_checking(check)
+
+    bench = command("bench", "time an ONNX file under each strategy", "MODEL [-o BEST] [options]")
+    bench.add_argument("model", metavar="MODEL")
+    bench.add_argument("-o", "--output", metavar="BEST", help="write the fastest variant")
+    bench.add_argument("--runs", metavar="N", type=int, default=30, help="timed runs of each variant (default: 30)")
+    flags.add_repair(bench)
+    flags.add_running(bench)
+
+    kernel = command("build-kernel", "compile the bundled kernel, and print the library's path", "[options]")
+    kernel.add_argument("--ort-include", metavar="DIR", help="where onnxruntime_c_api.h is")
+    kernel.add_argument("--cpu-only", action="store_true", help="leave out the CUDA half, even if nvcc is there")
+
+    demo = command("demo", "convert two small U-Nets with stock tf2onnx and with us, and compare", "[options]")
+    demo.add_argument("--provider", choices=PROVIDERS, default="auto")
+    demo.add_argument("--save", metavar="DIR", help="keep the Keras models and both conversions in DIR")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    from tf2onnx_ctpad.cli.terminal import open_terminal
+
+    try:
+        with _terminate_like_interrupt(), open_terminal(args) as terminal:
+            module = importlib.import_module(f"tf2onnx_ctpad.cli.{args.command.replace('-', '_')}_command")
+            return int(module.run(args, terminal))
+    except KeyboardInterrupt:
+        print("tf2onnx-ctpad: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        return 141
+    except Exception as error:
+        if args.debug:
+            raise
+        known = isinstance(error, CtpadError)
+        message = str(error) if known else f"{type(error).__name__}: {summary(error)} (--debug shows where)"
+        print(f"tf2onnx-ctpad: error: {printable(message)}", file=sys.stderr)
+        return 2
+
+
+@contextmanager
+def _terminate_like_interrupt() -> Iterator[None]:
+    """So that `kill` also removes a half-written temporary file."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
