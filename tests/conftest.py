@@ -1,0 +1,76 @@
+"""Shared fixtures. Nothing here imports TensorFlow, since some CI steps run without it."""
+
+import os
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+
+from tf2onnx_ctpad import CtpadError, kernel_library
+from tf2onnx_ctpad.cli.main import main
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("CTPAD_CACHE", str(Path(__file__).parents[1] / ".cache" / "kernel"))
+pytest.register_assert_rewrite("support")
+
+Result = namedtuple("Result", "code out err")
+
+
+def unavailable(reason):
+    """CI installs every tool, so there a missing one is a failure and not a skip."""
+    if os.environ.get("CTPAD_REQUIRE_TOOLS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        return Result(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Run a command that must end with exit 2 and one line, and return that line."""
+
+    def run(*arguments):
+        result = cli(*arguments)
+        lines = [line for line in result.err.splitlines() if not line.startswith("WARNING")]
+        assert (result.code, len(lines)) == (2, 1), result
+        assert "--debug shows where" not in lines[0]
+        return lines[0]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def models():
+    if not os.environ.get("CTPAD_MODELS"):
+        pytest.skip("CTPAD_MODELS does not name the folder of real models")
+    return Path(os.environ["CTPAD_MODELS"])
+
+
+@pytest.fixture(scope="session")
+def null_libraries(tmp_path_factory):
+    from lab import null_cuda
+
+    try:
+        return null_cuda.build(tmp_path_factory.mktemp("null_cuda"))
+    except CtpadError as error:
+        unavailable(f"the do-nothing CUDA libraries cannot be built: {error}")
+
+
+@pytest.fixture(scope="session")
+def library():
+    """The CPU half of the kernel library."""
+    try:
+        return kernel_library(cpu_only=True)
+    except CtpadError as error:
+        unavailable(f"the kernel cannot be built: {error}")

@@ -1,0 +1,59 @@
+"""Small helpers for the tests. They read models with onnx alone, not with the code under test."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from lab.layer_space import LIMITS, relative_error
+
+STRATEGIES = ("crop", "grow", "subpixel", "kernel", "explicit")
+SHAPE_ARITHMETIC = {"Shape", "Gather", "Cast"}
+
+
+def open_session(model, library=None, threads=1):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    if library:
+        options.register_custom_ops_library(str(library))
+    content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def run(model, x=None, library=None, **feed):
+    session = open_session(model, library)
+    return session.run(None, feed if x is None else {session.get_inputs()[0].name: x, **feed})[0]
+
+
+def nodes(body):
+    for node in getattr(body, "graph", body).node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes(attribute.g)
+    for function in getattr(body, "functions", ()):
+        if function.domain != "ctpad":
+            yield from nodes(function)
+
+
+def ops(model):
+    return [node.op_type for node in nodes(model)]
+
+
+def attributes(node):
+    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def assert_close(actual, expected, limit=None):
+    expected = np.asarray(expected)
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) < (limit or LIMITS[actual.dtype.name])
+
+
+def assert_safe_for_cuda(model):
+    onnx.checker.check_model(model, full_check=True)
+    for node in nodes(model):
+        if node.op_type == "ConvTranspose":
+            values = attributes(node)
+            pads = values.get("pads", [0, 0])
+            assert pads[: len(pads) // 2] == pads[len(pads) // 2 :] and min(pads) >= 0
+            assert "output_shape" not in values and not values.get("auto_pad", b"").startswith(b"SAME")

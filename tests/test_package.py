@@ -1,0 +1,82 @@
+"""The shape of the package: its public names, the direction of its imports, and what it needs."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+import tf2onnx_ctpad
+from lab.onnx_layers import draw
+
+ROOT = Path(__file__).parents[1]
+# A module may import its own level and those before it.
+LEVELS = [
+    {"constants", "errors", "files", "formats", "geometry", "__version__"},
+    {"kernel"},
+    {"graph"},
+    {"layers", "runnable"},
+    {"rewrites", "placement"},
+    {"repair", "auditing"},
+    {"handlers"},
+    {"sources", "plugin", "runtime"},
+    {"convert", "accuracy"},
+    {"cli"},
+    {"__init__", "__main__", "_autoload", "_packaging"},
+]
+ONLY_IN = {"tf2onnx": {"handlers"}, "tensorflow": {"handlers", "sources"}, "rich": {"cli"}}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_one_way():
+    level = {name: index for index, names in enumerate(LEVELS) for name in names}
+    for path in [*ROOT.glob("tf2onnx_ctpad/**/*.py"), *ROOT.glob("handlers/*.py")]:
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        owner = "handlers" if parts[0] == "handlers" else parts[1]
+        for package, *rest in imports(path):
+            assert owner in ONLY_IN.get(package, {owner}), (path, package)
+            if package.startswith("tf2onnx_ctpad"):
+                assert level["handlers" if package.endswith("handlers") else rest[0]] <= level[owner], (path, rest)
+            elif owner in ("geometry", "kernel"):
+                assert package in sys.stdlib_module_names, (path, package)
+
+
+def test_public_names_resolve_and_no_module_shadows_one():
+    modules = {path.stem for path in (ROOT / "tf2onnx_ctpad").iterdir()}
+    assert modules & set(tf2onnx_ctpad.__all__) == {"convert"}
+    assert all(callable(getattr(tf2onnx_ctpad, name)) for name in set(tf2onnx_ctpad.__all__) - {"convert"})
+
+
+def without(blocked, *arguments, cwd):
+    script = f"import sys; sys.modules.update(dict.fromkeys({blocked!r}))\n"
+    script += "from tf2onnx_ctpad.cli.main import main; sys.exit(main())"
+    return subprocess.run([sys.executable, "-c", script, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "blocked, arguments, code, text",
+    [
+        (["numpy", "onnx", "rich"], ["--version"], 0, tf2onnx_ctpad.__version__),
+        (["numpy", "onnx", "rich"], ["convert", "--help"], 0, "--saved-model"),
+        (["tensorflow", "tf2onnx", "onnxruntime"], ["fix", "m.onnx", "-o", "fixed.onnx"], 0, "Wrote"),
+        (["tensorflow", "tf2onnx", "onnxruntime"], ["audit", "m.onnx"], 1, "to mend it"),
+        (["tensorflow", "tf2onnx"], ["check", "m.onnx", "--onnx", "m.onnx"], 0, "passes"),
+        (["tensorflow"], ["convert", "m.tflite", "-o", "out.onnx"], 2, "pip install tensorflow"),
+        (["onnxruntime"], ["check", "m.onnx", "--onnx", "m.onnx"], 2, "pip install onnxruntime"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_each_command_needs_only_its_own_dependencies(blocked, arguments, code, text, tmp_path):
+    onnx.save(draw(1)[0], tmp_path / "m.onnx")
+    (tmp_path / "m.tflite").write_bytes(b"\0\0\0\0TFL3")
+    result = without(blocked, *arguments, cwd=tmp_path)
+    assert result.returncode == code and text in result.stdout + result.stderr and "Traceback" not in result.stderr
