@@ -32,8 +32,8 @@ ALIAS(cublasLtCreate, make_handle)
 ALIAS(cudnnCreate, make_handle)
 
 long cudaGetDeviceProperties(struct cudaDeviceProp* device) {
-  *device = (struct cudaDeviceProp){
-      .major = 8, .warpSize = 32, .maxThreadsPerBlock = 1024, .multiProcessorCount = 64, .totalGlobalMem = memory_bytes};
+  *device = (struct cudaDeviceProp){.major = 8, .warpSize = 32, .maxThreadsPerBlock = 1024,
+                                    .multiProcessorCount = 64, .totalGlobalMem = memory_bytes};
   return 0;
 }
 ALIAS(cudaGetDeviceProperties_v2, cudaGetDeviceProperties)

@@ -86,11 +86,18 @@ void scatter(const Problem& p, const PaddedGrid& grid, const int (&r)[3], ptrdif
              const Sums* sums, bool paired, T* y) {
   const Axis &ay = p.axis[1], &ax = p.axis[2];
   ptrdiff_t qx = first % grid.pitch[2], qy = first / grid.pitch[2] % grid.pitch[1], qz = first / grid.step[0];
-  for (ptrdiff_t done = 0; done < count; done += grid.pitch[2] - qx, qx = 0, qz += ++qy / grid.pitch[1], qy %= grid.pitch[1]) {
+  ptrdiff_t done = 0;
+  const auto next_row = [&] {
+    done += grid.pitch[2] - qx;
+    qx = 0;
+    if (++qy == grid.pitch[1]) qy = 0, ++qz;
+  };
+  for (; done < count; next_row()) {
     if (qz >= grid.phases[0][r[0]].outputs || qy >= grid.phases[1][r[1]].outputs) continue;
     const ptrdiff_t length = std::min(count - done, grid.phases[2][r[2]].outputs - qx);
     const ptrdiff_t pairs = paired ? std::max<ptrdiff_t>(std::min(length, grid.phases[2][1].outputs - qx), 0) : 0;
-    const ptrdiff_t start = ((qz * p.axis[0].stride + r[0]) * ay.out + qy * ay.stride + r[1]) * ax.out + qx * ax.stride + r[2];
+    const ptrdiff_t out_row = (qz * p.axis[0].stride + r[0]) * ay.out + qy * ay.stride + r[1];
+    const ptrdiff_t start = out_row * ax.out + qx * ax.stride + r[2];
     for (int row = 0; row < rows && length > 0; ++row) {
       T* __restrict__ target = y + ptrdiff_t{row} * p.out_volume + start;
       const float *even = sums[0][row] + done, *odd = sums[1][row] + done;
@@ -188,7 +195,8 @@ void run_on_cpu(const Problem& p, const void* x, const std::vector<float>& weigh
 
 }  // namespace ctpad
 
-const char* ctpad_cpu_run(const CtpadProblem* raw, const void* x, const void* w, const void* bias, void* y, int portable) {
+const char* ctpad_cpu_run(const CtpadProblem* raw, const void* x, const void* w, const void* bias, void* y,
+                          int portable) {
   ctpad::Problem problem;
   if (const char* error = ctpad::validate(raw, x, w, y, problem)) return error;
   const auto in_turn = [](size_t count, const std::function<void(size_t)>& task) {

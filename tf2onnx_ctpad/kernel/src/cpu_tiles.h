@@ -86,7 +86,9 @@ CTPAD_AVX2 inline void tile_avx2(const Strip& s, int first, Sums& sums) {
 // Fewer rows take wider tiles, to keep enough independent sums in flight.
 template <int Rows, int Vectors>
 CTPAD_AVX2 void rows_avx2(const Strip& s, Sums& sums, int first = 0) {
-  for (; s.count - first > (Vectors - 1) * kVector; first += Vectors * kVector) tile_avx2<Rows, Vectors>(s, first, sums);
+  for (; s.count - first > (Vectors - 1) * kVector; first += Vectors * kVector) {
+    tile_avx2<Rows, Vectors>(s, first, sums);
+  }
   if constexpr (Vectors > 1) rows_avx2<Rows, (Vectors + 1) / 2>(s, sums, first);
 }
 

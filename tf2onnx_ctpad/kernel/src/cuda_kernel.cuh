@@ -116,7 +116,8 @@ __global__ void __launch_bounds__(kThreads)
       const int slot = thread + i * kThreads, row = first_row + slot % Shape::rows, c = channel + slot / Shape::rows;
       const bool exists = slot < kDepth * Shape::rows && row < p.out_channels && c < p.in_channels;
       // Past the last channel the product is +0 * -0, and adding -0 leaves every sum as it is, even a sum of -0.
-      next_w[i] = exists ? widen(w[((group * p.in_channels + c) * p.out_channels + row) * p.kernel_volume + tap]) : -0.0f;
+      next_w[i] =
+          exists ? widen(w[((group * p.in_channels + c) * p.out_channels + row) * p.kernel_volume + tap]) : -0.0f;
     }
     if ((channel += kDepth) >= p.in_channels) {
       channel = 0;

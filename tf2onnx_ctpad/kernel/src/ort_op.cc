@@ -135,7 +135,8 @@ class Kernel {
             "auto_pad and output_shape are not taken: give pads");
     int is_constant = 0;
     const OrtValue* ignored = nullptr;
-    weights_are_constant_ = succeeded(api->KernelInfoGetConstantInput_tensor(info, 1, &is_constant, &ignored)) && is_constant;
+    weights_are_constant_ =
+        succeeded(api->KernelInfoGetConstantInput_tensor(info, 1, &is_constant, &ignored)) && is_constant;
   }
 
   void compute(OrtKernelContext* context) {
@@ -155,7 +156,8 @@ class Kernel {
     if (op_.on_cuda) {
       void* stream = nullptr;
       check(api->KernelContext_GetGPUComputeStream(context, &stream));
-      if (const char* error = ctpad_cuda_run(&raw, x.data, w.data, bias.data, y, stream)) throw std::runtime_error(error);
+      const char* error = ctpad_cuda_run(&raw, x.data, w.data, bias.data, y, stream);
+      if (error) throw std::runtime_error(error);
       return;
     }
 #endif
@@ -181,12 +183,13 @@ class Kernel {
     }
     CtpadProblem p{op_.type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, x.shape[0], x.shape[1], w.shape[1] * groups_,
                    groups_, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}, {0, 0, 0}, {1, 1, 1}};
-    require(!bias.present || bias.shape == Integers{p.out_channels}, "the bias needs one value for each output channel");
+    require(!bias.present || bias.shape == Integers{p.out_channels}, "the bias needs one value for each channel");
     const size_t rank = x.shape.size() - 2;
     for (size_t i = 0, axis = 3 - rank; i < rank; ++i, ++axis) {
       p.in_size[axis] = x.shape[i + 2];
       p.kernel[axis] = w.shape[i + 2];
-      require(!kernel_shape_.given() || kernel_shape_.at(i, rank) == p.kernel[axis], "kernel_shape must match the weights");
+      require(!kernel_shape_.given() || kernel_shape_.at(i, rank) == p.kernel[axis],
+              "kernel_shape must match the weights");
       p.stride[axis] = strides_.at(i, rank);
       p.dilation[axis] = dilations_.at(i, rank);
       p.pad_begin[axis] = pads_.at(i, 2 * rank);
@@ -216,7 +219,9 @@ Op make_op(ONNXTensorElementDataType type, bool on_cuda) {
   };
   op.GetInputTypeCount = [](const OrtCustomOp*) -> size_t { return 3; };
   op.GetOutputTypeCount = [](const OrtCustomOp*) -> size_t { return 1; };
-  op.GetInputType = op.GetOutputType = [](const OrtCustomOp* self, size_t) { return static_cast<const Op*>(self)->type; };
+  op.GetInputType = op.GetOutputType = [](const OrtCustomOp* self, size_t) {
+    return static_cast<const Op*>(self)->type;
+  };
   op.GetInputCharacteristic = [](const OrtCustomOp*, size_t index) {
     return index == 2 ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
   };
