@@ -65,7 +65,7 @@ def run(stock: StockCall, arguments: dict[str, Any], strategy: str) -> Converted
     conversion = context.Conversion(strategy, bool(arguments.get("continue_on_error")))
     token = context.current.set(conversion)
     try:
-        with calling_tf2onnx("convert the model"):
+        with calling_tf2onnx("convert the model"), workarounds.constants_left_alone():
             model, storage = stock(**arguments | {"extra_opset": opsets, "custom_op_handlers": handlers})
     finally:
         context.current.reset(token)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from tf2onnx import constants, graph, handler, tfjs_utils
 
+from tf2onnx_ctpad_handlers.compatibility import internal
+
 # tf2onnx keeps its handler mapping and its converted functions in globals, so conversions must take turns.
 one_at_a_time = threading.RLock()
 
@@ -31,6 +33,25 @@ def numpy_product() -> Iterator[None]:
             yield
         finally:
             graph.np, tfjs_utils.np = before
+
+
+@contextmanager
+def constants_left_alone() -> Iterator[None]:
+    """After each optimiser, tf2onnx copies every weight into a message that it never reads for a constant.
+
+    Protobuf frees none of those copies, so a model took some twenty times its size in memory.
+    """
+    original, owner = internal(graph.Node, "update_proto"), threading.get_ident()
+
+    def update_proto(node: Any, *args: Any, **kwargs: Any) -> None:
+        if not node.is_const() or threading.get_ident() != owner:
+            original(node, *args, **kwargs)
+
+    graph.Node.update_proto = update_proto
+    try:
+        yield
+    finally:
+        graph.Node.update_proto = original
 
 
 @contextmanager

@@ -160,6 +160,16 @@ def test_custom_ops_of_one_call_do_not_leak_into_the_next():
         convert.from_function(function, SIGNATURE, extra_opset=[tf2onnx.constants.TENSORFLOW_OPSET])
 
 
+def test_our_call_leaves_no_workaround_behind():
+    def patched():
+        return tf2onnx.graph.Node.update_proto, tf2onnx.graph.np
+
+    before = patched()
+    with pytest.raises(CtpadError):
+        convert.from_function(layer(), SIGNATURE, opset=99)
+    assert patched() == before
+
+
 def test_moved_internals_are_an_error_and_never_a_silent_no_op(monkeypatch):
     from tf2onnx_ctpad_handlers import hooks
 
