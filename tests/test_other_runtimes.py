@@ -1,7 +1,6 @@
 """Each strategy's output on OpenVINO and Apache TVM, against the oracle. It needs no TensorFlow."""
 
 import numpy as np
-import onnx.inliner
 import pytest
 
 from lab.layer_space import draw, relative_error
@@ -53,6 +52,6 @@ def test_values(runtime, seed, strategy):
         output_padding=[max(-end, 0) for end in ends],
     )
     fixed = fix(model, strategy=strategy)
-    if strategy == "kernel":  # neither runtime reads model-local functions
-        fixed = onnx.inliner.inline_local_functions(fixed)
+    if strategy == "kernel":  # our op is for onnxruntime, and this is the way from it to any other runtime
+        fixed = fix(fixed)
     assert relative_error(RUNTIMES[runtime](fixed, x), spec.expected) < 1e-5
