@@ -13,14 +13,17 @@ import tensorflow as tf
 import tf2onnx.convert
 from onnx import ModelProto
 
-from tf2onnx_ctpad.constants import DOMAIN, DOMAIN_VERSION, STRATEGY_NAMES
+from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION, STRATEGY_NAMES
+from tf2onnx_ctpad.common.files import PathLike, write_atomically
 from tf2onnx_ctpad.errors import CtpadError, require_choice, summary, warn
-from tf2onnx_ctpad.files import PathLike, write_atomically
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, label, standard_opset
-from tf2onnx_ctpad.repair import Outcome
-from tf2onnx_ctpad_handlers import context, hooks, large_model, workarounds
+from tf2onnx_ctpad.passes.pipeline import Outcome
+from tf2onnx_ctpad_handlers import large_model
+from tf2onnx_ctpad_handlers import state as context
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
 from tf2onnx_ctpad_handlers.freezing import Frozen
+from tf2onnx_ctpad_handlers.patches import table as hooks
+from tf2onnx_ctpad_handlers.patches import workarounds
 
 StockCall = Callable[..., tuple[ModelProto, Any]]
 

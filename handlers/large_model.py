@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto
 
-from tf2onnx_ctpad.files import PathLike, atomic_writer
+from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import Names
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied

@@ -14,9 +14,10 @@ from onnx import TensorProto, helper
 
 from lab.onnx_layers import layer_model, make_model, random_array
 from support import assert_close, ops, run
-from tf2onnx_ctpad import CtpadError, check, fix, runtime, session
-from tf2onnx_ctpad.accuracy import checking
-from tf2onnx_ctpad.accuracy.comparison import Tolerance, compare, is_nearly_constant
+from tf2onnx_ctpad import CtpadError, check, fix, session
+from tf2onnx_ctpad.checking import flow as checking
+from tf2onnx_ctpad.checking.comparison import Tolerance, compare, is_nearly_constant
+from tf2onnx_ctpad.runtime import sessions
 
 W = random_array([2, 2, 3, 3], 1)
 
@@ -108,7 +109,7 @@ def test_repeat_notices_changing_bits():
 
 
 def test_cuda_without_a_gpu_is_an_error_and_not_a_fallback(files, refused):
-    if runtime.cuda_problem() is None:
+    if sessions.cuda_problem() is None:
         pytest.skip("this machine has a working GPU")
     for command in (
         ["check", "good.onnx", "old.onnx"],
@@ -129,15 +130,15 @@ def test_session(files):
 
 def test_the_cuda_report_rehearsed_on_the_cpu(files, cli, monkeypatch):
     """With the CPU provider standing in, the profiler must find every layer off the GPU."""
-    real = runtime.open_session
-    monkeypatch.setattr(runtime, "cuda_problem", lambda: None)
-    monkeypatch.setattr(runtime, "gpu_name", lambda: "a stand-in")
+    real = sessions.open_session
+    monkeypatch.setattr(sessions, "cuda_problem", lambda: None)
+    monkeypatch.setattr(sessions, "gpu_name", lambda: "a stand-in")
     monkeypatch.setattr(
-        runtime, "open_session", lambda model, _, options=None: real(model, runtime.Settings(), options)
+        sessions, "open_session", lambda model, _, options=None: real(model, sessions.Settings(), options)
     )
     report = checking.check("good.onnx", "old.onnx", provider="cuda")
     assert (report.gpu, report.after.layers_off_gpu) == ("a stand-in", 2)
-    assert ("second", "ConvTranspose", runtime.CPU) in [(n.name, n.op, n.provider) for n in report.after.placement]
+    assert ("second", "ConvTranspose", sessions.CPU) in [(n.name, n.op, n.provider) for n in report.after.placement]
     assert "second (ConvTranspose)" in cli("check", "good.onnx", "old.onnx").out
 
 

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from lab.onnx_layers import make_model, random_array
 from support import STRATEGIES, assert_close, open_session, ops, run
 from tf2onnx_ctpad import fix
-from tf2onnx_ctpad.repair import Options, repair
+from tf2onnx_ctpad.passes.pipeline import Options, repair
 
 X, W = random_array([2, 4, 3, 3]), random_array([4, 3, 3, 3], 1)
 CONSTANTS = {

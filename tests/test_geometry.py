@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from lab.layer_space import scatter
-from tf2onnx_ctpad import geometry
-from tf2onnx_ctpad.geometry import Axis, Window
+from tf2onnx_ctpad.conv_transpose import geometry
+from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window
 
 AXES = [Axis(*values) for values in itertools.product(range(1, 5), range(1, 5), range(1, 4))]
 WINDOWS = [Window(*values) for values in itertools.product(range(-3, 5), repeat=2)]

@@ -7,13 +7,14 @@ import pytest
 
 from lab import gpu_cases, gpu_check, gpu_onnxruntime, gpu_pack
 from lab.networks import NETWORKS
-from tf2onnx_ctpad import CtpadError, kernel_library, runtime
+from tf2onnx_ctpad import CtpadError, kernel_library
 from tf2onnx_ctpad.kernel.build import has_cuda
+from tf2onnx_ctpad.runtime import sessions
 
 
 @pytest.fixture(scope="module")
 def gpu():
-    if problem := runtime.cuda_problem():
+    if problem := sessions.cuda_problem():
         pytest.skip(f"no usable GPU: {problem}")
 
 
@@ -78,7 +79,7 @@ def test_rehearsal_on_the_cpu_passes_right_cases_and_fails_a_wrong_one(engine, c
 
 
 def test_without_a_gpu_the_check_refuses_to_pass(cases, tmp_path, capsys):
-    if runtime.gpu_name():
+    if sessions.gpu_name():
         pytest.skip("this machine has a GPU")
     gpu_cases.save(cases[:1], tmp_path / "b.zip")
     assert gpu_check.main(["run", str(tmp_path / "b.zip")]) == 2

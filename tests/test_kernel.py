@@ -16,9 +16,10 @@ from lab import null_cuda
 from lab.kernel_calls import call, decoder_layer, run_on_cpu
 from lab.onnx_layers import draw, layer_model, make_model, random_array
 from support import assert_close, open_session, ops, run
-from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, kernel_library, runtime, session
+from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, kernel_library, session
 from tf2onnx_ctpad.graph.storage import Loaded
 from tf2onnx_ctpad.kernel import build, toolchain
+from tf2onnx_ctpad.runtime import sessions
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)
 MODEL = fix(layer_model(["n", 2, "h", "w"], W, B, strides=[2, 2], pads=[0, 0, 1, 1]), strategy="kernel")
@@ -34,7 +35,7 @@ def test_every_spelling_through_the_library(seed, library):
 
 def test_session_runs_the_kernel_and_says_when_it_cannot(library, monkeypatch, tmp_path):
     def ops_that_ran():
-        return [node.op for node in runtime.real_placement(Loaded(MODEL), runtime.Settings(), {"x": X})]
+        return [node.op for node in sessions.real_placement(Loaded(MODEL), sessions.Settings(), {"x": X})]
 
     assert ops_that_ran() == ["PaddedConvTranspose"]
     expected = session(MODEL, "cpu").run(None, {"x": X})[0]
@@ -147,6 +148,6 @@ def test_cuda_build_has_no_spills_and_the_provider_places_the_op(null_libraries)
     for placement in null_cuda.place(null_libraries, [MODEL, fix(half, strategy="kernel")], library):
         assert placement == null_cuda.Placement(["PaddedConvTranspose"], [], 0)
     assert np.array_equal(run(MODEL, X, library), run(MODEL, X, kernel_library(cpu_only=True)))
-    if runtime.gpu_name() is None:  # the launch must fail with CUDA's reason, before it touches these pointers
+    if sessions.gpu_name() is None:  # the launch must fail with CUDA's reason, before it touches these pointers
         with pytest.raises(RuntimeError, match=r"(?i)driver|device"):
             call(library, "ctpad_cuda_run", decoder_layer("2D 256>256, 8x8, k5").struct(), [256] * 4, 0)

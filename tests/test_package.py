@@ -14,15 +14,15 @@ from lab.onnx_layers import draw
 ROOT = Path(__file__).parents[1]
 # A module may import its own level and those before it.
 LEVELS = [
-    {"constants", "errors", "files", "formats", "geometry", "__version__"},
+    {"common", "errors", "__version__"},
     {"kernel"},
     {"graph"},
-    {"layers", "runnable"},
-    {"rewrites", "placement"},
-    {"repair", "auditing"},
-    {"handlers"},
-    {"sources", "plugin", "runtime"},
-    {"convert", "accuracy"},
+    {"conv_transpose"},
+    {"passes", "placement"},
+    {"handlers", "runtime"},
+    {"sources"},
+    {"checking"},
+    {"convert", "benchmarking"},
     {"cli"},
     {"__init__", "__main__", "_autoload", "_packaging"},
 ]
@@ -39,14 +39,14 @@ def imports(path):
 
 def test_imports_point_one_way():
     level = {name: index for index, names in enumerate(LEVELS) for name in names}
-    for path in [*ROOT.glob("tf2onnx_ctpad/**/*.py"), *ROOT.glob("handlers/*.py")]:
+    for path in [*ROOT.glob("tf2onnx_ctpad/**/*.py"), *ROOT.glob("handlers/**/*.py")]:
         parts = path.relative_to(ROOT).with_suffix("").parts
         owner = "handlers" if parts[0] == "handlers" else parts[1]
         for package, *rest in imports(path):
             assert owner in ONLY_IN.get(package, {owner}), (path, package)
             if package.startswith("tf2onnx_ctpad"):
                 assert level["handlers" if package.endswith("handlers") else rest[0]] <= level[owner], (path, rest)
-            elif owner in ("geometry", "kernel"):
+            elif owner in ("common", "kernel") or path.stem == "geometry":
                 assert package in sys.stdlib_module_names, (path, package)
 
 

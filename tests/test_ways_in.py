@@ -171,7 +171,7 @@ def test_our_call_leaves_no_workaround_behind():
 
 
 def test_moved_internals_are_an_error_and_never_a_silent_no_op(monkeypatch):
-    from tf2onnx_ctpad_handlers import hooks
+    from tf2onnx_ctpad_handlers.patches import table as hooks
 
     opset = tf2onnx_ctpad.register()
     with monkeypatch.context() as patch:

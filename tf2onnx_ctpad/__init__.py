@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad import convert
-    from tf2onnx_ctpad.accuracy.checking import check
-    from tf2onnx_ctpad.accuracy.report import CheckReport
-    from tf2onnx_ctpad.auditing import AuditReport, audit
+    from tf2onnx_ctpad.checking.flow import check
+    from tf2onnx_ctpad.checking.report import CheckReport
     from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
     from tf2onnx_ctpad.kernel.build import kernel_library
-    from tf2onnx_ctpad.plugin import register
-    from tf2onnx_ctpad.repair import fix
-    from tf2onnx_ctpad.runtime import session
+    from tf2onnx_ctpad.passes.pipeline import fix
+    from tf2onnx_ctpad.placement.auditing import AuditReport, audit
+    from tf2onnx_ctpad.runtime.sessions import session
+    from tf2onnx_ctpad_handlers.plugin import register
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,17 +36,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AuditReport": "auditing",
-    "CheckReport": "accuracy.report",
-    "CtpadError": "errors",
-    "CtpadWarning": "errors",
-    "LayerError": "errors",
-    "audit": "auditing",
-    "check": "accuracy.checking",
-    "fix": "repair",
-    "kernel_library": "kernel.build",
-    "register": "plugin",
-    "session": "runtime",
+    "AuditReport": ".placement.auditing",
+    "CheckReport": ".checking.report",
+    "CtpadError": ".errors",
+    "CtpadWarning": ".errors",
+    "LayerError": ".errors",
+    "audit": ".placement.auditing",
+    "check": ".checking.flow",
+    "fix": ".passes.pipeline",
+    "kernel_library": ".kernel.build",
+    "register": "tf2onnx_ctpad_handlers.plugin",
+    "session": ".runtime.sessions",
 }
 
 
@@ -54,7 +54,7 @@ def __getattr__(name: str) -> Any:
     if name == "convert":
         return importlib.import_module(f"{__name__}.convert")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from onnx import ModelProto
 
+from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
 from tf2onnx_ctpad.errors import require
-from tf2onnx_ctpad.files import PathLike, refuse_overwrite
 from tf2onnx_ctpad.sources.spec import Source, locate
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]

@@ -9,10 +9,11 @@ from lab.kernel_calls import DECODER_LAYERS, decoder_layer
 from lab.layer_space import relative_error
 from lab.onnx_layers import layer_model
 from lab.tables import print_table
-from tf2onnx_ctpad import fix, kernel_library, runtime
-from tf2onnx_ctpad.accuracy.timing import bound_run, interleaved
+from tf2onnx_ctpad import fix, kernel_library
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         ends = [k - s - b for k, s, b in zip(layer.w.shape[2:], layer.strides, layer.begins, strict=True)]
         model = layer_model(layer.x.shape, layer.w, layer.bias, strides=layer.strides, pads=[*layer.begins, *ends])
         sessions = [
-            runtime.open_session(Loaded(item), runtime.Settings()) for item in (model, fix(model, strategy="kernel"))
+            sessions.open_session(Loaded(item), sessions.Settings()) for item in (model, fix(model, strategy="kernel"))
         ]
         if not relative_error(*(session.run(None, {"x": layer.x})[0] for session in sessions)) < 1e-5:
             raise CtpadError(f"the kernel is wrong on {name}")

@@ -16,8 +16,8 @@ from onnx import ModelProto, TensorProto, helper
 from lab.onnx_layers import make_model, random_array
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
-from tf2onnx_ctpad.accuracy.timing import interleaved
 from tf2onnx_ctpad.graph.external import point_at
+from tf2onnx_ctpad.runtime.timing import interleaved
 
 # A child's peak starts at its parent's size, so a small process in between does the measuring.
 _MEASURE = """

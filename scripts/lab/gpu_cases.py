@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from lab.layer_space import Array
+from tf2onnx_ctpad.common.files import atomic_writer
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.files import atomic_writer
 
 FORMAT_VERSION = 1
 SIZE_LIMIT = 30_000_000

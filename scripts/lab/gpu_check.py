@@ -40,11 +40,11 @@ def with_onnxruntime(cases: list[Case], device: str, runs: int) -> Results:
     if not _installed("onnx", "onnxruntime"):
         raise CtpadError("onnx and onnxruntime are not both installed")
     from lab import gpu_onnxruntime
-    from tf2onnx_ctpad import runtime
+    from tf2onnx_ctpad.runtime import sessions
 
-    runtime.choose_provider(device)
+    sessions.choose_provider(device)
     version = importlib.import_module("onnxruntime").__version__
-    print(f"## onnxruntime {version} on {_where(runtime.gpu_name() if device == 'cuda' else None)}, TF32 off\n")
+    print(f"## onnxruntime {version} on {_where(sessions.gpu_name() if device == 'cuda' else None)}, TF32 off\n")
     strategies = list(gpu_onnxruntime.STRATEGIES)
     try:
         if not build.has_cuda(build.kernel_library(cpu_only=device == "cpu")) and device == "cuda":

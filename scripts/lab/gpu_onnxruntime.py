@@ -11,10 +11,11 @@ import onnx
 from lab.gpu_cases import Case
 from lab.layer_space import relative_error
 from lab.tables import print_table
-from tf2onnx_ctpad import fix, runtime
-from tf2onnx_ctpad.accuracy.timing import bound_run, interleaved
+from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
 
 STRATEGIES = ("crop", "grow", "subpixel", "kernel")
 _LAYER_OPS = ("ConvTranspose", "Conv", "PaddedConvTranspose")
@@ -26,24 +27,24 @@ def _variant(case: Case, name: str) -> Loaded:
 
 
 def faults(case: Case, strategy: str, provider: str) -> list[str]:
-    model, settings = _variant(case, strategy), runtime.Settings(provider)
+    model, settings = _variant(case, strategy), sessions.Settings(provider)
     try:
-        actual = runtime.run(runtime.open_session(model, settings), case.feed)[0]
-        nodes = runtime.real_placement(model, settings, case.feed)
+        actual = sessions.run(sessions.open_session(model, settings), case.feed)[0]
+        nodes = sessions.real_placement(model, settings, case.feed)
     except CtpadError as error:
         return [str(error)]
     found = []
     if not (deviation := relative_error(actual, case.arrays["expected"])) < case.limit:
         found.append(f"relative error {deviation:.2g} against TensorFlow, over {case.limit:.2g}")
-    wanted = runtime.CUDA if provider == "cuda" else runtime.CPU
+    wanted = sessions.CUDA if provider == "cuda" else sessions.CPU
     strays = [node.op for node in nodes if node.provider != wanted or node.op.startswith("Memcpy")]
     if strays := [op for op in strays if case.all_on_gpu or op in _LAYER_OPS]:
         found.append(f"off the device: {', '.join(strays)}")
-    if runtime.uses_kernel(model):
+    if sessions.uses_kernel(model):
         if all(node.op != "PaddedConvTranspose" for node in nodes):
             found.append("the kernel did not run")
         elif case.layer:  # in a network, the other ops round differently on each provider
-            on_cpu = runtime.run(runtime.open_session(model, runtime.Settings("cpu")), case.feed)[0]
+            on_cpu = sessions.run(sessions.open_session(model, sessions.Settings("cpu")), case.feed)[0]
             found += ["the bits differ from the CPU kernel's"] * (not np.array_equal(actual, on_cpu))
     return found
 
@@ -51,8 +52,8 @@ def faults(case: Case, strategy: str, provider: str) -> list[str]:
 def show_timings(cases: list[Case], strategies: list[str], provider: str, runs: int) -> None:
     rows = []
     for case in (case for case in cases if "stock" in case.models):
-        settings = runtime.Settings(provider, reproducible=False)
-        sessions = {name: runtime.open_session(_variant(case, name), settings) for name in ("stock", *strategies)}
+        settings = sessions.Settings(provider, reproducible=False)
+        sessions = {name: sessions.open_session(_variant(case, name), settings) for name in ("stock", *strategies)}
         timings = interleaved({name: bound_run(item, case.feed, provider) for name, item in sessions.items()}, runs)
         stock = timings["stock"].median
         rows.append([case.name, f"{stock:.2f} ms", *(f"{timings[name].median / stock:.2f}" for name in strategies)])

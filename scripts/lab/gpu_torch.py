@@ -17,7 +17,7 @@ from lab.gpu_cases import Case
 from lab.kernel_calls import DECODER_LAYERS, Problem, call, decoder_layer, run_on_cpu
 from lab.layer_space import Array, relative_error
 from lab.tables import print_table
-from tf2onnx_ctpad.accuracy.timing import interleaved
+from tf2onnx_ctpad.runtime.timing import interleaved
 
 _F = torch.nn.functional
 _LAUNCHES = 10  # for each timed wait, so that the wait itself does not count

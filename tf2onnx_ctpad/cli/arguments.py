@@ -8,12 +8,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tf2onnx_ctpad import runtime
-from tf2onnx_ctpad.accuracy.checking import CheckOptions
-from tf2onnx_ctpad.accuracy.comparison import Tolerance
-from tf2onnx_ctpad.accuracy.inputs import InputOptions
+from tf2onnx_ctpad.checking.comparison import Tolerance
+from tf2onnx_ctpad.checking.flow import CheckOptions
+from tf2onnx_ctpad.checking.inputs import InputOptions
+from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
 from tf2onnx_ctpad.errors import CtpadError, require, summary
-from tf2onnx_ctpad.files import PathLike, refuse_overwrite
+from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, locate
 
 _INPUT = re.compile(r"\s*([^,\[\]]+?)\s*(?:\[([-\d,\s]*)\])?\s*(?:,|$)")
@@ -83,7 +83,7 @@ def input_options(args: argparse.Namespace) -> InputOptions:
 
 def check_options(args: argparse.Namespace) -> CheckOptions:
     return CheckOptions(
-        runtime.Settings(runtime.choose_provider(args.provider), tf32=args.tf32),
+        sessions.Settings(sessions.choose_provider(args.provider), tf32=args.tf32),
         input_options(args),
         Tolerance(args.atol, args.rtol, args.tf32),
         args.repeat,

@@ -7,9 +7,9 @@ from collections import defaultdict
 
 from rich.filesize import decimal
 
-from tf2onnx_ctpad.auditing import AuditReport, LayerAudit, audit
 from tf2onnx_ctpad.cli.reports import layer_name, pads_text
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.placement.auditing import AuditReport, LayerAudit, audit
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:

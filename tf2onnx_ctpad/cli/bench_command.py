@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import argparse
 
-from tf2onnx_ctpad import runtime
-from tf2onnx_ctpad.accuracy.benchmarking import BenchReport, Variant, bench
-from tf2onnx_ctpad.accuracy.comparison import Tolerance
+from tf2onnx_ctpad.benchmarking.bench import BenchReport, Variant, bench
+from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.graph.storage import load, save
-from tf2onnx_ctpad.repair import Options
+from tf2onnx_ctpad.passes.pipeline import Options
+from tf2onnx_ctpad.runtime import sessions
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    settings = runtime.Settings(runtime.choose_provider(args.provider), reproducible=False, tf32=args.tf32)
+    settings = sessions.Settings(sessions.choose_provider(args.provider), reproducible=False, tf32=args.tf32)
     loaded = load(args.model)
     arguments.protect(args, [*loaded.data_files()], in_place=args.model)
     rewrite, tolerance = Options(match=args.match, fold=args.fold), Tolerance(args.atol, args.rtol, args.tf32)
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if not terminal.json(report.to_json()):
         _show(terminal, report)
         terminal.say(f"Fastest: {report.fastest}." + f" Wrote {args.output}" * bool(args.output))
-    if runtime.uses_kernel(fastest):
+    if sessions.uses_kernel(fastest):
         terminal.note("The fastest variant has that speed only with the kernel library registered.")
     if not report.gpu and any(v.name == report.fastest and v.layers_off_gpu for v in report.variants):
         terminal.warn("the fastest variant on this CPU has layers that CUDA would drop. For a GPU, use --provider cuda")

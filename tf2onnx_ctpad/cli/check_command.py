@@ -5,15 +5,15 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from tf2onnx_ctpad.accuracy import html_report, references
-from tf2onnx_ctpad.accuracy.bundle import load_bundle
-from tf2onnx_ctpad.accuracy.checking import CheckOptions, run_check
-from tf2onnx_ctpad.accuracy.references import Reference
+from tf2onnx_ctpad.checking import html_report, references
+from tf2onnx_ctpad.checking.bundle import load_bundle
+from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
+from tf2onnx_ctpad.checking.references import Reference
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.reports import show_check
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.files import write_atomically
 from tf2onnx_ctpad.graph.storage import Loaded, load
 
 

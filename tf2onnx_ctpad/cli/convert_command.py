@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import helper
 
-from tf2onnx_ctpad.accuracy import references
+from tf2onnx_ctpad.checking import references
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.check_command import check_and_report
 from tf2onnx_ctpad.cli.reports import show_outcomes
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.files import write_atomically
 from tf2onnx_ctpad.graph.storage import Loaded
 
 if TYPE_CHECKING:

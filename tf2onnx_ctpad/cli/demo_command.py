@@ -5,20 +5,20 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tf2onnx_ctpad import runtime
-from tf2onnx_ctpad.accuracy import references
-from tf2onnx_ctpad.accuracy.checking import CheckOptions, run_check
+from tf2onnx_ctpad.checking import references
+from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.reports import show_check
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.files import scratch_beside, write_atomically
+from tf2onnx_ctpad.common.files import scratch_beside, write_atomically
 from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.runtime import sessions
 
 _NETWORKS = {"2D U-Net, 64 x 64": (64, 64), "3D U-Net, 16 x 16 x 16": (16, 16, 16)}
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    options = CheckOptions(runtime.Settings(runtime.choose_provider(args.provider)))
+    options = CheckOptions(sessions.Settings(sessions.choose_provider(args.provider)))
     terminal.step("Starting TensorFlow")
     arguments.start_tensorflow(args)
     from tf2onnx_ctpad.sources.loading import open_object

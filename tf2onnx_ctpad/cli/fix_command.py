@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from tf2onnx_ctpad.accuracy.references import Before, from_onnx
+from tf2onnx_ctpad.checking.references import Before, from_onnx
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.check_command import check_and_report, open_reference
 from tf2onnx_ctpad.cli.reports import show_outcomes
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
-from tf2onnx_ctpad.repair import Options, repair
+from tf2onnx_ctpad.passes.pipeline import Options, repair
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:

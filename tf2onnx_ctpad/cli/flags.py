@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from tf2onnx_ctpad.constants import MATCHES, PROVIDERS, STRATEGY_NAMES
+from tf2onnx_ctpad.common.constants import MATCHES, PROVIDERS, STRATEGY_NAMES
 
 _TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
 

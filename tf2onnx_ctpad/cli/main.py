@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.cli import flags
-from tf2onnx_ctpad.constants import PROVIDERS
+from tf2onnx_ctpad.common.constants import PROVIDERS
 from tf2onnx_ctpad.errors import CtpadError, printable, summary
 
 

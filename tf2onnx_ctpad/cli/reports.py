@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from tf2onnx_ctpad.cli.terminal import Terminal
 
 if TYPE_CHECKING:
-    from tf2onnx_ctpad.accuracy.report import CheckReport
-    from tf2onnx_ctpad.repair import Outcome
+    from tf2onnx_ctpad.checking.report import CheckReport
+    from tf2onnx_ctpad.passes.pipeline import Outcome
 
 KERNEL_STATUS = "The kernel's CUDA half is compiled and emulated only: it has not yet run on a GPU."
 
@@ -33,7 +33,7 @@ def show_outcomes(terminal: Terminal, outcomes: Sequence[Outcome], strategy: str
 
 
 def show_check(terminal: Terminal, report: CheckReport) -> None:
-    from tf2onnx_ctpad.accuracy.report import COLUMNS
+    from tf2onnx_ctpad.checking.report import COLUMNS
 
     for line in (*report.setting(), *(f"Note: {note}." for note in report.notes)):
         terminal.say(line, "dim")

@@ -6,7 +6,7 @@ import sys
 from types import TracebackType
 
 from tf2onnx_ctpad.errors import CtpadError, printable
-from tf2onnx_ctpad.plugin import register
+from tf2onnx_ctpad_handlers.plugin import register
 
 
 def attach() -> None:

@@ -17,8 +17,8 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
+from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadWarning, printable
-from tf2onnx_ctpad.files import write_atomically
 
 _UNWRAPPED = 10_000
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from onnx import FunctionProto, ModelProto, NodeProto
 
-from tf2onnx_ctpad.constants import DOMAIN
+from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.graph.nodes import all_nodes, bodies, keep_only
 
 Key = tuple[str, str, str]

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from tf2onnx_ctpad.constants import DOMAIN, KERNEL_OP, MAX_NESTING
+from tf2onnx_ctpad.common.constants import DOMAIN, KERNEL_OP, MAX_NESTING
 from tf2onnx_ctpad.errors import CtpadError
 
 Array = npt.NDArray[Any]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
-from tf2onnx_ctpad.constants import DOMAIN, DOMAIN_VERSION
+from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph import functions, shapes
 from tf2onnx_ctpad.graph.build import Builder, Names

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
-from tf2onnx_ctpad.constants import DOMAIN
+from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Body, Shape, attribute, is_op, subgraphs
 
 _SHAPE_SIZED = 64  # inference reads only tensors that describe shapes, and those are this small

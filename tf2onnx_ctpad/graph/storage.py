@@ -11,10 +11,10 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from tf2onnx_ctpad.constants import MAX_NESTING
+from tf2onnx_ctpad.common.constants import MAX_NESTING
+from tf2onnx_ctpad.common.files import PathLike, read_head, refuse_overwrite, scratch_beside, write_atomically
+from tf2onnx_ctpad.common.formats import tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.files import PathLike, read_head, refuse_overwrite, scratch_beside, write_atomically
-from tf2onnx_ctpad.formats import tensorflow_format
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.files import PathLike
 from tf2onnx_ctpad.kernel.toolchain import Toolchain, execute, find_headers, find_toolchain
 
 SOURCES = Path(__file__).parent / "src"

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.files import PathLike
 
 _HEADER = "onnxruntime_c_api.h"
 _HEADER_FOLDERS = ("", "include", "include/onnxruntime", "include/onnxruntime/core/session", "onnxruntime/core/session")

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.build import Names
-from tf2onnx_ctpad.runnable import Runnable
+from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.opened import Opened
 from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
 from tf2onnx_ctpad.sources.spec import Source

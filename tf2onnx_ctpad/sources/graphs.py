@@ -11,8 +11,8 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tf2onnx_ctpad.common.formats import tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.formats import tensorflow_format
 from tf2onnx_ctpad.sources.opened import Opened
 from tf2onnx_ctpad.sources.running import cpu_session, graph_runnable
 from tf2onnx_ctpad.sources.spec import Source

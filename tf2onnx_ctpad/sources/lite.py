@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runnable import Feed, Input, Runnable, Trace, follow
+from tf2onnx_ctpad.runtime.runnable import Feed, Input, Runnable, Trace, follow
 from tf2onnx_ctpad.sources.opened import Opened
 from tf2onnx_ctpad.sources.spec import Source
 from tf2onnx_ctpad_handlers.freezing import Frozen, tflite_links

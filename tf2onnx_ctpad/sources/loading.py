@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.runnable import Runnable
+from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources import functions, graphs, keras_files, lite
 from tf2onnx_ctpad.sources.opened import Opened
 from tf2onnx_ctpad.sources.spec import Source

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.runnable import Runnable
+from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad_handlers.freezing import Frozen
 
 

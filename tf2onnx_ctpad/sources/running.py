@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runnable import Feed, Input, Runnable, Trace, follow
+from tf2onnx_ctpad.runtime.runnable import Feed, Input, Runnable, Trace, follow
 from tf2onnx_ctpad_handlers.freezing import Frozen
-from tf2onnx_ctpad_handlers.plan import SPATIAL_RANKS
+from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
 _FOLDABLE = {
     "BiasAdd",

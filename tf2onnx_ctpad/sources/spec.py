@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.common.formats import checkpoint_meta, tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.files import PathLike
-from tf2onnx_ctpad.formats import checkpoint_meta, tensorflow_format
 
 KINDS = {
     "saved-model": "a SavedModel",

@@ -1,0 +1,180 @@
+"""Deciding each layer's window while the graph is still TensorFlow's, and cutting loose the arithmetic it replaces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from onnx import TensorProto
+
+from tf2onnx_ctpad.conv_transpose import geometry
+from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window
+from tf2onnx_ctpad.errors import LayerError, warn
+from tf2onnx_ctpad_handlers import Graph, Node
+from tf2onnx_ctpad_handlers.patterns.sizes import Linear, Sizes, static_size
+
+DEPTHWISE = "DepthwiseConv2dNativeBackpropInput"
+SPATIAL_RANKS = {"Conv2DBackpropInput": 2, "Conv3DBackpropInputV2": 3, DEPTHWISE: 2}
+_ANY_LARGE_SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The planned node's inputs are the data, the filter, the bias if `has_bias`, then the sizes if `needs_sizes`."""
+
+    axes: tuple[Axis, ...]
+    pads: tuple[Window | None, ...]  # the forward convolution's; None for SAME
+    windows: tuple[Window | None, ...]  # None where the output size is known only at run time
+    channels_last: bool
+    channels: int
+    groups: int
+    groups_proved: bool
+    spatial_sizes_only: bool
+    has_bias: bool = False
+
+    @property
+    def needs_sizes(self) -> bool:
+        return None in self.windows or not self.groups_proved
+
+    @property
+    def to_channels_first(self) -> list[int]:
+        rank = len(self.axes)
+        return [0, rank + 1, *range(1, rank + 1)] if self.channels_last else list(range(rank + 2))
+
+
+def attach_plan(graph: Graph, node: Node, sizes: Sizes) -> None:
+    requested, filters, data, *bias = node.input  # TFLite adds a bias
+    plan = _plan(graph, node, sizes)
+    if not bias and (collapsed := _collapse_dilation(graph, node, plan, sizes)):
+        plan, data = collapsed
+    if not bias and (follower := _sole_consumer(graph, node, "BiasAdd")) and _adds_per_channel(graph, follower, plan):
+        bias = [follower.input[1]]
+        _bypass(graph, follower, node)
+    plan = replace(plan, has_bias=bool(bias))
+    if None in plan.windows and graph.opset < 10:
+        raise LayerError(node.name, "its output size is known only at run time, which needs opset 10 or later")
+    graph.replace_inputs(node, [data, filters, *bias, *[requested] * plan.needs_sizes])
+    node.ctpad_plan = plan
+
+
+def _plan(graph: Graph, node: Node, sizes: Sizes) -> Plan:
+    requested, filters, data = node.input[:3]
+    rank, channels_last = SPATIAL_RANKS[node.type], not node.data_format.startswith("NC")
+    spatial = range(1, rank + 1) if channels_last else range(2, rank + 2)
+    channel_axis = rank + 1 if channels_last else 1
+    if graph.opset < 7:
+        raise LayerError(node.name, f"opset {graph.opset} is too old: use opset 9 or later")
+    if graph.get_dtype(data) not in (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE):
+        dtype = TensorProto.DataType.Name(graph.get_dtype(data) or 0).lower()
+        raise LayerError(node.name, f"onnxruntime has no {dtype} ConvTranspose: use float16, float32 or float64")
+    filter_shape = graph.get_shape(filters)
+    if filter_shape is None or len(filter_shape) != rank + 2 or min(filter_shape[:-1]) < 1:
+        raise LayerError(node.name, f"its filter's kernel size and output channels must be static, not {filter_shape}")
+    if graph.get_rank(data) not in (None, rank + 2):
+        raise LayerError(node.name, f"its input must have rank {rank + 2}: declare the shapes of the model's inputs")
+
+    strides, dilations = (_spatial_attribute(node, name, spatial) for name in ("strides", "dilations"))
+    axes = tuple(map(Axis, filter_shape[:rank], strides, dilations))
+    if node.type == DEPTHWISE and max(dilations) > 1:
+        warn(f"layer {node.name!r} is dilated here, as under XLA; TensorFlow's plain depthwise kernel ignores dilation")
+    pads = _forward_pads(node, spatial)
+
+    wanted = sizes.evaluate(requested)
+    spatial_only = wanted is not None and wanted.shape == (rank,)
+
+    def output_size(axis: int) -> Linear:
+        position = axis - spatial[0] if spatial_only else axis
+        size = Linear.unknown((requested, axis)) if wanted is None else wanted[position]
+        static = static_size(graph, node.output[0], axis)
+        return size if static is None or size.value is not None else Linear(static)
+
+    windows = tuple(
+        _window(node.name, axis, sizes.dimension(data, index), output_size(index), pad)
+        for axis, index, pad in zip(axes, spatial, pads, strict=True)
+    )
+    # TensorFlow's inferred shape does not count here: it assumes one group when it cannot see the sizes.
+    per_group = filter_shape[-2]
+    channels = (
+        per_group if spatial_only or node.type == DEPTHWISE else None if wanted is None else wanted[channel_axis].value
+    )
+    if channels is not None and (channels < 1 or channels % per_group):
+        raise LayerError(node.name, f"{channels} output channels are not a multiple of the filter's {per_group}")
+    groups = per_group if node.type == DEPTHWISE else (channels or per_group) // per_group
+    return Plan(axes, pads, windows, channels_last, channels or per_group, groups, channels is not None, spatial_only)
+
+
+def _spatial_attribute(node: Node, name: str, spatial: range) -> list[int]:
+    values = list(node.get_attr_value(name) or [1] * (len(spatial) + 2))
+    others = [value for axis, value in enumerate(values) if axis not in spatial]
+    if others != [1, 1] or min(values) < 1:
+        raise LayerError(node.name, f"{name}={values} must be positive, and 1 for the batch and the channels")
+    return [values[axis] for axis in spatial]
+
+
+def _forward_pads(node: Node, spatial: range) -> tuple[Window | None, ...]:
+    padding = node.get_attr_value("padding", b"").decode()
+    if padding == "EXPLICIT":
+        values = node.get_attr_value("explicit_paddings")
+        return tuple(Window(values[2 * axis], values[2 * axis + 1]) for axis in spatial)
+    if padding not in ("SAME", "VALID"):
+        raise LayerError(node.name, f"its padding {padding!r} is not SAME, VALID or EXPLICIT")
+    return (None if padding == "SAME" else Window(),) * len(spatial)
+
+
+def _window(name: str, axis: Axis, size: Linear, out: Linear, pads: Window | None) -> Window | None:
+    if out.value is not None:
+        # TensorFlow accepts only one input size for a given output size, so a dynamic input can only have that one.
+        example_out = out.value
+        example_size = geometry.tensorflow_input_size(axis, out.value, pads) if size.value is None else size.value
+        described = f"an output size of {example_out} from an input size of {example_size}"
+    elif (surplus := (out - size.times(axis.stride)).value) is not None:
+        example_size, example_out = _ANY_LARGE_SIZE, _ANY_LARGE_SIZE * axis.stride + surplus
+        described = f"an output size of n * {axis.stride} {surplus:+} from an input size of n"
+    else:
+        return None
+    if min(example_size, example_out) < 1 or geometry.tensorflow_input_size(axis, example_out, pads) != example_size:
+        raise LayerError(
+            name, f"it asks for {described}, which TensorFlow rejects at kernel {axis.kernel} and stride {axis.stride}"
+        )
+    return geometry.tensorflow_window(axis, example_size, example_out, pads)
+
+
+def _sole_consumer(graph: Graph, node: Node, op_type: str) -> Node | None:
+    """The only node that reads `node`'s result, looking through the Identity nodes that `_bypass` leaves."""
+    consumers = graph.find_output_consumers(node.output[0])
+    if len(consumers) != 1 or node.output[0] in graph.outputs or consumers[0].graph is not graph:
+        return None
+    if consumers[0].type == "Identity":
+        return _sole_consumer(graph, consumers[0], op_type)
+    return consumers[0] if consumers[0].type == op_type and consumers[0].input[0] == node.output[0] else None
+
+
+def _adds_per_channel(graph: Graph, bias_add: Node, plan: Plan) -> bool:
+    same_layout = bias_add.data_format.startswith("NC") != plan.channels_last
+    return same_layout and graph.get_shape(bias_add.input[1]) in ([plan.channels], [-1])
+
+
+def _bypass(graph: Graph, follower: Node, node: Node) -> None:
+    """`node` now does `follower`'s work too."""
+    graph.replace_inputs(follower, follower.input[:1])
+    follower.type = "Identity"
+    follower.attr.clear()
+    for tensor in {node.output[0], follower.input[0]}:
+        graph.set_shape(tensor, graph.get_shape(follower.output[0]))
+
+
+def _collapse_dilation(graph: Graph, node: Node, plan: Plan, sizes: Sizes) -> tuple[Plan, str] | None:
+    """Keras 2 writes a dilated layer as SpaceToBatchND, a plain VALID layer and BatchToSpaceND."""
+    spread, gather = node.inputs[2], _sole_consumer(graph, node, "BatchToSpaceND")
+    if gather is None or spread is None or spread.type != "SpaceToBatchND" or not plan.channels_last:
+        return None
+    if set(plan.pads) != {Window()} or any(axis != Axis(axis.kernel) for axis in plan.axes) or not plan.groups_proved:
+        return None
+    block, padding, block_again, crops = (sizes.evaluate(name) for name in (*spread.input[1:], *gather.input[1:]))
+    if block is None or padding is None or block_again is None or crops is None or list(block) != list(block_again):
+        return None
+    rates, trims = [item.value for item in block], [item.value for item in (crops - padding).ravel()]
+    if len(rates) != len(plan.axes) or None in rates or None in trims or min(trims) < 0:
+        return None
+    _bypass(graph, gather, node)
+    axes = tuple(Axis(axis.kernel, 1, rate) for axis, rate in zip(plan.axes, rates, strict=True))
+    return replace(plan, axes=axes, windows=tuple(map(Window, trims[::2], trims[1::2]))), spread.input[0]

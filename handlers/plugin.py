@@ -1,0 +1,20 @@
+"""The way in through tf2onnx's own functions."""
+
+from __future__ import annotations
+
+import onnx
+
+from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
+from tf2onnx_ctpad.errors import require
+
+
+def register() -> onnx.OperatorSetIdProto:
+    """Install our handlers, and return the opset that switches them on for one conversion.
+
+    Pass it to any stock function as `extra_opset=[tf2onnx_ctpad.register()]`. A conversion without it is unaffected.
+    """
+    require("tensorflow")
+    from tf2onnx_ctpad_handlers.patches.table import install
+
+    install()
+    return onnx.helper.make_opsetid(DOMAIN, DOMAIN_VERSION)

@@ -1,1 +1,0 @@
-"""Inputs, comparison, timing and reports. TensorFlow is reached only through `sources`."""

@@ -1,0 +1,1 @@
+"""`bench`: timing one model under each strategy."""

@@ -1,0 +1,139 @@
+"""`bench`: time a model as it is and under each strategy, and pick the fastest that gives the same outputs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+from tf2onnx_ctpad.checking.comparison import Tolerance, compare
+from tf2onnx_ctpad.checking.inputs import InputOptions
+from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, output_steps
+from tf2onnx_ctpad.checking.trials import Trial, make_trials
+from tf2onnx_ctpad.common.constants import STRATEGY_NAMES
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.nodes import all_nodes
+from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.kernel import build
+from tf2onnx_ctpad.passes.pipeline import Options, repair
+from tf2onnx_ctpad.placement.auditing import audit
+from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.timing import Timing, bound_run, interleaved
+
+FORMAT_VERSION = 1
+AS_IT_IS = "as it is"
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    nodes: int
+    layers_off_gpu: int  # by `audit`'s rules
+    layers_fallen_back: int = 0  # to `crop`
+    same_as: str | None = None  # an earlier variant that is the same file, and was timed in its place
+    skipped: str | None = None
+    agrees: bool | None = None
+    max_error: float | None = None
+    timing_ms: Timing | None = None
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    engine: str
+    provider: str
+    gpu: str | None
+    shapes: dict[str, list[int]]
+    variants: tuple[Variant, ...]
+    fastest: str
+
+    @property
+    def ok(self) -> bool:
+        return all(variant.agrees is not False for variant in self.variants if variant.name != AS_IT_IS)
+
+    def to_json(self) -> str:
+        header = {"format": "tf2onnx-ctpad bench", "version": FORMAT_VERSION, "ok": self.ok}
+        return json.dumps(header | asdict(self), indent=2)
+
+
+def bench(
+    loaded: Loaded,
+    rewrite: Options,
+    settings: sessions.Settings,
+    inputs: InputOptions,
+    tolerance: Tolerance,
+    runs: int,
+    progress: Callable[[str], object] = lambda step: None,
+) -> tuple[BenchReport, Loaded]:
+    """Return the report and the fastest model."""
+    if runs < 1:
+        raise CtpadError("--runs must be at least 1")
+    progress("Rewriting the model")
+    models, variants = _variants(loaded, rewrite)
+    # The file itself is the truth, on the CPU, unless its result is meant to change or it no longer loads.
+    changes = rewrite.match != "ort" or any(
+        f.kind in ("negative-pads", "output-padding") for f in audit(loaded).findings
+    )
+    truth = onnx_runnable(models["crop" if changes else AS_IT_IS], sessions.Settings("cpu"))
+    trial = make_trials(truth, inputs, [], most=1)[0]
+
+    calls = {}
+    for name, variant in variants.items():
+        progress(f"Checking {name}")
+        if variant.same_as is None:
+            try:
+                variants[name], calls[name] = _prepare(variant, models[name], settings, trial, tolerance)
+            except CtpadError as error:
+                variants[name] = replace(variant, skipped=str(error))
+    progress("Timing")
+    timings = interleaved(calls, runs)
+    for name, variant in variants.items():
+        timed = variants[variant.same_as or name]
+        results = {"agrees": timed.agrees, "max_error": timed.max_error, "skipped": timed.skipped}
+        variants[name] = replace(variant, timing_ms=timings.get(timed.name), **results)  # type: ignore[arg-type]
+
+    fastest = min((name for name in timings if variants[name].agrees), key=lambda n: timings[n].median, default=None)
+    if fastest is None:
+        raise CtpadError(
+            variants["crop"].skipped or "no variant agrees with the model on the CPU: is its output random?"
+        )
+    gpu = sessions.gpu_name() if settings.provider == "cuda" else None
+    engine = truth.engine.replace("(cpu)", f"({settings.provider})")
+    return BenchReport(engine, settings.provider, gpu, trial.shapes, tuple(variants.values()), fastest), models[fastest]
+
+
+def _variants(loaded: Loaded, rewrite: Options) -> tuple[dict[str, Loaded], dict[str, Variant]]:
+    models: dict[str, Loaded] = {}
+    variants = {}
+    for name in (AS_IT_IS, *STRATEGY_NAMES):
+        model, outcomes = loaded.copy(), []
+        if name != AS_IT_IS:
+            outcomes = repair(model.model, replace(rewrite, strategy=name), model.read_external)
+        variants[name] = Variant(
+            name,
+            nodes=sum(1 for _ in all_nodes(model.model)),
+            layers_off_gpu=sum(not layer.on_gpu for layer in audit(model).layers),
+            layers_fallen_back=sum(outcome.fell_back for outcome in outcomes),
+            same_as=next((earlier for earlier, other in models.items() if other.model == model.model), None),
+        )
+        models[name] = model
+    return models, variants
+
+
+def _prepare(
+    variant: Variant, model: Loaded, settings: sessions.Settings, trial: Trial, tolerance: Tolerance
+) -> tuple[Variant, Callable[[], object]]:
+    if variant.name != AS_IT_IS and sessions.uses_kernel(model):  # without the library, this would time `crop` again
+        library = build.built_library()
+        if library is None or (settings.provider == "cuda" and not build.has_cuda(library)):
+            raise CtpadError(f"no kernel library for {settings.provider}. Run: tf2onnx-ctpad build-kernel")
+    session, steps = sessions.open_session(model, settings), output_steps(model)
+    results = zip(trial.expected.items(), sessions.run(session, trial.feed), strict=True)
+    differences = [
+        compare(name, 0, actual, expected, tolerance, steps.get(name, 0)) for (name, expected), actual in results
+    ]
+    variant = replace(
+        variant,
+        agrees=all(difference.passed for difference in differences),
+        max_error=max((d.max_error for d in differences if d.max_error is not None), default=None),
+    )
+    return variant, bound_run(session, trial.feed, settings.provider)

@@ -1,0 +1,1 @@
+"""`check`: inputs, comparison, blame and reports. TensorFlow is reached only through `sources`."""

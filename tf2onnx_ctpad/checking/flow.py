@@ -1,0 +1,232 @@
+"""`check`: run a model and its reference on the same inputs, and say where they part."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from onnx import TensorProto
+
+from tf2onnx_ctpad.checking.alignment import align
+from tf2onnx_ctpad.checking.blame import first_divergent
+from tf2onnx_ctpad.checking.bundle import Bundle, save_bundle
+from tf2onnx_ctpad.checking.comparison import Difference, Tolerance, compare, is_nearly_constant
+from tf2onnx_ctpad.checking.inputs import Data, InputOptions
+from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, output_steps, quantized_types
+from tf2onnx_ctpad.checking.references import Before, Reference, from_anything
+from tf2onnx_ctpad.checking.report import CheckReport, Row
+from tf2onnx_ctpad.checking.trials import Trial, make_trials
+from tf2onnx_ctpad.common.constants import KERNEL_OP
+from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.graph.storage import Loaded, ModelLike, load
+from tf2onnx_ctpad.placement.auditing import audit
+from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.runnable import Runnable
+from tf2onnx_ctpad.runtime.timing import interleaved
+
+Progress = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    settings: sessions.Settings
+    inputs: InputOptions = field(default_factory=InputOptions)
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    repeat: int = 1
+    as_nchw: Sequence[str] = ()
+    save_reference: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.repeat < 1:
+            raise CtpadError("--repeat must be at least 1")
+
+
+def check(
+    model: ModelLike,
+    source: Any,
+    *,
+    provider: str = "auto",
+    data: Data | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    values: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    atol: float | None = None,
+    rtol: float | None = None,
+    tf32: bool = False,
+    repeat: int = 1,
+    before: bool = True,
+    save_reference: PathLike | None = None,
+    inputs: list[str] | None = None,
+    outputs: list[str] | None = None,
+    inputs_as_nchw: list[str] | None = None,
+    outputs_as_nchw: list[str] | None = None,
+    signature_def: str | None = None,
+    trust_model: bool = False,
+) -> CheckReport:
+    """Compare an ONNX model with `source`. A difference is in the report; `CtpadError` means it could not be checked.
+
+    `source` is the path of a TensorFlow model, an ONNX file or a reference bundle, or a Keras model, a `tf.function`
+    with an input signature, or a ModelProto. `before=False` leaves out stock's row. The other arguments are the
+    command's flags: see docs/checking.md.
+    """
+    options = CheckOptions(
+        sessions.Settings(sessions.choose_provider(provider), tf32=tf32),
+        InputOptions(shapes or {}, ranges or {}, values or {}, data, seed),
+        Tolerance(atol, rtol, tf32),
+        repeat,
+        [*(inputs_as_nchw or ()), *(outputs_as_nchw or ())],
+        save_reference,
+    )
+    refuse_overwrite(save_reference, [path for path in (model, source, data) if isinstance(path, str | os.PathLike)])
+    loaded = load(model)
+    layout = {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
+    reference = from_anything(
+        source,
+        loaded.model,
+        layout,
+        inputs=inputs,
+        outputs=outputs,
+        signature_def=signature_def,
+        trust_model=trust_model,
+    )
+    return run_check(loaded, reference if before else replace(reference, before=None), options)
+
+
+def run_check(
+    loaded: Loaded, reference: Reference, options: CheckOptions, progress: Progress = lambda step: None
+) -> CheckReport:
+    notes: list[str] = []
+    progress("Loading the model")
+    model, truth = onnx_runnable(loaded, options.settings), reference.truth
+    progress("Running the reference")
+    if isinstance(truth, Bundle):
+        if options.inputs.data is not None or options.inputs != InputOptions():
+            raise CtpadError(
+                "a reference bundle brings its own inputs: drop --data, --shape, --range, --value and --seed"
+            )
+        trials = truth.for_model(model, notes)
+    else:
+        as_nchw = [reference.renames.get(name, name) for name in options.as_nchw]
+        truth = align(truth, model.inputs, model.outputs, as_nchw, notes)
+        trials = make_trials(truth, options.inputs, notes)
+    if not any(value.size for trial in trials for value in trial.expected.values()):
+        raise CtpadError("the reference's outputs are empty for these inputs, so there is nothing to compare")
+    if options.save_reference:
+        save_bundle(Bundle(truth.engine, trials), options.save_reference)
+
+    progress("Running the model")
+    label = loaded.path.name if loaded.path else "tf2onnx-ctpad"
+    after, timed = _row(label, loaded, model, trials, options), {"after": model}
+    before = None
+    if reference.before:
+        progress(f"Preparing the row for {reference.before.label}")
+        before, runnable = _before_row(reference.before, model, trials, options)
+        timed |= {"before": runnable} if runnable and not before.error else {}
+    if after.error:
+        del timed["after"]
+    progress("Timing")
+    calls = {key: partial(item.run, trials[0].feed) for key, item in timed.items()}
+    medians = {key: timing.median for key, timing in interleaved(calls, rounds=20, seconds=1, warm_up=0).items()}
+
+    report = CheckReport(
+        reference=truth.engine + " (stored)" * isinstance(truth, Bundle),
+        engine=model.engine,
+        provider=options.settings.provider,
+        gpu=sessions.gpu_name() if options.settings.provider == "cuda" else None,
+        trials=tuple(trial.shapes for trial in trials),
+        before=before and replace(before, latency_ms=medians.get("before")),
+        after=replace(after, latency_ms=medians.get("after")),
+        warnings=tuple(_warnings(loaded, model, trials, options)),
+        notes=tuple(notes),
+    )
+    if after.passed or after.worst is None:
+        return report
+    progress("Looking for the layer at fault")
+    return _diagnosed(report, loaded, model, truth, trials, options)
+
+
+def _warnings(loaded: Loaded, model: Runnable, trials: list[Trial], options: CheckOptions) -> Iterator[str]:
+    for name in model.outputs:
+        if all(is_nearly_constant(trial.expected[name]) for trial in trials):
+            yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
+    if options.settings.provider == "cpu" and TensorProto.INT8 in quantized_types(loaded):
+        yield (
+            f"this int8 model ran with the session option {sessions.KEEP_INT8}=1. Set it in your own sessions too: "
+            "without it, onnxruntime can be far off on x86 processors that lack VNNI"
+        )
+
+
+def _differences(loaded: Loaded, model: Runnable, trials: list[Trial], tolerance: Tolerance) -> tuple[Difference, ...]:
+    steps = output_steps(loaded)
+    return tuple(
+        compare(name, number, actual, trial.expected[name], tolerance, steps.get(name, 0))
+        for number, trial in enumerate(trials)
+        for name, actual in zip(model.outputs, model.run(trial.feed), strict=True)
+    )
+
+
+def _row(label: str, loaded: Loaded, model: Runnable, trials: list[Trial], options: CheckOptions) -> Row:
+    layers = audit(loaded).layers
+    row = Row(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
+    try:
+        row = replace(row, differences=_differences(loaded, model, trials, options.tolerance))
+    except CtpadError as error:
+        return replace(row, error=str(error))
+    if options.repeat > 1:
+        results = {
+            tuple(value.tobytes() for value in model.run(trials[0].feed) if value.dtype != object)
+            for _ in range(options.repeat)
+        }
+        row = replace(row, bits_repeat=len(results) == 1)
+    if options.settings.provider == "cuda":
+        nodes = model.placement(trials[0].feed)
+        dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != sessions.CUDA for node in nodes)
+        row = replace(row, placement=tuple(nodes), layers_off_gpu=dropped)
+    return row
+
+
+def _before_row(
+    before: Before, model: Runnable, trials: list[Trial], options: CheckOptions
+) -> tuple[Row, Runnable | None]:
+    try:
+        loaded = before.make()
+        fed = [item for item in model.inputs if item.name in trials[0].feed]
+        runnable = align(onnx_runnable(loaded, options.settings), fed, model.outputs, (), [])
+        return _row(before.label, loaded, runnable, trials, options), runnable
+    except CtpadError as error:
+        return Row(before.label, error=str(error)), None
+
+
+def _diagnosed(
+    report: CheckReport,
+    loaded: Loaded,
+    model: Runnable,
+    truth: Runnable | Bundle,
+    trials: list[Trial],
+    options: CheckOptions,
+) -> CheckReport:
+    """The verdict is already in, so a failure here costs only the explanation."""
+    assert report.after.worst is not None
+    feed = trials[report.after.worst.trial].feed
+    try:
+        unoptimised = onnx_runnable(loaded, replace(options.settings, optimise=False))
+        differences = _differences(loaded, unoptimised, trials, options.tolerance)
+        report = replace(report, passes_without_optimiser=all(difference.passed for difference in differences))
+        if isinstance(truth, Bundle):
+            return replace(
+                report,
+                notes=(*report.notes, "a bundle holds no layer values: check against the source to find the layer"),
+            )
+        return replace(
+            report,
+            first_divergent_layer=first_divergent(
+                model.trace(feed), truth.trace(feed), options.tolerance, bool(quantized_types(loaded))
+            ),
+        )
+    except Exception as error:
+        return replace(report, notes=(*report.notes, f"the layers could not be compared: {summary(error)}"))

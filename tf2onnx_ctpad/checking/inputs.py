@@ -1,0 +1,200 @@
+"""The inputs to try: seeded random ones at several sizes, or the user's own."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tf2onnx_ctpad.common.files import PathLike, read_head
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.runtime.runnable import Feed, Input
+
+T = TypeVar("T")
+Data = Mapping[str, Any] | Array | PathLike
+ANY_INPUT = ""  # as a name: the only input that is not a scalar
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    data: Data | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Sizes for dynamic axes: the batch, then the first other dynamic axis, then all later ones."""
+
+    batch: int
+    first: int
+    later: int
+
+
+# Networks that pool accept only multiples of a power of two, so the base grows until the source takes it.
+BASE_SIZINGS = [Sizing(1, size, size) for size in (32, 64, 128, 256, 16, 3)]
+
+
+def further_sizings(base: Sizing) -> list[Sizing]:
+    return [Sizing(2, base.first * 2, base.later), Sizing(1, base.first + 1, base.later + 3)]
+
+
+def plain(name: str) -> str:
+    return name.removesuffix(":0")
+
+
+def by_input(given: Mapping[str, T], inputs: Sequence[Input], what: str) -> dict[str, T]:
+    """`given`, keyed by the inputs' exact names."""
+    names = {plain(item.name): item.name for item in inputs} | {item.name: item.name for item in inputs}
+    arrays = [item.name for item in inputs if item.shape != ()] or [item.name for item in inputs]
+    if len(arrays) == 1:
+        names[ANY_INPUT] = arrays[0]
+    for name in given:
+        if name not in names and plain(name) not in names:
+            problem = f"names {name!r}, which is not an input" if name else "must name its input"
+            raise CtpadError(f"{what} {problem}. The model takes: {', '.join(item.describe() for item in inputs)}")
+    return {names.get(name) or names[plain(name)]: value for name, value in given.items()}
+
+
+def load_arrays(path: PathLike) -> dict[str, Array]:
+    if not read_head(path).startswith((b"PK", b"\x93NUMPY")):
+        raise CtpadError(f"{path} is not a .npy or .npz file. Pickles are refused, since loading one can run code")
+    try:
+        with open(path, "rb") as stream:  # noqa: PTH123  (np.load leaks the file when it fails)
+            content = np.load(stream, allow_pickle=False)
+            return {ANY_INPUT: content} if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "pickle" in str(error):
+            raise CtpadError(
+                f"{path} holds pickled arrays, which are refused, since loading one can run code"
+            ) from error
+        raise CtpadError(f"{path} is cut off or damaged: {summary(error)}") from error
+
+
+def conform(item: Input, value: Any, what: str) -> Array:
+    """`value` in the input's dtype, where that changes nothing but precision."""
+    array = np.asarray(value)
+    kinds = "iu" if item.dtype.kind in "iu" else "USO" if item.dtype.kind == "O" else item.dtype.kind
+    with np.errstate(all="ignore"):
+        cast = array.astype(item.dtype) if array.dtype.kind in kinds else None
+    if cast is None or (item.dtype.kind in "iu" and (cast != array).any()):
+        raise CtpadError(f"{what} has dtype {array.dtype}, but the model expects {item.describe()}")
+    if item.dtype.kind == "f" and (np.isfinite(cast) != np.isfinite(array)).any():
+        raise CtpadError(f"{what} has values too large for {item.describe()}")
+    _require_shape(item, array.shape, what)
+    return np.asarray(cast, order="C")
+
+
+def _require_shape(item: Input, shape: Sequence[int], what: str) -> None:
+    expected = item.shape if item.shape is not None else (None,) * len(shape)
+    if len(shape) != len(expected) or any(
+        n < 0 or size not in (None, n) for n, size in zip(shape, expected, strict=True)
+    ):
+        raise CtpadError(f"{what} has shape {list(shape)}, but the model expects {item.describe()}")
+
+
+class Feeds:
+    """Makes one feed for each sizing. Options are validated once, here."""
+
+    def __init__(self, inputs: Sequence[Input], options: InputOptions) -> None:
+        self._inputs, self._seed = inputs, options.seed
+        self._shapes = by_input(options.shapes, inputs, "--shape")
+        self._values = by_input(options.values, inputs, "--value")
+        named = {name: bounds for name, bounds in options.ranges.items() if name}
+        self._ranges = by_input(named, inputs, "--range")
+        self._common_range = options.ranges.get(ANY_INPUT)
+        if options.seed < 0:
+            raise CtpadError("--seed must not be negative")
+        for low, high in options.ranges.values():
+            if not (np.isfinite(high - low) and low <= high):
+                raise CtpadError(f"--range needs finite numbers with the low one first, not {low},{high}")
+        self._data: Feed = {}
+        if options.data is not None:
+            self._data = self._user_data(options.data)
+        for item in inputs:
+            if item.name in self._shapes:
+                _require_shape(item, self._shapes[item.name], "--shape")
+
+    def _user_data(self, data: Data) -> Feed:
+        arrays = (
+            {ANY_INPUT: data}
+            if isinstance(data, np.ndarray)
+            else data
+            if isinstance(data, Mapping)
+            else load_arrays(data)
+        )
+        given = by_input(arrays, self._inputs, "the data")
+        for item in self._inputs:
+            is_flag = item.shape == () and item.dtype == bool
+            if item.name not in given and item.name not in self._values and not (item.optional or is_flag):
+                raise CtpadError(f"the data has no array for the input {item.describe()}")
+        return {item.name: conform(item, given[item.name], "the data") for item in self._inputs if item.name in given}
+
+    def shapes(self, sizing: Sizing) -> dict[str, tuple[int, ...]]:
+        shapes, symbols = {}, {}
+        for item in self._inputs:  # a size that the user gave holds for every axis with the same name
+            given = self._data[item.name].shape if item.name in self._data else self._shapes.get(item.name, ())
+            symbols.update({symbol: size for symbol, size in zip(item.symbols, given, strict=False) if symbol})
+        for item in self._inputs:
+            if item.name in self._data:
+                shapes[item.name] = self._data[item.name].shape
+            elif item.name in self._shapes:
+                shapes[item.name] = tuple(self._shapes[item.name])
+            elif not item.optional or item.name in self._values:
+                shapes[item.name] = self._choose_shape(item, sizing, symbols)
+        return shapes
+
+    def _choose_shape(self, item: Input, sizing: Sizing, symbols: dict[str, int]) -> tuple[int, ...]:
+        if item.shape is None:
+            if item.name in self._values:
+                return tuple(np.shape(self._values[item.name]))
+            raise CtpadError(f"input {item.name!r} has no rank: give --shape {item.name}=N,H,W,C")
+        sizes, first = [], next((axis for axis, size in enumerate(item.shape) if axis and size is None), None)
+        for axis, size in enumerate(item.shape):
+            if size is None:
+                size = sizing.batch if axis == 0 else sizing.first if axis == first else sizing.later
+                if item.symbols and item.symbols[axis]:
+                    size = symbols.setdefault(item.symbols[axis], size)
+            sizes.append(size)
+        return tuple(sizes)
+
+    def make(self, sizing: Sizing) -> Feed:
+        random, shapes = np.random.default_rng(self._seed), self.shapes(sizing)
+        return {item.name: self._array(item, shapes[item.name], random) for item in self._inputs if item.name in shapes}
+
+    def _array(self, item: Input, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+        if item.name in self._values:
+            return _filled(item, shape, self._values[item.name])
+        if item.name in self._data:
+            return self._data[item.name]
+        bounds = self._ranges.get(item.name, self._common_range)
+        if item.dtype.kind == "b":  # a scalar is a flag such as `training`, which must be off for results to repeat
+            return np.asarray(random.random(shape) < 0.5 if shape else False)
+        if item.dtype.kind == "f":
+            low, high = bounds or (0, 1)
+            return np.asarray(random.uniform(low, high, shape), item.dtype)
+        if item.dtype.kind not in "iu":
+            raise CtpadError(f"cannot make up values for {item.describe()}: give --data")
+        limits = np.iinfo(item.dtype)
+        low, high = bounds or ((limits.min, limits.max) if item.dtype.itemsize == 1 else (0, 1))  # wider ones may index
+        if low < limits.min or high > limits.max:
+            raise CtpadError(f"--range {low},{high} does not fit {item.describe()}")
+        return np.asarray(random.integers(int(low), int(high), shape, item.dtype.type, endpoint=True))
+
+
+def _filled(item: Input, shape: tuple[int, ...], value: Any) -> Array:
+    try:
+        given = np.asarray(value)
+        result = np.broadcast_to(given, shape).astype(item.dtype)
+        if item.dtype.kind in "biu" and (result != given).any():
+            raise ValueError
+    except (ValueError, TypeError):
+        raise CtpadError(f"--value {value!r} does not suit the input {item.describe()}") from None
+    return result

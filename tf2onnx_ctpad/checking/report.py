@@ -1,0 +1,124 @@
+"""What `check` found, and the wording that the terminal and the HTML page share."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+from tf2onnx_ctpad.checking.comparison import Difference
+from tf2onnx_ctpad.runtime.runnable import PlacedNode
+from tf2onnx_ctpad.runtime.sessions import CUDA
+
+FORMAT_VERSION = 1
+COLUMNS = ("model", "layers off GPU", "max error", "mean error", "worst element", "latency", "result")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One model against the reference."""
+
+    label: str
+    error: str | None = None  # why it could not be converted, loaded or run
+    layers: int | None = None
+    layers_off_gpu: int | None = None  # measured on CUDA; by `audit`'s rules on the CPU
+    differences: tuple[Difference, ...] = ()
+    latency_ms: float | None = None
+    bits_repeat: bool | None = None
+    placement: tuple[PlacedNode, ...] = ()  # measured, and only on CUDA
+
+    @property
+    def passed(self) -> bool:
+        return self.error is None and all(difference.passed for difference in self.differences)
+
+    @property
+    def worst(self) -> Difference | None:
+        return max(self.differences, key=lambda d: (not d.passed, bool(d.problem), d.max_error or 0), default=None)
+
+    @property
+    def max_error(self) -> float | None:
+        return max((d.max_error for d in self.differences if d.max_error is not None), default=None)
+
+    def cells(self) -> list[str]:
+        worst, layers = self.worst, "-" if self.layers is None else f"{self.layers_off_gpu} of {self.layers}"
+        if self.error or worst is None:
+            return [self.label, layers, "-", "-", "-", "-", "failed"]
+        unit = " steps" if worst.unit == "steps" else ""
+        errors = ["-" if value is None else f"{value:.3g}{unit}" for value in (worst.max_error, worst.mean_error)]
+        where = f"{worst.output} {list(worst.worst_index)}" if worst.worst_index and worst.max_error else "-"
+        latency = "-" if self.latency_ms is None else f"{self.latency_ms:.2f} ms"
+        return [self.label, layers, *errors, where, latency, "passes" if self.passed else "DIFFERS"]
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    reference: str
+    engine: str
+    provider: str
+    gpu: str | None
+    trials: tuple[dict[str, list[int]], ...]  # each one's input shapes
+    before: Row | None
+    after: Row
+    first_divergent_layer: str | None = None
+    passes_without_optimiser: bool | None = None
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        """About the checked model alone, never the `before` row."""
+        return self.after.passed
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for row in (self.before, self.after) if row]
+
+    def setting(self) -> list[str]:
+        sizes = "; ".join(", ".join(f"{name}={shape}" for name, shape in trial.items()) for trial in self.trials)
+        lines = [f"Ran on {self.gpu or 'the CPU'} with {self.engine}, against {self.reference}.", f"Inputs: {sizes}"]
+        return lines if self.gpu else [*lines, "No GPU ran: 'layers off GPU' follows the CUDA provider's rules."]
+
+    def findings(self) -> list[str]:
+        lines = [f"{row.label}: {row.error}" for row in self.rows if row.error]
+        failed = [difference for difference in self.after.differences if not difference.passed]
+        lines += [f"Output {d.output!r}, trial {d.trial + 1}: {d.problem}." for d in failed if d.problem]
+        if failed and not any(difference.problem for difference in failed):
+            worst = max(failed, key=lambda difference: difference.passing_atol or 0)
+            needed = max(difference.passing_atol or 0 for difference in self.after.differences)
+            lines.append(
+                f"Output {worst.output!r} is outside atol {worst.atol:.3g} and rtol {worst.rtol:.3g}. "
+                f"It would pass with --atol {needed:.3g}."
+            )
+        if failed:
+            layer = self.first_divergent_layer
+            lines.append(
+                f"The first layer to diverge is {layer!r}."
+                if layer
+                else "No transposed convolution could be singled out."
+            )
+        if self.passes_without_optimiser is not None:
+            lines.append(
+                f"It {'passes' if self.passes_without_optimiser else 'also fails'} with onnxruntime's optimiser off."
+            )
+        for row in self.rows:
+            if row.bits_repeat is not None:
+                lines.append(f"{row.label}: repeated runs gave {'the same' if row.bits_repeat else 'DIFFERENT'} bits.")
+            if row.placement:
+                lines.append(_placement_line(row))
+        return lines
+
+    def to_json(self) -> str:
+        content = asdict(self)
+        for key, row in (("before", self.before), ("after", self.after)):
+            content[key] = row and {**content[key], "passed": row.passed, "max_error": row.max_error}
+            for difference in content[key]["differences"] if row else ():
+                del difference["picture"]
+        header = {"format": "tf2onnx-ctpad check", "version": FORMAT_VERSION, "passed": self.passed}
+        return json.dumps(header | content, indent=2)
+
+
+def _placement_line(row: Row) -> str:
+    copies = sum(node.op.startswith("Memcpy") for node in row.placement)
+    on_cpu = [f"{node.name} ({node.op})" for node in row.placement if node.provider != CUDA]
+    listed = ": " + ", ".join(on_cpu[:8]) + ", ..." * (len(on_cpu) > 8) if on_cpu else ""
+    counts = f"{copies} host/GPU copies; {len(on_cpu)} of {len(row.placement) - copies} nodes on the CPU"
+    return f"{row.label}: {counts}{listed}."

@@ -1,0 +1,1 @@
+"""Files, formats and constants. The standard library is all that they need."""

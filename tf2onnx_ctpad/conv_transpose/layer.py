@@ -1,0 +1,274 @@
+"""Reading a transposed convolution node, and resolving its spelling of padding to windows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnx import AttributeProto, ModelProto, NodeProto
+
+from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
+from tf2onnx_ctpad.conv_transpose import geometry
+from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window
+from tf2onnx_ctpad.errors import CtpadError, LayerError
+from tf2onnx_ctpad.graph.nodes import (
+    Shape,
+    all_nodes,
+    attribute,
+    is_layer,
+    is_op,
+    label,
+    optional_input,
+    standard_opset,
+)
+from tf2onnx_ctpad.graph.scope import Scope
+
+Windows = tuple[Window, ...]
+
+_LISTS = ("kernel_shape", "strides", "dilations", "pads", "output_padding", "output_shape")
+_ATTRIBUTE_TYPES = {
+    **dict.fromkeys(_LISTS, AttributeProto.INTS),
+    "group": AttributeProto.INT,
+    "auto_pad": AttributeProto.STRING,
+}
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A ConvTranspose node, or our own op, with its attributes validated and their defaults filled in."""
+
+    scope: Scope
+    node: NodeProto
+    kernel: tuple[int, ...] | None
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Windows
+    output_padding: tuple[int, ...]
+    output_shape: tuple[int, ...] | None
+    auto_pad: str
+    group: int
+    sizes: Shape  # of the input's spatial axes
+
+    @property
+    def name(self) -> str:
+        return label(self.node)
+
+    @property
+    def rank(self) -> int:
+        return len(self.strides)
+
+    @property
+    def bias(self) -> str:
+        return optional_input(self.node, 2)
+
+    @property
+    def dtype(self) -> int:
+        return self.scope.dtype(self.node.input[1]) or self.scope.dtype(self.node.input[0])
+
+    @property
+    def channels(self) -> int | None:
+        """Of the output."""
+        shape = self.scope.shape(self.node.input[1])
+        return shape[1] * self.group if shape and shape[1] is not None else None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.node.domain == DOMAIN
+
+    @property
+    def is_same(self) -> bool:
+        return self.auto_pad.startswith("SAME")
+
+    @property
+    def has_negative_pads(self) -> bool:
+        return any(min(pad.begin, pad.end) < 0 for pad in self.pads)
+
+    @property
+    def has_oversized_output_padding(self) -> bool:
+        return any(extra >= stride for extra, stride in zip(self.output_padding, self.strides, strict=True))
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether every runtime reads this node alike."""
+        return not (self.is_same or self.output_shape or self.has_negative_pads or self.has_oversized_output_padding)
+
+    @property
+    def is_symmetric(self) -> bool:
+        return all(pad.begin == pad.end for pad in self.pads)
+
+    @property
+    def is_quantized(self) -> bool:
+        return is_op(self.scope.producer(self.node.input[1]), "DequantizeLinear")
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        if self.kernel is None:
+            raise LayerError(self.name, "its padding depends on its kernel size, which the model does not state")
+        return tuple(map(Axis, self.kernel, self.strides, self.dilations))
+
+
+def validate(model: ModelProto) -> None:
+    """Refuse a model that we would misread. This runs before shape inference, which such nodes can crash."""
+    for item in model.opset_import:
+        if (
+            item.domain == DOMAIN
+            and item.version != DOMAIN_VERSION
+            and any(n.domain == DOMAIN for n in all_nodes(model))
+        ):
+            raise CtpadError(
+                f"the model needs {DOMAIN}:{item.version}, and this release reads {DOMAIN}:{DOMAIN_VERSION}"
+            )
+    for node in filter(is_layer, all_nodes(model)):
+        _validate_node(node)
+        if standard_opset(model) < 7:
+            raise LayerError(label(node), f"the model has opset {standard_opset(model)}, and 7 or later is needed")
+
+
+def _validate_node(node: NodeProto) -> None:
+    if len(node.input) not in (2, 3) or not all(node.input[:2]) or len(node.output) != 1:
+        raise LayerError(label(node), "it must have an input, weights, an optional bias and one output")
+    for item in node.attribute:
+        expected = _ATTRIBUTE_TYPES.get(item.name, item.type)
+        if item.type != expected:
+            kind = AttributeProto.AttributeType.Name(expected)
+            raise LayerError(label(node), f"malformed attribute {item.name}: its type must be {kind}")
+        if item.ref_attr_name or item.name not in _ATTRIBUTE_TYPES or item.name in ("pads", "auto_pad"):
+            continue
+        values = [item.i] if item.name == "group" else list(item.ints)
+        values = values[2:] if item.name == "output_shape" and values[:1] in ([-1], [0]) and len(values) > 3 else values
+        least = 0 if item.name == "output_padding" else 1
+        if any(value < least for value in values):
+            raise LayerError(label(node), f"malformed attribute {item.name}={values}: values must be at least {least}")
+
+
+def read_layers(root: Scope) -> Iterator[Layer]:
+    return (read_layer(scope, node) for scope, node in root.walk() if is_layer(node))
+
+
+def read_layer(scope: Scope, node: NodeProto) -> Layer:
+    _validate_node(node)  # again, now that a function's attribute references are bound
+    name = label(node)
+    lists = {key: tuple(attribute(node, key, ())) for key in _LISTS}
+    data_shape, weight_shape = scope.shape(node.input[0]), scope.shape(node.input[1])
+    rank = _spatial_rank(name, lists, weight_shape or data_shape)
+    if len(lists["output_shape"]) == rank + 2:  # onnxruntime also takes it with the batch and the channels
+        lists["output_shape"] = lists["output_shape"][2:]
+    for key, values in lists.items():
+        if values and len(values) != (needed := rank * 2 if key == "pads" else rank):
+            raise LayerError(name, f"malformed attribute {key}={list(values)}: a {rank}D layer needs {needed} values")
+    if data_shape is not None and len(data_shape) != rank + 2:
+        raise LayerError(name, f"its input has rank {len(data_shape)}, but its weights have rank {rank + 2}")
+
+    kernel = lists["kernel_shape"] or None
+    if weight_shape and len(known := tuple(size for size in weight_shape[2:] if size)) == rank:
+        if kernel not in (None, known):
+            raise LayerError(
+                name, f"malformed attribute kernel_shape={list(kernel or ())}: the weights have {list(known)}"
+            )
+        kernel = known
+    group = attribute(node, "group", 1)
+    if weight_shape and weight_shape[0] and weight_shape[0] % group:
+        raise LayerError(
+            name, f"malformed attribute group={group}: it does not divide {weight_shape[0]} input channels"
+        )
+    auto_pad = attribute(node, "auto_pad", b"").decode(errors="replace") or "NOTSET"
+    if auto_pad not in _AUTO_PADS:
+        raise LayerError(name, f"malformed attribute auto_pad={auto_pad!r}: it must be one of {', '.join(_AUTO_PADS)}")
+    if auto_pad != "NOTSET" and any(lists["pads"]):
+        raise LayerError(name, f"malformed attributes: auto_pad={auto_pad} and pads cannot be used together")
+
+    pads = lists["pads"] or (0,) * 2 * rank
+    return Layer(
+        scope,
+        node,
+        kernel=kernel,
+        strides=lists["strides"] or (1,) * rank,
+        dilations=lists["dilations"] or (1,) * rank,
+        pads=tuple(map(Window, pads[:rank], pads[rank:])),
+        output_padding=lists["output_padding"] or (0,) * rank,
+        output_shape=lists["output_shape"] or None,
+        auto_pad=auto_pad,
+        group=group,
+        sizes=data_shape[2:] if data_shape else (None,) * rank,
+    )
+
+
+def _spatial_rank(name: str, lists: dict[str, tuple[int, ...]], shape: Shape | None) -> int:
+    if shape is not None and len(shape) < 3:
+        raise LayerError(name, f"its input and weights need rank 3 or more, not {len(shape)}")
+    ranks = (
+        [len(shape) - 2] if shape else [(len(v) + 1) // 2 if key == "pads" else len(v) for key, v in lists.items() if v]
+    )
+    return ranks[0] if ranks else 0  # with no attribute and no shape, there is nothing to resolve either
+
+
+def made_from_tensorflow(model: ModelProto) -> bool:
+    return model.producer_name in ("tf2onnx", "keras2onnx") or model.graph.name == "tf2onnx"
+
+
+def odd_comes_off_end(layer: Layer, match: str) -> bool:
+    """Which end loses the odd element when a runtime splits the padding itself."""
+    return match == "tensorflow" or (layer.auto_pad == "SAME_UPPER") == (match == "ort")
+
+
+def resolve(layer: Layer, match: str) -> Windows | None:
+    """The windows that `match` computes for `layer`, or None if they depend on the input size at run time."""
+    odd_off_end = odd_comes_off_end(layer, match)
+    extras = (0,) * layer.rank if match == "tensorflow" else layer.output_padding
+    if layer.output_shape:
+        sizes = [size for size in layer.sizes if size is not None]
+        if len(sizes) < layer.rank or layer.kernel is None:
+            return None
+        excess = [axis.full(size) - out for axis, size, out in zip(layer.axes, sizes, layer.output_shape, strict=True)]
+        if any(amount <= -stride for amount, stride in zip(excess, layer.strides, strict=True)):
+            raise LayerError(layer.name, f"output_shape={list(layer.output_shape)} is too large for input size {sizes}")
+    elif layer.is_same and match == "tensorflow":
+        return tuple(geometry.tensorflow_window(axis, 1, axis.stride, None) for axis in layer.axes)
+    elif layer.is_same:
+        excess = list(map(geometry.onnx_same_excess, layer.axes, extras))
+    else:
+        return _explicit_windows(layer, match)
+    return tuple(geometry.onnx_window(amount, extra, odd_off_end) for amount, extra in zip(excess, extras, strict=True))
+
+
+def _explicit_windows(layer: Layer, match: str) -> Windows:
+    # tf2onnx halves a negative total between the two ends, where TensorFlow extends the far end alone.
+    meant_tensorflow = match == "tensorflow" or (match == "ort" and made_from_tensorflow(layer.scope.document.model))
+    windows = []
+    for index, (pad, extra) in enumerate(zip(layer.pads, layer.output_padding, strict=True)):
+        if meant_tensorflow and pad.begin < 0 and pad.begin - pad.end in (0, 1):
+            pad = Window(0, pad.begin + pad.end)
+        windows.append(pad + Window(0, -extra))
+        size = layer.sizes[index]
+        if layer.kernel and size and windows[-1].output_size(layer.axes[index], size) < 1:
+            raise LayerError(layer.name, f"malformed attribute pads={flat(layer.pads)}: they leave no output")
+    return tuple(windows)
+
+
+def tensorflow_disagreement(layer: Layer) -> str | None:
+    """How today's onnxruntime departs from the TensorFlow layer that this node was converted from, if it does."""
+    if not made_from_tensorflow(layer.scope.document.model) or not (layer.output_shape or layer.is_same):
+        return None
+    spelling = "output_shape" if layer.output_shape else f"auto_pad={layer.auto_pad}"
+    if (today := resolve(layer, "ort")) is not None:
+        meant = resolve(layer, "tensorflow") or ()
+        if today == meant:
+            return None
+        return f"its {spelling} crops the other side from TensorFlow: pads {flat(today)}, not {flat(meant)}"
+    if layer.kernel and layer.output_shape and not layer.is_same and not any(layer.output_padding):
+        # VALID drops nothing, so only a SAME source can disagree, and SAME fixes the input size.
+        excess = (
+            axis.full(geometry.tensorflow_input_size(axis, out, None)) - out
+            for axis, out in zip(layer.axes, layer.output_shape, strict=True)
+        )
+        if not any(amount > 0 and amount % 2 for amount in excess):
+            return None
+    if odd_comes_off_end(layer, "ort") and not any(layer.output_padding):
+        return None
+    return f"its {spelling} may crop the other side from TensorFlow, depending on the input size"
+
+
+def flat(windows: Windows) -> list[int]:
+    """In the order of ONNX's `pads`: every begin, then every end."""
+    return [window.begin for window in windows] + [window.end for window in windows]

@@ -1,0 +1,13 @@
+"""`explicit`: the pads as they are, for runtimes that take asymmetric ones. The CUDA provider does not."""
+
+from __future__ import annotations
+
+from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
+from tf2onnx_ctpad.conv_transpose.strategies.interface import Emitted, conv_transpose, explicit_form
+from tf2onnx_ctpad.graph.build import Builder
+
+
+def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
+    pads, extras = explicit_form(layer, windows)
+    conv_transpose(layer, build, list(layer.node.input), pads, extras, layer.kernel)
+    return Emitted("explicit pads")

@@ -1,0 +1,52 @@
+"""Adding zero taps around a kernel, which moves the window without changing a finite result."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tf2onnx_ctpad.conv_transpose import geometry
+from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
+from tf2onnx_ctpad.conv_transpose.strategies.interface import (
+    Emitted,
+    Refusal,
+    conv_transpose,
+    float_weights,
+    symmetric_form,
+)
+from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.graph.nodes import attribute, edited, optional_input
+
+Taps = list[tuple[int, int]]
+
+
+def emit_with_zero_taps(layer: Layer, windows: Windows, build: Builder, taps: Taps) -> Emitted:
+    inputs, kernel, form = list(layer.node.input), layer.kernel, "symmetric pads"
+    if any(map(any, taps)):
+        if layer.is_quantized:
+            inputs[1] = _grow_quantized(layer, build, taps)
+        else:
+            inputs[1] = layer.scope.store(build, inputs[1], np.pad(float_weights(layer), [(0, 0), (0, 0), *taps]))
+        kernel = tuple(axis.kernel + sum(added) for axis, added in zip(layer.axes, taps, strict=True))
+        form = f"kernel grown to {'x'.join(map(str, kernel))}"
+    pads, extras, rest = symmetric_form(layer, tuple(map(geometry.with_taps, windows, layer.dilations, taps)))
+    conv_transpose(layer, build, inputs, pads, extras, kernel)
+    return Emitted(form, rest)
+
+
+def _grow_quantized(layer: Layer, build: Builder, taps: Taps) -> str:
+    scope, dequantize = layer.scope, layer.scope.producer(layer.node.input[1])
+    assert dequantize is not None
+    weights, zero_name = scope.constant(dequantize.input[0]), optional_input(dequantize, 2)
+    zero = scope.constant(zero_name) if zero_name else np.array(0)
+    if weights is None or zero is None or weights.dtype.kind not in "iu":
+        raise Refusal("its quantized weights are not constant integers")
+    axis = attribute(dequantize, "axis", 1) % weights.ndim
+    scale_shape = scope.shape(dequantize.input[1])
+    if scale_shape not in ((), (1,)) and (axis > 1 or attribute(dequantize, "block_size", 0)):
+        raise Refusal("its weights are quantized in blocks or along a kernel axis")
+    widths = [(0, 0), (0, 0), *taps]
+    zero = zero.reshape([-1 if index == axis else 1 for index in range(weights.ndim)])
+    grown = np.where(np.pad(np.ones(weights.shape, bool), widths), np.pad(weights, widths), zero).astype(weights.dtype)
+    copy = edited(dequantize)
+    copy.name = build.name("dequantize")
+    return build.like(copy, [build.constant(grown, "weights"), *dequantize.input[1:]])

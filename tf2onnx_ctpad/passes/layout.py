@@ -1,0 +1,229 @@
+"""Removing the Transposes, and the Unsqueeze and Squeeze of 1D layers, that tf2onnx leaves between layers.
+
+Layout nodes become views. Each rule below runs one family of ops on the tensor under its input's view, and returns
+False if it cannot. Views that meet cancel, and the others are built where a node without a rule needs them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx import NodeProto
+
+from tf2onnx_ctpad.graph.nodes import (
+    STANDARD_DOMAINS,
+    Array,
+    attribute,
+    edited,
+    is_op,
+    label,
+    optional_input,
+    reads,
+    subgraphs,
+)
+from tf2onnx_ctpad.graph.operands import integers
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.views import View, Views
+
+_LAYOUT_OPS = ("Transpose", "Unsqueeze", "Squeeze")
+
+
+def simplify(scope: Scope) -> None:
+    views = Views(scope)
+    for node in scope.nodes:
+        if is_op(node, "Constant"):
+            continue
+        views.begin(node, label(node))
+        rule = _RULES.get(node.op_type) if node.domain in STANDARD_DOMAINS else None
+        if not (rule and rule(views, node)):
+            for name in reads(node) if any(subgraphs(node)) else ():
+                views.publish(name)
+            views.build.nodes.append(edited(node, map(views.actual, list(node.input))))
+        for name in node.output:
+            if name in scope.outputs:
+                views.publish(name)
+    # Moving a view past a fork can multiply it, so the result is kept only if it is better.
+    if _cost([new for _, build in views.edits for new in build.nodes]) < _cost(scope.nodes):
+        views.apply()
+
+
+def _cost(nodes: list[NodeProto]) -> int:
+    flat_layers = sum(is_op(node, "ConvTranspose") and len(attribute(node, "strides", ())) == 1 for node in nodes)
+    return sum(is_op(node, *_LAYOUT_OPS) for node in nodes) - flat_layers
+
+
+def _transpose(views: Views, node: NodeProto) -> bool:
+    perm = attribute(node, "perm")
+    view = views.view(node.input[0], len(perm)) if perm else None
+    if view:
+        views.pending[node.output[0]] = view.select(perm)
+    return view is not None
+
+
+def _unsqueeze(views: Views, node: NodeProto) -> bool:
+    view, axes = views.view(node.input[0]), integers(views.scope, node, "axes", 1)
+    if view is None or not axes:
+        return False
+    rank, kept = len(view.axes) + len(axes), iter(view.axes)
+    added = {axis % rank for axis in axes}
+    views.pending[node.output[0]] = View(view.base, tuple(None if i in added else next(kept) for i in range(rank)))
+    return True
+
+
+def _squeeze(views: Views, node: NodeProto) -> bool:
+    view, axes = views.pending.get(node.input[0]), integers(views.scope, node, "axes", 1)
+    if view is None or not axes or any(view.axes[axis] is not None for axis in axes):
+        return False
+    views.pending[node.output[0]] = view.without([axis % len(view.axes) for axis in axes])
+    return True
+
+
+def _lead(views: Views, names: list[str]) -> View | None:
+    return next((view for name in names if (view := views.pending.get(name)) and not view.is_plain), None)
+
+
+def _operands_like(views: Views, names: list[str], lead: View) -> list[str] | None:
+    """`names` in the layout of `lead`'s base, if that takes no new Transpose of an intermediate value."""
+    plans: list[str | View | Array] = []
+    for name in names:
+        view = views.view(name) if name else None
+        if not name or (view and not view.axes):
+            plans.append(name if view is None else view)  # omitted, or a scalar
+        elif (constant := views.scope.constant(name)) is not None and (moved := lead.to_base(constant)) is not None:
+            plans.append(moved)
+        elif view and len(view.axes) == len(lead.axes) and view.units == lead.units:
+            wanted = view.select(lead.order)
+            if not views.is_free(wanted) and wanted.base not in views.scope.inputs:
+                return None
+            plans.append(wanted)
+        else:
+            return None
+    return [
+        plan if isinstance(plan, str) else views.realise(plan) if isinstance(plan, View) else views.build.constant(plan)
+        for plan in plans
+    ]
+
+
+def _elementwise(views: Views, node: NodeProto) -> bool:
+    lead = _lead(views, list(node.input))
+    count = 1 if node.op_type == "Clip" else len(node.input)  # its limits must stay scalars
+    inputs = _operands_like(views, list(node.input[:count]), lead) if lead else None
+    if lead and inputs:
+        views.run_on_base(node, [*inputs, *map(views.actual, node.input[count:])], lead.axes)
+    return bool(inputs)
+
+
+def _concat(views: Views, node: NodeProto) -> bool:
+    lead = _lead(views, list(node.input))
+    axis = lead.axes[attribute(node, "axis")] if lead else None
+    inputs = _operands_like(views, list(node.input), lead) if lead and axis is not None else None
+    if lead and inputs:
+        views.run_on_base(node, inputs, lead.axes, axis=axis)
+    return bool(inputs)
+
+
+def _along_axis(views: Views, node: NodeProto) -> bool:
+    """Split and Softmax."""
+    view, is_split = _lead(views, [node.input[0]]), node.op_type == "Split"
+    if view is None or (not is_split and views.scope.opset < 13):  # Softmax flattened its input before opset 13
+        return False
+    axis = view.axes[attribute(node, "axis", 0 if is_split else -1)]
+    if axis is not None:
+        views.run_on_base(node, [view.base, *map(views.actual, node.input[1:])], view.axes, axis=axis)
+    return axis is not None
+
+
+def _with_list(views: Views, node: NodeProto, view: View, name: str, index: int, values: list[int]) -> bool:
+    """Run `node` on the base, with a new list for the operand that is the attribute `name` or the input `index`."""
+    inputs = [view.base, *map(views.actual, node.input[1:])]
+    if optional_input(node, index):
+        inputs[index] = views.build.integers(values)
+        views.run_on_base(node, inputs, view.axes)
+    else:
+        views.run_on_base(node, inputs, view.axes, **{name: values})
+    return True
+
+
+def _over_axes(views: Views, node: NodeProto) -> bool:
+    """Slice, and reductions that keep their axes."""
+    index = 3 if node.op_type == "Slice" else 1
+    view, axes = _lead(views, [node.input[0]]), integers(views.scope, node, "axes", index)
+    mapped = view.base_axes(axes) if view and axes and attribute(node, "keepdims", 1) else None
+    return bool(view and mapped and _with_list(views, node, view, "axes", index, mapped))
+
+
+def _pad(views: Views, node: NodeProto) -> bool:
+    view, pads = _lead(views, [node.input[0]]), integers(views.scope, node, "pads", 1)
+    if view is None or not pads or optional_input(node, 3):
+        return False
+    sides = (0, len(view.axes))
+    if any(pads[side + index] for side in sides for index in view.units):
+        return False
+    return _with_list(views, node, view, "pads", 1, [pads[side + index] for side in sides for index in view.order])
+
+
+def _shape(views: Views, node: NodeProto) -> bool:
+    view = _lead(views, [node.input[0]])
+    if view is None or node.attribute:
+        return False
+    build = views.build
+    sizes = build.op("Shape", view.base)
+    if view.units:
+        sizes = build.op("Concat", sizes, build.integers([1]), axis=0)
+    build.op("Gather", sizes, build.integers(len(view.order) if axis is None else axis for axis in view.axes))
+    build.finish(node.output[0])
+    return True
+
+
+def _drop_unit_axis(views: Views, node: NodeProto) -> bool:
+    """A 2D convolution, pooling or normalisation of an input with an added axis is a 1D one."""
+    scope, view = views.scope, views.pending.get(node.input[0])
+    if view is None or len(view.axes) != 4 or view.units not in ([2], [3]) or len(node.output) != 1:
+        return False
+    unit, other = view.units[0] - 2, 3 - view.units[0]
+    has_weights = is_op(node, "Conv", "ConvTranspose")
+    kernel = (scope.shape(node.input[1]) or ())[2:] if has_weights else attribute(node, "kernel_shape", (1, 1))
+    pads, extras = attribute(node, "pads", [0] * 4), attribute(node, "output_padding", [0, 0])
+    if len(kernel) != 2 or kernel[unit] != 1 or pads[unit] or pads[unit + 2] or attribute(node, "output_shape"):
+        return False
+    if extras[unit] or (has_weights and is_op(scope.producer(node.input[1]), "DequantizeLinear")):
+        return False
+
+    inputs = [views.realise(view.without(view.units)), "", *map(views.actual, node.input[2:])][: len(node.input)]
+    if has_weights:
+        inputs[1] = _without_axis(views, node.input[1], unit + 2)
+    elif len(inputs) > 1:
+        inputs[1] = views.actual(node.input[1])
+    lists = ("kernel_shape", "strides", "dilations", "output_padding", "pads")
+    attributes = {name: values[other::2] for name in lists if (values := attribute(node, name))}
+    views.run_on_base(node, inputs, (0, 1, None, 2) if unit == 0 else (0, 1, 2, None), **attributes)
+    return True
+
+
+def _without_axis(views: Views, name: str, axis: int) -> str:
+    if (constant := views.scope.constant(name)) is not None:
+        return views.build.constant(constant.squeeze(axis), "weights")
+    if (view := views.pending.get(name)) and view.axes[axis] is None:
+        return views.realise(view.without([axis]))
+    return views.build.squeeze(views.actual(name), [axis])
+
+
+# QuantizeLinear and DequantizeLinear are left out on purpose: a view moved past one would split a quantized group.
+ELEMENTWISE = (
+    *("Abs", "Cast", "Ceil", "Celu", "Clip", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish"),
+    *("Identity", "LeakyRelu", "Log", "Mish", "Neg", "Not", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign"),
+    *("Sin", "Softplus", "Softsign", "Sqrt", "Tanh", "ThresholdedRelu", "Add", "And", "Div", "Equal", "Greater"),
+    *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where"),
+)
+_RULES: dict[str, Callable[[Views, NodeProto], bool]] = {
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+    "Squeeze": _squeeze,
+    "Concat": _concat,
+    "Pad": _pad,
+    "Shape": _shape,
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(("Split", "Softmax", "LogSoftmax"), _along_axis),
+    **dict.fromkeys(("Slice", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceSumSquare"), _over_axes),
+    **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNormalization"), _drop_unit_axis),
+}

@@ -1,0 +1,126 @@
+"""`audit`: what is wrong with a model's transposed convolutions, and which command mends it."""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from onnx import ModelProto, TensorProto, helper
+
+from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.conv_transpose.layer import (
+    Layer,
+    Windows,
+    flat,
+    read_layers,
+    resolve,
+    tensorflow_disagreement,
+    validate,
+)
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
+from tf2onnx_ctpad.graph.scope import open_scope
+from tf2onnx_ctpad.graph.storage import Loaded, ModelLike, load
+from tf2onnx_ctpad.placement.rules import OPSET_GAPS, SAFE_OPSET, why_off_gpu
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LayerAudit:
+    name: str
+    place: str
+    op: str
+    pads: list[int] | None  # effective, in ONNX's order; negative extends; None when known only at run time
+    on_gpu: bool
+    reason: str | None
+    transfer_bytes: int | None  # each run, both ways, counting a dynamic batch as 1; None when sizes are unknown
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: str  # "error" or "warning"
+    layer: str | None
+    message: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    layers: tuple[LayerAudit, ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        """True unless something is off the GPU or wrong."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_json(self) -> str:
+        header = {"format": "tf2onnx-ctpad audit", "version": FORMAT_VERSION, "ok": self.ok}
+        return json.dumps(header | asdict(self), indent=2)
+
+
+def audit(model: ModelLike | Loaded) -> AuditReport:
+    """Inspect a ModelProto or a file. This needs no TensorFlow, no onnxruntime and no GPU, and reads no weights."""
+    loaded = load(model)
+    validate(loaded.model)
+    command = f"tf2onnx-ctpad fix {shlex.quote(str(loaded.path or 'MODEL.onnx'))} -o fixed.onnx"
+    layers: list[LayerAudit] = []
+    findings: list[Finding] = []
+    for layer in read_layers(open_scope(loaded.model)):
+        windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
+        reason = why_off_gpu(layer)
+        moved = _transfer_bytes(layer, windows) if reason else 0
+        pads = None if windows is None else flat(windows)
+        layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
+        findings += _layer_findings(layer, windows, reason, command)
+    return AuditReport(tuple(layers), (*findings, *_model_findings(loaded.model, command)))
+
+
+def _layer_findings(layer: Layer, windows: Windows | None, reason: str | None, command: str) -> Iterator[Finding]:
+    def error(kind: str, message: str, remedy: str = command) -> Finding:
+        return Finding(kind, "error", layer.name, message, remedy)
+
+    if (layer.kernel or layer.output_shape) and (disagreement := tensorflow_disagreement(layer)):
+        command += " --match tensorflow"
+        yield error("wrong-side", disagreement, command)
+    if reason:
+        mendable = layer.dtype != TensorProto.BFLOAT16
+        yield error("off-gpu", reason, command if mendable else "convert the model in float16 or float32")
+    if layer.is_same and (windows is None or windows != resolve(layer, "ort-1.12")):
+        verb = "may give" if windows is None else "gives"
+        message = f"auto_pad={layer.auto_pad} {verb} another result in onnxruntime 1.12 and older (onnxruntime#9740)"
+        yield error("release-dependent", message, f"{command} (or --match ort-1.12, to keep the old result)")
+    if layer.has_negative_pads:
+        yield error("negative-pads", f"its pads {flat(layer.pads)} are negative, which onnxruntime no longer loads")
+    if layer.has_oversized_output_padding and not layer.is_ours:
+        yield error("output-padding", "its output_padding is not below its stride, which onnxruntime refuses to run")
+
+
+def _model_findings(model: ModelProto, command: str) -> Iterator[Finding]:
+    nodes = list(all_nodes(model))
+    opset, present = standard_opset(model), {node.op_type for node in nodes if node.domain in STANDARD_DOMAINS}
+    gaps = [f"{op} in {releases}" for op, (first, releases) in OPSET_GAPS.items() if opset >= first and op in present]
+    if gaps:
+        message = f"at opset {opset}, some onnxruntime releases have no CUDA kernel and use the CPU: {'; '.join(gaps)}"
+        remedy = f"tf2onnx-ctpad convert SOURCE --opset {SAFE_OPSET}, or a newer onnxruntime-gpu"
+        yield Finding("new-opset", "warning", None, message, remedy)
+    if any(item.domain == DOMAIN for item in model.opset_import) and all(node.domain != DOMAIN for node in nodes):
+        message = f"the model imports {DOMAIN} and no node uses it: `--extra ctpad:1` ran without our package installed"
+        yield Finding("leftover-import", "error", None, message, f"tf2onnx-ctpad convert SOURCE, or {command}")
+
+
+def _transfer_bytes(layer: Layer, windows: Windows | None) -> int | None:
+    """A node on the CPU has its input copied to the host, and its output copied back."""
+    shape, weights = layer.scope.shape(layer.node.input[0]), layer.scope.shape(layer.node.input[1])
+    sizes = [size for size in layer.sizes if size is not None]
+    if not (shape and weights and weights[0] and layer.channels and layer.kernel and windows and layer.dtype):
+        return None
+    if len(sizes) < layer.rank:
+        return None
+    out = [window.output_size(axis, size) for window, axis, size in zip(windows, layer.axes, sizes, strict=True)]
+    item = 2 if layer.dtype == TensorProto.BFLOAT16 else helper.tensor_dtype_to_np_dtype(layer.dtype).itemsize
+    return (shape[0] or 1) * (weights[0] * math.prod(sizes) + layer.channels * math.prod(out)) * item

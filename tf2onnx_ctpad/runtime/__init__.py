@@ -1,0 +1,1 @@
+"""onnxruntime sessions, timing, and what any engine must offer."""

@@ -1,0 +1,178 @@
+"""onnxruntime sessions that run where they were asked to, or fail."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import io
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from tf2onnx_ctpad.common.constants import DOMAIN, PROVIDERS
+from tf2onnx_ctpad.errors import CtpadError, require, require_choice, summary, warn
+from tf2onnx_ctpad.graph import external
+from tf2onnx_ctpad.graph.nodes import Array, all_nodes
+from tf2onnx_ctpad.graph.storage import Loaded, ModelLike, load
+from tf2onnx_ctpad.kernel import build
+from tf2onnx_ctpad.placement.auditing import audit
+from tf2onnx_ctpad.runtime.runnable import PlacedNode
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+# Without this option onnxruntime turns int8 activations into uint8, whose convolutions saturate on x86 without VNNI.
+KEEP_INT8 = "session.qdqisint8allowed"
+_EMBED_LIMIT = 1 << 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    provider: str = "cpu"  # "cpu" or "cuda"
+    reproducible: bool = True
+    tf32: bool = False
+    optimise: bool = True
+
+
+def session(model: ModelLike, provider: str = "auto", reproducible: bool = True, *, tf32: bool = False) -> Any:
+    """Return an `onnxruntime.InferenceSession` that never falls back to the CPU silently.
+
+    `provider` is "cuda", "cpu", or "auto" for CUDA when it works. `reproducible` sets the options that steady the
+    output from run to run; docs/checking.md says what that promises. A model with our op gets the kernel library.
+    """
+    loaded, settings = load(model), Settings(choose_provider(provider), reproducible, tf32)
+    if settings.provider == "cuda" and (dropped := [layer.name for layer in audit(loaded).layers if not layer.on_gpu]):
+        warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix")
+    return open_session(loaded, settings)
+
+
+def choose_provider(provider: str) -> str:
+    provider = {CUDA: "cuda", CPU: "cpu"}.get(provider, provider)
+    require_choice("provider", provider, PROVIDERS)
+    require("onnxruntime")
+    problem = None if provider == "cpu" else cuda_problem()
+    if provider == "cuda" and problem:
+        raise CtpadError(f"CUDA is not usable here: {problem}")
+    return "cpu" if provider == "cpu" or problem else "cuda"
+
+
+@functools.cache
+def cuda_problem() -> str | None:
+    """Why CUDA cannot be used, or None. A session that merely opens proves nothing, so this computes something."""
+    ort = require("onnxruntime")
+    if CUDA not in ort.get_available_providers():
+        return "this onnxruntime has no CUDA provider. Run: pip uninstall onnxruntime && pip install onnxruntime-gpu"
+    if gpu_name() is None:
+        return "no NVIDIA driver or GPU was found"
+    x, w, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1, 1, 1]) for name in "xwy")
+    graph = helper.make_graph([helper.make_node("ConvTranspose", ["x", "w"], ["y"])], "probe", [x, w], [y])
+    probe = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)
+    try:
+        if hasattr(ort, "preload_dlls") and importlib.util.find_spec("nvidia"):  # CUDA libraries installed by pip
+            with contextlib.redirect_stdout(io.StringIO()):
+                ort.preload_dlls()
+        three = np.full((1, 1, 1, 1), 3, np.float32)
+        result = open_session(Loaded(probe), Settings("cuda")).run(None, {"x": three, "w": three})[0]
+    except Exception as error:  # onnxruntime's errors share no other base class
+        return summary(error)
+    return None if result.item() == 9 else "the CUDA provider loads, but does not compute"
+
+
+def gpu_name() -> str | None:
+    """Asked of the driver, so that it is the device that CUDA_VISIBLE_DEVICES selects."""
+    for library in ("libcuda.so.1", "nvcuda.dll"):
+        with contextlib.suppress(OSError, AttributeError):
+            driver, device, name = ctypes.CDLL(library), ctypes.c_int(), ctypes.create_string_buffer(256)
+            if not (
+                driver.cuInit(0)
+                or driver.cuDeviceGet(ctypes.byref(device), 0)
+                or driver.cuDeviceGetName(name, 256, device)
+            ):
+                return name.value.decode(errors="replace") or None
+    return None
+
+
+def uses_kernel(loaded: Loaded) -> bool:
+    return any(node.domain == DOMAIN for node in all_nodes(loaded.model))
+
+
+def open_session(loaded: Loaded, settings: Settings, options: Any = None) -> Any:
+    ort = require("onnxruntime")
+    options = options or ort.SessionOptions()
+    options.log_severity_level = 4  # every failure also raises
+    options.use_deterministic_compute = settings.reproducible
+    # Spinning after a run would steal time from the next session that is timed beside this one.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry(KEEP_INT8, "1")
+    if not settings.optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if uses_kernel(loaded):
+        _register_kernel(options, settings.provider)
+    providers: list[Any] = [CPU]
+    if settings.provider == "cuda":
+        cuda = {"cudnn_conv_algo_search": "HEURISTIC" if settings.reproducible else "EXHAUSTIVE"}
+        if tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 18):  # older releases refuse the option
+            cuda["use_tf32"] = str(int(settings.tf32))
+        elif not settings.tf32:
+            warn("this onnxruntime cannot turn TF32 off: set NVIDIA_TF32_OVERRIDE=0 in the environment")
+        providers.insert(0, (CUDA, cuda))
+    try:
+        result = ort.InferenceSession(_serialised(loaded, options), options, providers=providers, enable_fallback=0)
+    except Exception as error:
+        raise CtpadError(f"onnxruntime cannot load {loaded.path or 'the model'}: {summary(error)}") from error
+    if settings.provider == "cuda" and CUDA not in result.get_providers():
+        raise CtpadError("onnxruntime could not start its CUDA provider: check that CUDA and cuDNN are installed")
+    result.disable_fallback()
+    return result
+
+
+def _register_kernel(options: Any, provider: str) -> None:
+    try:
+        library = build.built_library()
+        if library is None or (provider == "cuda" and not build.has_cuda(library)):
+            library = build.kernel_library(cpu_only=provider == "cpu")
+        if provider == "cuda" and not build.has_cuda(library):
+            raise CtpadError("it was built without nvcc")
+        options.register_custom_ops_library(str(library))
+    except Exception as error:
+        warn(f"the kernel library is not in use, so its layers run as `crop`, without its fixed bits: {summary(error)}")
+
+
+def _serialised(loaded: Loaded, options: Any) -> bytes:
+    files = loaded.data_files()
+    if loaded.path and sum(file.stat().st_size for file in files) > _EMBED_LIMIT:
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(loaded.path.parent)
+        )
+    elif loaded.path and files:
+        folder, loaded = loaded.path.parent, loaded.copy()
+        external.embed(loaded.model, folder)
+    return loaded.model.SerializeToString()
+
+
+def run(opened: Any, feed: dict[str, Array]) -> list[Array]:
+    try:
+        return list(opened.run(None, feed))
+    except Exception as error:
+        raise CtpadError(f"onnxruntime cannot run it: {summary(error)}") from error
+
+
+def real_placement(loaded: Loaded, settings: Settings, feed: dict[str, Array]) -> list[PlacedNode]:
+    """Where each node ran, from the profiler, which every release has. Host/GPU copies appear as Memcpy nodes."""
+    options = require("onnxruntime").SessionOptions()
+    with tempfile.TemporaryDirectory() as folder:
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        profiled = open_session(loaded, settings, options)
+        run(profiled, feed)
+        events = json.loads(Path(profiled.end_profiling()).read_text(errors="replace"), strict=False)
+    nodes = (
+        PlacedNode(event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["args"]["provider"])
+        for event in events
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time")
+    )
+    return list(dict.fromkeys(nodes))
