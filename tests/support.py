@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from lab.layer_space import LIMITS, relative_error
+from lab.cases.layer_space import LIMITS, relative_error
 
 STRATEGIES = ("crop", "grow", "subpixel", "kernel", "explicit")
 SHAPE_ARITHMETIC = {"Shape", "Gather", "Cast"}

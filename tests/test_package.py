@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import tf2onnx_ctpad
-from lab.onnx_layers import draw
+from lab.cases.onnx_layers import draw
 
 ROOT = Path(__file__).parents[1]
 # A module may import its own level and those before it.

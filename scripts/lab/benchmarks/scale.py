@@ -1,0 +1,73 @@
+"""How `fix` and `audit` scale: with the number of layers, and with weights that do not fit in a protobuf."""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto, TensorProto, helper
+
+from lab.cases.onnx_layers import make_model, random_array
+from lab.tables import print_table
+from tf2onnx_ctpad import fix
+from tf2onnx_ctpad.graph.external import point_at
+from tf2onnx_ctpad.runtime.timing import interleaved
+
+# A child's peak starts at its parent's size, so a small process in between does the measuring.
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def chain(layers: int, channels: int = 2) -> ModelProto:
+    nodes = [
+        helper.make_node("ConvTranspose", [f"v{i}", f"w{i}"], [f"v{i + 1}"], pads=[0, 0, 1, 1]) for i in range(layers)
+    ]
+    weights = {f"w{i}": random_array([2, 2, 2, 2], i) for i in range(layers)}
+    return make_model(nodes, {"v0": [1, channels, 4, 4]}, {f"v{layers}": 4}, weights)
+
+
+def write_huge(path: Path, layers: int = 9, channels: int = 4096) -> int:
+    """Return the size of the weights, which are zeros in a sparse file."""
+    model, size = chain(layers, channels), channels * channels * 16
+    for index, tensor in enumerate(model.graph.initializer):
+        tensor.CopyFrom(TensorProto(name=tensor.name, data_type=TensorProto.FLOAT, dims=[channels, channels, 2, 2]))
+        point_at(tensor, location="weights.bin", offset=index * size, length=size)
+    with path.with_name("weights.bin").open("wb") as stream:
+        stream.truncate(layers * size)
+    path.write_bytes(model.SerializeToString())
+    return layers * size
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """Seconds and peak megabytes of one run of the tool."""
+    start = time.perf_counter()
+    tool = [sys.executable, "-m", "tf2onnx_ctpad", *map(str, arguments)]
+    peak = int(subprocess.check_output([sys.executable, "-S", "-c", _MEASURE, *tool]))
+    return time.perf_counter() - start, peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def run(args: argparse.Namespace) -> None:
+    few, many = (
+        t.median for t in interleaved({str(n): partial(fix, chain(n)) for n in (500, 5000)}, 3, warm_up=1).values()
+    )
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        size = write_huge(folder / "huge.onnx")
+        _, peak = command("fix", folder / "huge.onnx", "-o", folder / "elsewhere" / "fixed.onnx")
+        onnx.save(fix(chain(5)), folder / "small.onnx")
+        audit_seconds = sorted(command("audit", folder / "small.onnx")[0] for _ in range(5))[2]
+    rows = [
+        ["`fix` on 5,000 layers against 500", f"{many / few:.1f} times as long ({many / 1e3:.2f} s)"],
+        [f"`fix` on {size / 1e9:.1f} GB of external weights, into another folder", f"{peak:.0f} MB at its peak"],
+        ["`audit` on a small file, whole command", f"{audit_seconds:.2f} s"],
+    ]
+    print_table(["measure", "result"], rows)

@@ -1,0 +1,1 @@
+"""Seeded models, and the oracle that says what they compute."""

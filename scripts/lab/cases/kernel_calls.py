@@ -1,0 +1,84 @@
+"""Calling the kernel library's C entry points through ctypes. It imports only NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lab.cases.layer_space import Array, Ints, scatter
+
+
+@dataclass(frozen=True)
+class Problem:
+    x: Array
+    w: Array
+    bias: Array | None
+    strides: Ints
+    dilations: Ints
+    begins: Ints
+    out: Ints
+    groups: int = 1
+
+    @property
+    def out_shape(self) -> Ints:
+        return len(self.x), self.w.shape[1] * self.groups, *self.out
+
+    def expected(self) -> Array:
+        return scatter(self.x, self.w, self.bias, self.strides, self.dilations, self.begins, self.out, self.groups)
+
+    def struct(self) -> Array:
+        """A CtpadProblem, which is all 64-bit integers."""
+        fields = [int(self.x.dtype == np.float16), *self.x.shape[:2], self.out_shape[1], self.groups]
+        for values in (self.x.shape[2:], self.w.shape[2:], self.strides, self.dilations, self.begins, self.out):
+            fields += [0 if len(fields) == 17 else 1] * (3 - len(values)) + list(values)  # pad_begin starts at 17
+        return np.array(fields, np.int64)
+
+
+def call(library: Path, entry: str, struct: Array, pointers: list[int | None], last: int) -> None:
+    """`last` is `portable` for the CPU, and the stream for CUDA."""
+    function = getattr(ctypes.CDLL(str(library)), entry)
+    function.restype = ctypes.c_char_p
+    function.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int if entry == "ctpad_cpu_run" else ctypes.c_void_p]
+    if error := function(struct.ctypes.data, *pointers, last):
+        raise RuntimeError(error.decode())
+
+
+def run_on_cpu(library: Path, problem: Problem, portable: bool = False) -> Array:
+    y = np.full(problem.out_shape, 77, problem.x.dtype)
+    arrays = [None if array is None else np.ascontiguousarray(array) for array in (problem.x, problem.w, problem.bias)]
+    call(
+        library,
+        "ctpad_cpu_run",
+        problem.struct(),
+        [None if a is None else a.ctypes.data for a in (*arrays, y)],
+        portable,
+    )
+    return y
+
+
+# Typical decoder layers with SAME padding: input channels, output channels, input size, kernel and stride.
+DECODER_LAYERS: dict[str, tuple[int, int, Ints, int, int]] = {
+    "2D 256>128, 16x16, k3": (256, 128, (16, 16), 3, 2),
+    "2D 128>64, 32x32, k3": (128, 64, (32, 32), 3, 2),
+    "2D 64>32, 64x64, k3": (64, 32, (64, 64), 3, 2),
+    "2D 32>16, 128x128, k3": (32, 16, (128, 128), 3, 2),
+    "2D 16>16, 128x128, k3": (16, 16, (128, 128), 3, 2),
+    "2D 256>256, 8x8, k5": (256, 256, (8, 8), 5, 2),
+    "2D 128>64, 32x32, k5": (128, 64, (32, 32), 5, 2),
+    "2D 32>16, 64x64, k5": (32, 16, (64, 64), 5, 2),
+    "3D 64>32, 16x16x16, k3": (64, 32, (16, 16, 16), 3, 2),
+    "1D 128>64, 1024, k25": (128, 64, (1024,), 25, 4),
+}
+
+
+def decoder_layer(name: str, batch: int = 1) -> Problem:
+    channels, filters, sizes, kernel, stride = DECODER_LAYERS[name]
+    rank, random = len(sizes), np.random.default_rng(0)
+    shapes = (batch, channels, *sizes), (channels, filters, *[kernel] * rank), (filters,)
+    x, w, bias = (random.uniform(-1, 1, shape).astype(np.float32) for shape in shapes)
+    return Problem(
+        x, w, bias, (stride,) * rank, (1,) * rank, ((kernel - stride) // 2,) * rank, tuple(n * stride for n in sizes)
+    )

@@ -1,0 +1,1 @@
+"""`scripts/gpu_check`, and the CUDA provider on do-nothing libraries."""

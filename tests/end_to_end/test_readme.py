@@ -1,0 +1,55 @@
+"""The README's commands run, and print what it shows."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+def shell(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    result = subprocess.run(
+        command, shell=True, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert result.returncode == (1 if "# exit 1" in command else 0), (command, result.stdout, result.stderr)
+    return result.stdout
+
+
+def test_demo_and_every_command(tmp_path):
+    demo = shell("tf2onnx-ctpad demo --save .", tmp_path)
+    assert (
+        len(re.findall(r"stock tf2onnx +2 of 2 ", demo))
+        == len(re.findall(r"tf2onnx-ctpad +0 of 2 .*passes", demo))
+        == 2
+    )
+    shell("python -c \"import keras; keras.saving.load_model('unet2d.keras').export('saved_model')\"", tmp_path)
+
+    (transcript,) = blocks("console")
+    command, _, shown = transcript.removeprefix("$ ").partition("\n")
+    assert shell(command, tmp_path) == shown
+    # Installing and scripts/test are what got us here.
+    lines = [
+        line for block in blocks("sh") for line in block.splitlines() if line.startswith(("tf2onnx-ctpad", "python"))
+    ]
+    assert len(lines) >= 5
+    for line in lines:
+        shell(line, tmp_path)
+    (tmp_path / "example.py").write_text("".join(blocks("python")))
+    assert shell("python example.py", tmp_path) == "True\n"
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
+    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
+    assert page == "README.md" or f"]({page})" in README
