@@ -21,7 +21,7 @@ from tf2onnx_ctpad.passes.pipeline import Outcome
 from tf2onnx_ctpad_handlers import large_model
 from tf2onnx_ctpad_handlers import state as context
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
-from tf2onnx_ctpad_handlers.freezing import Frozen
+from tf2onnx_ctpad_handlers.freezing import FrozenGraph
 from tf2onnx_ctpad_handlers.patches import table as hooks
 from tf2onnx_ctpad_handlers.patches import workarounds
 
@@ -29,7 +29,7 @@ StockCall = Callable[..., tuple[ModelProto, Any]]
 
 
 @dataclass(frozen=True)
-class Converted:
+class ConvertedModel:
     model: ModelProto
     storage: Any  # tf2onnx's table of weights with `large_model`, else None
     outcomes: list[Outcome]
@@ -57,7 +57,7 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def run(stock: StockCall, arguments: dict[str, Any], strategy: str) -> Converted:
+def run(stock: StockCall, arguments: dict[str, Any], strategy: str) -> ConvertedModel:
     """Call one of tf2onnx's converting functions with our handlers on. Nothing is written."""
     require_choice("strategy", strategy, STRATEGY_NAMES)
     hooks.install()
@@ -79,10 +79,10 @@ def run(stock: StockCall, arguments: dict[str, Any], strategy: str) -> Converted
             raise CtpadError(f"{problem}. Try a newer --opset, or map each op with --custom-ops")
         warn(f"{problem}. The file will not load")
     _import_custom_domains(model)
-    return Converted(model, storage, conversion.outcomes)
+    return ConvertedModel(model, storage, conversion.outcomes)
 
 
-def from_frozen(frozen: Frozen) -> StockCall:
+def from_frozen(frozen: FrozenGraph) -> StockCall:
     """Stock's last step as a function of its remaining arguments. It serves our conversions and stock's own."""
 
     def convert(tensors_to_rename: dict[str, str] | None = None, **arguments: Any) -> tuple[ModelProto, Any]:
@@ -105,7 +105,7 @@ def from_frozen(frozen: Frozen) -> StockCall:
     return convert
 
 
-def run_stock(frozen: Frozen, arguments: dict[str, Any]) -> ModelProto:
+def run_stock(frozen: FrozenGraph, arguments: dict[str, Any]) -> ModelProto:
     """What stock's handlers make of the same frozen graph."""
     opsets = [opset for opset in arguments.get("extra_opset") or () if opset.domain != DOMAIN]
     with calling_tf2onnx("convert the model"):

@@ -12,7 +12,7 @@ from tf2onnx_ctpad_handlers.compatibility import internal
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenGraph:
     name: str
     graph_def: Any  # None for the formats that tf2onnx parses by itself
     inputs: list[str] | None
@@ -23,23 +23,23 @@ class Frozen:
 
 def freeze_function(
     name: str, owner: Any, function: Any, input_names: list[str], output_names: list[str], large_model: bool
-) -> Frozen:
+) -> FrozenGraph:
     inputs = [tensor.name for tensor in function.inputs[: len(input_names)]]  # captured tensors come after these
     outputs = [tensor.name for tensor in function.outputs[: len(output_names)]]
     with tf.device("/cpu:0"):
         graph_def, tables = internal(tf_loader, "from_trackable")(owner, function, inputs, outputs, large_model)
     renames = dict(zip([*inputs, *outputs], [*input_names, *output_names], strict=True))
-    return Frozen(name, graph_def, inputs, outputs, renames, {"initialized_tables": tables})
+    return FrozenGraph(name, graph_def, inputs, outputs, renames, {"initialized_tables": tables})
 
 
 def freeze_saved_model(
     path: str, inputs: list[str] | None, outputs: list[str] | None, **choice: Any
-) -> tuple[Frozen, Any, Any]:
+) -> tuple[FrozenGraph, Any, Any]:
     """Also return the loaded function, and the object that keeps its variables alive."""
     extras = dict.fromkeys(("return_concrete_func", "return_initialized_tables", "return_tensors_to_rename"), True)
     loader = internal(tf_loader, "from_saved_model", *extras, *choice)
     graph_def, inputs, outputs, function, owner, tables, renames = loader(path, inputs, outputs, **choice, **extras)
-    return Frozen(path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}), function, owner
+    return FrozenGraph(path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}), function, owner
 
 
 def freeze_variables(session: Any, inputs: list[str], outputs: list[str]) -> Any:

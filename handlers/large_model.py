@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.build import Names
+from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied
 from tf2onnx_ctpad.graph.scope import ReadExternal
 
@@ -27,7 +27,7 @@ def reader(storage: Any) -> ReadExternal | None:
 def update_storage(model: ModelProto, storage: Any) -> None:
     """Move the weights that the pass made into the table, and drop those that it replaced."""
     table = storage.name_to_tensor_data
-    names = Names(set(table))
+    names = UniqueNames(set(table))
     for tensor in all_tensors(model):
         if len(content := tensor.raw_data) > _INLINE_BYTES:
             location = names.fresh("ctpad_weights")

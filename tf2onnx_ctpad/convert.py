@@ -14,7 +14,7 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
 from tf2onnx_ctpad.errors import require
-from tf2onnx_ctpad.sources.spec import Source, locate
+from tf2onnx_ctpad.sources.spec import SourceSpec, locate
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
 
@@ -86,7 +86,7 @@ def from_saved_model(
     chosen = ("saved_model_path", "input_names", "output_names", "tag", "signature_def", "concrete_function")
     arguments = _without(locals(), "chosen", *chosen)
     kind, folder = locate(saved_model_path, "saved-model")
-    source = Source(kind, folder, input_names, output_names, tag, signature_def, concrete_function, False, large_model)
+    source = SourceSpec(kind, folder, input_names, output_names, tag, signature_def, concrete_function, False, large_model)
     refuse_overwrite(output_path, source.files())
     driver = _driver()
     from tf2onnx_ctpad.sources.loading import open_source

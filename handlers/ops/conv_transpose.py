@@ -14,13 +14,13 @@ from tf2onnx_ctpad.conv_transpose.tail import RUN_TIME_ROLE
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.patterns.layer_plan import DEPTHWISE, Plan
+from tf2onnx_ctpad_handlers.patterns.layer_plan import DEPTHWISE, LayerPlan
 
 
 class ConvTranspose:
     @classmethod
     def version_1(cls, ctx: Graph, node: Node, **kwargs: Any) -> None:
-        plan: Plan | None = getattr(node, "ctpad_plan", None)
+        plan: LayerPlan | None = getattr(node, "ctpad_plan", None)
         if plan is None:
             raise LayerError(node.name, "tf2onnx did not run our planning step, so its internals have moved")
         build = Builder(ctx.opset, utils.make_name, node.name)
@@ -72,7 +72,7 @@ def _transposed(ctx: Graph, build: Builder, tensor: str, perm: list[int]) -> str
     return build.op(producer.type, _transposed(ctx, build, producer.input[0], perm), *producer.input[1:], axis=axis)
 
 
-def _fit_to_sizes(build: Builder, plan: Plan, value: str, sizes: str) -> str:
+def _fit_to_sizes(build: Builder, plan: LayerPlan, value: str, sizes: str) -> str:
     dynamic = [index for index, window in enumerate(plan.windows) if window is None]
     if dynamic:
         positions = dynamic if plan.spatial_sizes_only else [plan.to_channels_first[index + 2] for index in dynamic]
@@ -86,7 +86,7 @@ def _fit_to_sizes(build: Builder, plan: Plan, value: str, sizes: str) -> str:
     return value
 
 
-def _begins(build: Builder, plan: Plan, dynamic: list[int], outs: str) -> str:
+def _begins(build: Builder, plan: LayerPlan, dynamic: list[int], outs: str) -> str:
     given = [pads.begin for index in dynamic if (pads := plan.pads[index]) is not None]
     if given:
         return build.integers(given)

@@ -19,7 +19,7 @@ from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
 from tf2onnx_ctpad.errors import CtpadError, LayerError, printable, summary
 from tf2onnx_ctpad.graph.nodes import all_nodes, is_op, label
-from tf2onnx_ctpad.passes.pipeline import Options, repair
+from tf2onnx_ctpad.passes.pipeline import RewriteOptions, repair
 from tf2onnx_ctpad_handlers import Graph, Node, large_model
 from tf2onnx_ctpad_handlers import state as context
 from tf2onnx_ctpad_handlers.compatibility import internal, moved, warn_if_untested
@@ -29,7 +29,7 @@ from tf2onnx_ctpad_handlers.patches import reading as tf_graph
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
 from tf2onnx_ctpad_handlers.patterns import bias, tflite
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS, attach_plan
-from tf2onnx_ctpad_handlers.patterns.sizes import Sizes
+from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
 
 _logger = logging.getLogger("tf2onnx.ctpad")
 _install_lock = threading.Lock()
@@ -164,7 +164,7 @@ def _plan_layers(root: Graph, ops_mapping: dict[str, Any]) -> None:
     """Plan subgraphs now as well: by their turn, the nodes that they read from `root` are no longer TensorFlow's."""
     planned = False
     for graph in _graphs(root):
-        sizes = Sizes(graph)
+        sizes = SymbolicSizes(graph)
         for node in list(graph.get_nodes()):
             if node.type not in SPATIAL_RANKS or hasattr(node, "ctpad_plan"):
                 continue
@@ -194,7 +194,7 @@ def _make_model(original: Any, graph: Graph, *args: Any, **kwargs: Any) -> Any:
         if is_op(node, *SPATIAL_RANKS):
             raise LayerError(label(node), "tf2onnx left it unconverted: its log has the reason")
     conversion = context.current.get() or context.Conversion()
-    options = Options(conversion.strategy, fold=True, converting=True)
+    options = RewriteOptions(conversion.strategy, fold=True, converting=True)
     conversion.outcomes = repair(model, options, large_model.reader(storage))
     if storage is not None:
         large_model.update_storage(model, storage)

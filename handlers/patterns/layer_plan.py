@@ -10,7 +10,7 @@ from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window
 from tf2onnx_ctpad.errors import LayerError, warn
 from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.patterns.sizes import Linear, Sizes, static_size
+from tf2onnx_ctpad_handlers.patterns.sizes import Linear, SymbolicSizes, static_size
 
 DEPTHWISE = "DepthwiseConv2dNativeBackpropInput"
 SPATIAL_RANKS = {"Conv2DBackpropInput": 2, "Conv3DBackpropInputV2": 3, DEPTHWISE: 2}
@@ -18,7 +18,7 @@ _ANY_LARGE_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Plan:
+class LayerPlan:
     """The planned node's inputs are the data, the filter, the bias if `has_bias`, then the sizes if `needs_sizes`."""
 
     axes: tuple[Axis, ...]
@@ -41,7 +41,7 @@ class Plan:
         return [0, rank + 1, *range(1, rank + 1)] if self.channels_last else list(range(rank + 2))
 
 
-def attach_plan(graph: Graph, node: Node, sizes: Sizes) -> None:
+def attach_plan(graph: Graph, node: Node, sizes: SymbolicSizes) -> None:
     requested, filters, data, *bias = node.input  # TFLite adds a bias
     plan = _plan(graph, node, sizes)
     if not bias and (collapsed := _collapse_dilation(graph, node, plan, sizes)):
@@ -56,7 +56,7 @@ def attach_plan(graph: Graph, node: Node, sizes: Sizes) -> None:
     node.ctpad_plan = plan
 
 
-def _plan(graph: Graph, node: Node, sizes: Sizes) -> Plan:
+def _plan(graph: Graph, node: Node, sizes: SymbolicSizes) -> LayerPlan:
     requested, filters, data = node.input[:3]
     rank, channels_last = SPATIAL_RANKS[node.type], not node.data_format.startswith("NC")
     spatial = range(1, rank + 1) if channels_last else range(2, rank + 2)
@@ -99,7 +99,9 @@ def _plan(graph: Graph, node: Node, sizes: Sizes) -> Plan:
     if channels is not None and (channels < 1 or channels % per_group):
         raise LayerError(node.name, f"{channels} output channels are not a multiple of the filter's {per_group}")
     groups = per_group if node.type == DEPTHWISE else (channels or per_group) // per_group
-    return Plan(axes, pads, windows, channels_last, channels or per_group, groups, channels is not None, spatial_only)
+    return LayerPlan(
+        axes, pads, windows, channels_last, channels or per_group, groups, channels is not None, spatial_only
+    )
 
 
 def _spatial_attribute(node: Node, name: str, spatial: range) -> list[int]:
@@ -148,7 +150,7 @@ def _sole_consumer(graph: Graph, node: Node, op_type: str) -> Node | None:
     return consumers[0] if consumers[0].type == op_type and consumers[0].input[0] == node.output[0] else None
 
 
-def _adds_per_channel(graph: Graph, bias_add: Node, plan: Plan) -> bool:
+def _adds_per_channel(graph: Graph, bias_add: Node, plan: LayerPlan) -> bool:
     same_layout = bias_add.data_format.startswith("NC") != plan.channels_last
     return same_layout and graph.get_shape(bias_add.input[1]) in ([plan.channels], [-1])
 
@@ -162,7 +164,7 @@ def _bypass(graph: Graph, follower: Node, node: Node) -> None:
         graph.set_shape(tensor, graph.get_shape(follower.output[0]))
 
 
-def _collapse_dilation(graph: Graph, node: Node, plan: Plan, sizes: Sizes) -> tuple[Plan, str] | None:
+def _collapse_dilation(graph: Graph, node: Node, plan: LayerPlan, sizes: SymbolicSizes) -> tuple[LayerPlan, str] | None:
     """Keras 2 writes a dilated layer as SpaceToBatchND, a plain VALID layer and BatchToSpaceND."""
     spread, gather = node.inputs[2], _sole_consumer(graph, node, "BatchToSpaceND")
     if gather is None or spread is None or spread.type != "SpaceToBatchND" or not plan.channels_last:

@@ -64,7 +64,7 @@ def static_size(graph: Graph, tensor: str, axis: int) -> int | None:
     return int(shape[axis]) if shape is not None and -len(shape) <= axis < len(shape) and shape[axis] >= 0 else None
 
 
-class Sizes:
+class SymbolicSizes:
     """Evaluates small integer tensors to arrays of `Linear`. What it cannot follow becomes a new unknown."""
 
     def __init__(self, graph: Graph) -> None:

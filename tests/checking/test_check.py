@@ -134,7 +134,7 @@ def test_the_cuda_report_rehearsed_on_the_cpu(files, cli, monkeypatch):
     monkeypatch.setattr(sessions, "cuda_problem", lambda: None)
     monkeypatch.setattr(sessions, "gpu_name", lambda: "a stand-in")
     monkeypatch.setattr(
-        sessions, "open_session", lambda model, _, options=None: real(model, sessions.Settings(), options)
+        sessions, "open_session", lambda model, _, options=None: real(model, sessions.SessionSettings(), options)
     )
     report = checking.check("good.onnx", "old.onnx", provider="cuda")
     assert (report.gpu, report.after.layers_off_gpu) == ("a stand-in", 2)

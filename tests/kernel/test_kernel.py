@@ -17,7 +17,7 @@ from lab.cases.onnx_layers import draw, layer_model, make_model, random_array
 from lab.gpu import null_cuda
 from support import assert_close, open_session, ops, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, kernel_library, session
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.kernel import build, toolchain
 from tf2onnx_ctpad.runtime import sessions
 
@@ -35,7 +35,7 @@ def test_every_spelling_through_the_library(seed, library):
 
 def test_session_runs_the_kernel_and_says_when_it_cannot(library, monkeypatch, tmp_path):
     def ops_that_ran():
-        return [node.op for node in sessions.real_placement(Loaded(MODEL), sessions.Settings(), {"x": X})]
+        return [node.op for node in sessions.real_placement(OnnxFile(MODEL), sessions.SessionSettings(), {"x": X})]
 
     assert ops_that_ran() == ["PaddedConvTranspose"]
     expected = session(MODEL, "cpu").run(None, {"x": X})[0]

@@ -13,9 +13,9 @@ from tf2onnx_ctpad.checking.trials import Trial, make_trials
 from tf2onnx_ctpad.common.constants import STRATEGY_NAMES
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import all_nodes
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.kernel import build
-from tf2onnx_ctpad.passes.pipeline import Options, repair
+from tf2onnx_ctpad.passes.pipeline import RewriteOptions, repair
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.timing import Timing, bound_run, interleaved
@@ -56,14 +56,14 @@ class BenchReport:
 
 
 def bench(
-    loaded: Loaded,
-    rewrite: Options,
-    settings: sessions.Settings,
+    loaded: OnnxFile,
+    rewrite: RewriteOptions,
+    settings: sessions.SessionSettings,
     inputs: InputOptions,
     tolerance: Tolerance,
     runs: int,
     progress: Callable[[str], object] = lambda step: None,
-) -> tuple[BenchReport, Loaded]:
+) -> tuple[BenchReport, OnnxFile]:
     """Return the report and the fastest model."""
     if runs < 1:
         raise CtpadError("--runs must be at least 1")
@@ -73,7 +73,7 @@ def bench(
     changes = rewrite.match != "ort" or any(
         f.kind in ("negative-pads", "output-padding") for f in audit(loaded).findings
     )
-    truth = onnx_runnable(models["crop" if changes else AS_IT_IS], sessions.Settings("cpu"))
+    truth = onnx_runnable(models["crop" if changes else AS_IT_IS], sessions.SessionSettings("cpu"))
     trial = make_trials(truth, inputs, [], most=1)[0]
 
     calls = {}
@@ -101,8 +101,8 @@ def bench(
     return BenchReport(engine, settings.provider, gpu, trial.shapes, tuple(variants.values()), fastest), models[fastest]
 
 
-def _variants(loaded: Loaded, rewrite: Options) -> tuple[dict[str, Loaded], dict[str, Variant]]:
-    models: dict[str, Loaded] = {}
+def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, OnnxFile], dict[str, Variant]]:
+    models: dict[str, OnnxFile] = {}
     variants = {}
     for name in (AS_IT_IS, *STRATEGY_NAMES):
         model, outcomes = loaded.copy(), []
@@ -120,7 +120,7 @@ def _variants(loaded: Loaded, rewrite: Options) -> tuple[dict[str, Loaded], dict
 
 
 def _prepare(
-    variant: Variant, model: Loaded, settings: sessions.Settings, trial: Trial, tolerance: Tolerance
+    variant: Variant, model: OnnxFile, settings: sessions.SessionSettings, trial: Trial, tolerance: Tolerance
 ) -> tuple[Variant, Callable[[], object]]:
     if variant.name != AS_IT_IS and sessions.uses_kernel(model):  # without the library, this would time `crop` again
         library = build.built_library()

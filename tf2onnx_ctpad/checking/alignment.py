@@ -10,7 +10,7 @@ import numpy as np
 from tf2onnx_ctpad.checking.inputs import plain
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, Input, Runnable
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
 
 _TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
@@ -32,7 +32,7 @@ def pair(
 
 
 def align(
-    other: Runnable, inputs: Sequence[Input], outputs: Sequence[str], as_nchw: Collection[str], notes: list[str]
+    other: Runnable, inputs: Sequence[InputSpec], outputs: Sequence[str], as_nchw: Collection[str], notes: list[str]
 ) -> Runnable:
     """`other` with these inputs and outputs. `as_nchw` names the tensors that only the model has channels first."""
     optional = {item.name for item in (*inputs, *other.inputs) if item.optional}
@@ -71,7 +71,7 @@ def _permuted(value: Array, perm: tuple[int, ...], wanted: bool) -> Array:
     return value.transpose(perm) if wanted and value.ndim == 4 else value
 
 
-def _common(ours: Input, theirs: Input, moved: bool) -> Input:
+def _common(ours: InputSpec, theirs: InputSpec, moved: bool) -> InputSpec:
     """What both sides accept."""
     shape = theirs.shape
     if moved and shape is not None and len(shape) == 4:

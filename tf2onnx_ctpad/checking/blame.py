@@ -8,13 +8,15 @@ import numpy as np
 
 from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Trace
+from tf2onnx_ctpad.runtime.runnable import LayerTrace
 
 _GROWTH = 10  # a layer that only passes on its input's error does not enlarge it this much
 _QUANTIZED_NOISE = 0.02  # a few steps of 8 bits: engines round differently
 
 
-def first_divergent(ours: list[Trace], theirs: list[Trace], tolerance: Tolerance, quantized: bool) -> str | None:
+def first_divergent(
+    ours: list[LayerTrace], theirs: list[LayerTrace], tolerance: Tolerance, quantized: bool
+) -> str | None:
     """The first layer whose output is clearly worse than its input. Layers pair by name, or else by order."""
     by_name = {name: trace for trace in theirs for name in trace.names}
     partners = [by_name.get(trace.names[0]) for trace in ours]

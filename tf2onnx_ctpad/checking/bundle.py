@@ -19,7 +19,7 @@ FORMAT, FORMAT_VERSION = "tf2onnx-ctpad reference", 1
 
 
 @dataclass(frozen=True)
-class Bundle:
+class ReferenceBundle:
     engine: str
     trials: list[Trial]
 
@@ -38,7 +38,7 @@ class Bundle:
         ]
 
 
-def save_bundle(bundle: Bundle, path: PathLike) -> None:
+def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
     """Arrays are keyed by position, since a tensor's name need not be a valid name in a zip."""
     first = bundle.trials[0]
     manifest = {"format": FORMAT, "version": FORMAT_VERSION, "engine": bundle.engine, "trials": len(bundle.trials)}
@@ -52,7 +52,7 @@ def save_bundle(bundle: Bundle, path: PathLike) -> None:
         np.savez_compressed(stream, **arrays)
 
 
-def load_bundle(path: PathLike) -> Bundle:
+def load_bundle(path: PathLike) -> ReferenceBundle:
     arrays = load_arrays(path)
     try:
         manifest = json.loads(str(arrays["manifest"]))
@@ -67,7 +67,7 @@ def load_bundle(path: PathLike) -> Bundle:
                 )
                 for number in range(manifest["trials"])
             ]
-            return Bundle(manifest["engine"], trials)
+            return ReferenceBundle(manifest["engine"], trials)
     except (KeyError, TypeError, ValueError) as error:
         raise CtpadError(
             f"{path} is not a reference bundle. Make one with --save-reference; inputs alone go in --data"

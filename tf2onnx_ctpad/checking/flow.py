@@ -12,17 +12,17 @@ from onnx import TensorProto
 
 from tf2onnx_ctpad.checking.alignment import align
 from tf2onnx_ctpad.checking.blame import first_divergent
-from tf2onnx_ctpad.checking.bundle import Bundle, save_bundle
+from tf2onnx_ctpad.checking.bundle import ReferenceBundle, save_bundle
 from tf2onnx_ctpad.checking.comparison import Difference, Tolerance, compare, is_nearly_constant
 from tf2onnx_ctpad.checking.inputs import Data, InputOptions
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, output_steps, quantized_types
-from tf2onnx_ctpad.checking.references import Before, Reference, from_anything
-from tf2onnx_ctpad.checking.report import CheckReport, Row
+from tf2onnx_ctpad.checking.references import BeforeModel, Reference, from_anything
+from tf2onnx_ctpad.checking.report import CheckReport, ModelRow
 from tf2onnx_ctpad.checking.trials import Trial, make_trials
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
 from tf2onnx_ctpad.errors import CtpadError, summary
-from tf2onnx_ctpad.graph.storage import Loaded, ModelLike, load
+from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
@@ -33,7 +33,7 @@ Progress = Callable[[str], object]
 
 @dataclass(frozen=True)
 class CheckOptions:
-    settings: sessions.Settings
+    settings: sessions.SessionSettings
     inputs: InputOptions = field(default_factory=InputOptions)
     tolerance: Tolerance = field(default_factory=Tolerance)
     repeat: int = 1
@@ -75,7 +75,7 @@ def check(
     command's flags: see docs/checking.md.
     """
     options = CheckOptions(
-        sessions.Settings(sessions.choose_provider(provider), tf32=tf32),
+        sessions.SessionSettings(sessions.choose_provider(provider), tf32=tf32),
         InputOptions(shapes or {}, ranges or {}, values or {}, data, seed),
         Tolerance(atol, rtol, tf32),
         repeat,
@@ -98,13 +98,13 @@ def check(
 
 
 def run_check(
-    loaded: Loaded, reference: Reference, options: CheckOptions, progress: Progress = lambda step: None
+    loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = lambda step: None
 ) -> CheckReport:
     notes: list[str] = []
     progress("Loading the model")
     model, truth = onnx_runnable(loaded, options.settings), reference.truth
     progress("Running the reference")
-    if isinstance(truth, Bundle):
+    if isinstance(truth, ReferenceBundle):
         if options.inputs.data is not None or options.inputs != InputOptions():
             raise CtpadError(
                 "a reference bundle brings its own inputs: drop --data, --shape, --range, --value and --seed"
@@ -117,7 +117,7 @@ def run_check(
     if not any(value.size for trial in trials for value in trial.expected.values()):
         raise CtpadError("the reference's outputs are empty for these inputs, so there is nothing to compare")
     if options.save_reference:
-        save_bundle(Bundle(truth.engine, trials), options.save_reference)
+        save_bundle(ReferenceBundle(truth.engine, trials), options.save_reference)
 
     progress("Running the model")
     label = loaded.path.name if loaded.path else "tf2onnx-ctpad"
@@ -134,7 +134,7 @@ def run_check(
     medians = {key: timing.median for key, timing in interleaved(calls, rounds=20, seconds=1, warm_up=0).items()}
 
     report = CheckReport(
-        reference=truth.engine + " (stored)" * isinstance(truth, Bundle),
+        reference=truth.engine + " (stored)" * isinstance(truth, ReferenceBundle),
         engine=model.engine,
         provider=options.settings.provider,
         gpu=sessions.gpu_name() if options.settings.provider == "cuda" else None,
@@ -150,7 +150,7 @@ def run_check(
     return _diagnosed(report, loaded, model, truth, trials, options)
 
 
-def _warnings(loaded: Loaded, model: Runnable, trials: list[Trial], options: CheckOptions) -> Iterator[str]:
+def _warnings(loaded: OnnxFile, model: Runnable, trials: list[Trial], options: CheckOptions) -> Iterator[str]:
     for name in model.outputs:
         if all(is_nearly_constant(trial.expected[name]) for trial in trials):
             yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
@@ -161,7 +161,9 @@ def _warnings(loaded: Loaded, model: Runnable, trials: list[Trial], options: Che
         )
 
 
-def _differences(loaded: Loaded, model: Runnable, trials: list[Trial], tolerance: Tolerance) -> tuple[Difference, ...]:
+def _differences(
+    loaded: OnnxFile, model: Runnable, trials: list[Trial], tolerance: Tolerance
+) -> tuple[Difference, ...]:
     steps = output_steps(loaded)
     return tuple(
         compare(name, number, actual, trial.expected[name], tolerance, steps.get(name, 0))
@@ -170,9 +172,9 @@ def _differences(loaded: Loaded, model: Runnable, trials: list[Trial], tolerance
     )
 
 
-def _row(label: str, loaded: Loaded, model: Runnable, trials: list[Trial], options: CheckOptions) -> Row:
+def _row(label: str, loaded: OnnxFile, model: Runnable, trials: list[Trial], options: CheckOptions) -> ModelRow:
     layers = audit(loaded).layers
-    row = Row(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
+    row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
     try:
         row = replace(row, differences=_differences(loaded, model, trials, options.tolerance))
     except CtpadError as error:
@@ -191,22 +193,22 @@ def _row(label: str, loaded: Loaded, model: Runnable, trials: list[Trial], optio
 
 
 def _before_row(
-    before: Before, model: Runnable, trials: list[Trial], options: CheckOptions
-) -> tuple[Row, Runnable | None]:
+    before: BeforeModel, model: Runnable, trials: list[Trial], options: CheckOptions
+) -> tuple[ModelRow, Runnable | None]:
     try:
         loaded = before.make()
         fed = [item for item in model.inputs if item.name in trials[0].feed]
         runnable = align(onnx_runnable(loaded, options.settings), fed, model.outputs, (), [])
         return _row(before.label, loaded, runnable, trials, options), runnable
     except CtpadError as error:
-        return Row(before.label, error=str(error)), None
+        return ModelRow(before.label, error=str(error)), None
 
 
 def _diagnosed(
     report: CheckReport,
-    loaded: Loaded,
+    loaded: OnnxFile,
     model: Runnable,
-    truth: Runnable | Bundle,
+    truth: Runnable | ReferenceBundle,
     trials: list[Trial],
     options: CheckOptions,
 ) -> CheckReport:
@@ -217,7 +219,7 @@ def _diagnosed(
         unoptimised = onnx_runnable(loaded, replace(options.settings, optimise=False))
         differences = _differences(loaded, unoptimised, trials, options.tolerance)
         report = replace(report, passes_without_optimiser=all(difference.passed for difference in differences))
-        if isinstance(truth, Bundle):
+        if isinstance(truth, ReferenceBundle):
             return replace(
                 report,
                 notes=(*report.notes, "a bundle holds no layer values: check against the source to find the layer"),

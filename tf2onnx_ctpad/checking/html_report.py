@@ -10,7 +10,7 @@ from html import escape
 import numpy as np
 
 from tf2onnx_ctpad.checking.comparison import Difference
-from tf2onnx_ctpad.checking.report import COLUMNS, CheckReport, Row
+from tf2onnx_ctpad.checking.report import COLUMNS, CheckReport, ModelRow
 from tf2onnx_ctpad.errors import printable
 from tf2onnx_ctpad.graph.nodes import Array
 
@@ -50,7 +50,7 @@ def render(report: CheckReport) -> str:
     return "\n".join(parts)
 
 
-def _table_row(row: Row) -> str:
+def _table_row(row: ModelRow) -> str:
     *cells, result = map(_text, row.cells())
     style = "pass" if row.passed else "fail"
     return f'<tr>{"".join(f"<td>{cell}</td>" for cell in cells)}<td class="{style}"><b>{result}</b></td></tr>'
@@ -72,7 +72,7 @@ def _maps(report: CheckReport, output: str) -> str:
     )
 
 
-def _figure(row: Row, difference: Difference, limit: float, peak: float) -> str:
+def _figure(row: ModelRow, difference: Difference, limit: float, peak: float) -> str:
     if difference.picture is None:
         return f"<figure><b>{_text(row.label)}</b><p>No map: {_text(difference.problem or 'no values')}</p></figure>"
     values = difference.picture.values

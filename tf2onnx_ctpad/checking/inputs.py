@@ -13,7 +13,7 @@ import numpy as np
 from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, Input
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 
 T = TypeVar("T")
 Data = Mapping[str, Any] | Array | PathLike
@@ -50,7 +50,7 @@ def plain(name: str) -> str:
     return name.removesuffix(":0")
 
 
-def by_input(given: Mapping[str, T], inputs: Sequence[Input], what: str) -> dict[str, T]:
+def by_input(given: Mapping[str, T], inputs: Sequence[InputSpec], what: str) -> dict[str, T]:
     """`given`, keyed by the inputs' exact names."""
     names = {plain(item.name): item.name for item in inputs} | {item.name: item.name for item in inputs}
     arrays = [item.name for item in inputs if item.shape != ()] or [item.name for item in inputs]
@@ -78,7 +78,7 @@ def load_arrays(path: PathLike) -> dict[str, Array]:
         raise CtpadError(f"{path} is cut off or damaged: {summary(error)}") from error
 
 
-def conform(item: Input, value: Any, what: str) -> Array:
+def conform(item: InputSpec, value: Any, what: str) -> Array:
     """`value` in the input's dtype, where that changes nothing but precision."""
     array = np.asarray(value)
     kinds = "iu" if item.dtype.kind in "iu" else "USO" if item.dtype.kind == "O" else item.dtype.kind
@@ -92,7 +92,7 @@ def conform(item: Input, value: Any, what: str) -> Array:
     return np.asarray(cast, order="C")
 
 
-def _require_shape(item: Input, shape: Sequence[int], what: str) -> None:
+def _require_shape(item: InputSpec, shape: Sequence[int], what: str) -> None:
     expected = item.shape if item.shape is not None else (None,) * len(shape)
     if len(shape) != len(expected) or any(
         n < 0 or size not in (None, n) for n, size in zip(shape, expected, strict=True)
@@ -100,10 +100,10 @@ def _require_shape(item: Input, shape: Sequence[int], what: str) -> None:
         raise CtpadError(f"{what} has shape {list(shape)}, but the model expects {item.describe()}")
 
 
-class Feeds:
+class FeedMaker:
     """Makes one feed for each sizing. Options are validated once, here."""
 
-    def __init__(self, inputs: Sequence[Input], options: InputOptions) -> None:
+    def __init__(self, inputs: Sequence[InputSpec], options: InputOptions) -> None:
         self._inputs, self._seed = inputs, options.seed
         self._shapes = by_input(options.shapes, inputs, "--shape")
         self._values = by_input(options.values, inputs, "--value")
@@ -151,7 +151,7 @@ class Feeds:
                 shapes[item.name] = self._choose_shape(item, sizing, symbols)
         return shapes
 
-    def _choose_shape(self, item: Input, sizing: Sizing, symbols: dict[str, int]) -> tuple[int, ...]:
+    def _choose_shape(self, item: InputSpec, sizing: Sizing, symbols: dict[str, int]) -> tuple[int, ...]:
         if item.shape is None:
             if item.name in self._values:
                 return tuple(np.shape(self._values[item.name]))
@@ -169,7 +169,7 @@ class Feeds:
         random, shapes = np.random.default_rng(self._seed), self.shapes(sizing)
         return {item.name: self._array(item, shapes[item.name], random) for item in self._inputs if item.name in shapes}
 
-    def _array(self, item: Input, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    def _array(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
         if item.name in self._values:
             return _filled(item, shape, self._values[item.name])
         if item.name in self._data:
@@ -189,7 +189,7 @@ class Feeds:
         return np.asarray(random.integers(int(low), int(high), shape, item.dtype.type, endpoint=True))
 
 
-def _filled(item: Input, shape: tuple[int, ...], value: Any) -> Array:
+def _filled(item: InputSpec, shape: tuple[int, ...], value: Any) -> Array:
     try:
         given = np.asarray(value)
         result = np.broadcast_to(given, shape).astype(item.dtype)

@@ -11,15 +11,15 @@ from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.nodes import all_nodes, attribute, is_layer, is_op, label
 from tf2onnx_ctpad.graph.scope import open_scope
 from tf2onnx_ctpad.graph.shapes import shape_of
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.runtime.runnable import Feed, Input, Runnable, Trace, follow
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
 
 _INTERLEAVING = ("DepthToSpace", "Unsqueeze", "Reshape", "Transpose", "Squeeze")
 _STEPS = (*_INTERLEAVING, "Slice", "Gather", "Pad", "Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip")
 
 
-def inputs_of(model: ModelProto) -> list[Input]:
+def inputs_of(model: ModelProto) -> list[InputSpec]:
     stored, inputs = {tensor.name for tensor in model.graph.initializer}, []
     for value in model.graph.input:
         if value.name in stored and model.ir_version < 4:
@@ -31,11 +31,11 @@ def inputs_of(model: ModelProto) -> list[Input]:
         symbols = tuple(
             "" if dim.dim_param in ("None", "?") else dim.dim_param for dim in value.type.tensor_type.shape.dim
         )
-        inputs.append(Input(value.name, dtype, shape_of(value.type), value.name in stored, symbols))
+        inputs.append(InputSpec(value.name, dtype, shape_of(value.type), value.name in stored, symbols))
     return inputs
 
 
-def output_steps(loaded: Loaded) -> dict[str, float]:
+def output_steps(loaded: OnnxFile) -> dict[str, float]:
     """Each output's resolution, below which an error means nothing: a quantized output's scale, for one."""
     scope = open_scope(loaded.model, loaded.read_external)
     # Runtimes approximate these with an absolute error, which dwarfs the values of an empty mask.
@@ -51,12 +51,12 @@ def output_steps(loaded: Loaded) -> dict[str, float]:
     return steps
 
 
-def quantized_types(loaded: Loaded) -> set[int]:
+def quantized_types(loaded: OnnxFile) -> set[int]:
     nodes = open_scope(loaded.model).walk()
     return {scope.dtype(node.output[0]) for scope, node in nodes if is_op(node, "QuantizeLinear")}
 
 
-def onnx_runnable(loaded: Loaded, settings: sessions.Settings) -> Runnable:
+def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
     session = sessions.open_session(loaded, settings)
     return Runnable(
         f"onnxruntime {require('onnxruntime').__version__} ({settings.provider})",
@@ -68,7 +68,7 @@ def onnx_runnable(loaded: Loaded, settings: sessions.Settings) -> Runnable:
     )
 
 
-def _trace(loaded: Loaded, settings: sessions.Settings, feed: Feed) -> list[Trace]:
+def _trace(loaded: OnnxFile, settings: sessions.SessionSettings, feed: Feed) -> list[LayerTrace]:
     """Only the main graph's layers: a subgraph's values cannot be made outputs."""
     probe = loaded.copy()
     graph, next_steps = probe.model.graph, defaultdict(list)
@@ -93,5 +93,6 @@ def _trace(loaded: Loaded, settings: sessions.Settings, feed: Feed) -> list[Trac
     results = sessions.run(sessions.open_session(probe, settings), feed)
     values = feed | dict(zip(wanted, results, strict=True))
     return [
-        Trace((label(node),), values[node.input[0]], tuple(values[name] for name in chain)) for node, chain in layers
+        LayerTrace((label(node),), values[node.input[0]], tuple(values[name] for name in chain))
+        for node, chain in layers
     ]

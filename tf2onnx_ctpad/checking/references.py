@@ -10,50 +10,50 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.checking.bundle import Bundle, load_bundle
+from tf2onnx_ctpad.checking.bundle import ReferenceBundle, load_bundle
 from tf2onnx_ctpad.checking.onnx_runnable import inputs_of, onnx_runnable
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.errors import require
 from tf2onnx_ctpad.graph.nodes import standard_opset
-from tf2onnx_ctpad.graph.storage import Loaded, load
+from tf2onnx_ctpad.graph.storage import OnnxFile, load
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
-from tf2onnx_ctpad.sources.spec import Source, locate
+from tf2onnx_ctpad.sources.spec import SourceSpec, locate
 
 if TYPE_CHECKING:
-    from tf2onnx_ctpad.sources.opened import Opened
+    from tf2onnx_ctpad.sources.opened import OpenedSource
 
 
 @dataclass(frozen=True)
-class Before:
+class BeforeModel:
     label: str
-    make: Callable[[], Loaded]
+    make: Callable[[], OnnxFile]
 
 
 @dataclass(frozen=True)
 class Reference:
-    truth: Runnable | Bundle
-    before: Before | None = None
+    truth: Runnable | ReferenceBundle
+    before: BeforeModel | None = None
     renames: Mapping[str, str] = field(default_factory=dict)  # flags may name a tensor by its name in the graph
 
 
-def from_onnx(loaded: Loaded) -> Reference:
+def from_onnx(loaded: OnnxFile) -> Reference:
     """The other file is the truth on the CPU, since on CUDA a file that needs repair may itself be wrong."""
-    return Reference(onnx_runnable(loaded, sessions.Settings("cpu")), Before("before", lambda: loaded))
+    return Reference(onnx_runnable(loaded, sessions.SessionSettings("cpu")), BeforeModel("before", lambda: loaded))
 
 
-def from_opened(opened: Opened, model: ModelProto, arguments: dict[str, Any]) -> Reference:
+def from_opened(opened: OpenedSource, model: ModelProto, arguments: dict[str, Any]) -> Reference:
     """`arguments` are tf2onnx's, for the stock conversion in the `before` row."""
     from tf2onnx_ctpad_handlers import driver
 
-    def stock() -> Loaded:
-        return Loaded(driver.run_stock(opened.frozen, arguments | {"opset": standard_opset(model)}))
+    def stock() -> OnnxFile:
+        return OnnxFile(driver.run_stock(opened.frozen, arguments | {"opset": standard_opset(model)}))
 
     with driver.calling_tf2onnx(f"run {opened.frozen.name}"):
-        return Reference(opened.runnable(), Before("stock tf2onnx", stock), opened.frozen.renames)
+        return Reference(opened.runnable(), BeforeModel("stock tf2onnx", stock), opened.frozen.renames)
 
 
-def from_source(source: Source, model: ModelProto, arguments: dict[str, Any]) -> Reference:
+def from_source(source: SourceSpec, model: ModelProto, arguments: dict[str, Any]) -> Reference:
     require("tensorflow")
     from tf2onnx_ctpad.sources.loading import open_source
 
@@ -72,7 +72,7 @@ def from_anything(source: Any, model: ModelProto, arguments: dict[str, Any], **s
     kind = kind_without_tensorflow(source)
     if kind:
         return from_onnx(load(source)) if kind == "onnx" else Reference(load_bundle(source))
-    return from_source(Source(*locate(source), **source_options), model, arguments)
+    return from_source(SourceSpec(*locate(source), **source_options), model, arguments)
 
 
 def kind_without_tensorflow(path: PathLike) -> str | None:

@@ -14,7 +14,7 @@ COLUMNS = ("model", "layers off GPU", "max error", "mean error", "worst element"
 
 
 @dataclass(frozen=True)
-class Row:
+class ModelRow:
     """One model against the reference."""
 
     label: str
@@ -56,8 +56,8 @@ class CheckReport:
     provider: str
     gpu: str | None
     trials: tuple[dict[str, list[int]], ...]  # each one's input shapes
-    before: Row | None
-    after: Row
+    before: ModelRow | None
+    after: ModelRow
     first_divergent_layer: str | None = None
     passes_without_optimiser: bool | None = None
     warnings: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ class CheckReport:
         return self.after.passed
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ModelRow]:
         return [row for row in (self.before, self.after) if row]
 
     def setting(self) -> list[str]:
@@ -116,7 +116,7 @@ class CheckReport:
         return json.dumps(header | content, indent=2)
 
 
-def _placement_line(row: Row) -> str:
+def _placement_line(row: ModelRow) -> str:
     copies = sum(node.op.startswith("Memcpy") for node in row.placement)
     on_cpu = [f"{node.name} ({node.op})" for node in row.placement if node.provider != CUDA]
     listed = ": " + ", ".join(on_cpu[:8]) + ", ..." * (len(on_cpu) > 8) if on_cpu else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.checking.inputs import BASE_SIZINGS, Feeds, InputOptions, Sizing, further_sizings
+from tf2onnx_ctpad.checking.inputs import BASE_SIZINGS, FeedMaker, InputOptions, Sizing, further_sizings
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
@@ -24,7 +24,7 @@ class Trial:
 
 def make_trials(reference: Runnable, options: InputOptions, notes: list[str], most: int = 3) -> list[Trial]:
     """Run the reference at the first size that it accepts, then at a larger and an odd one."""
-    feeds = Feeds(reference.inputs, options)
+    feeds = FeedMaker(reference.inputs, options)
     tried: list[dict[str, tuple[int, ...]]] = []
     refusals: list[tuple[str, str]] = []
 

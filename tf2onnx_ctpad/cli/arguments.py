@@ -14,7 +14,7 @@ from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
 from tf2onnx_ctpad.errors import CtpadError, require, summary
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.sources.spec import KINDS, Source, locate
+from tf2onnx_ctpad.sources.spec import KINDS, SourceSpec, locate
 
 _INPUT = re.compile(r"\s*([^,\[\]]+?)\s*(?:\[([-\d,\s]*)\])?\s*(?:,|$)")
 
@@ -28,8 +28,8 @@ def given_source(args: argparse.Namespace) -> tuple[str | None, str] | None:
     return given[0] if given else None
 
 
-def tensorflow_source(args: argparse.Namespace, kind: str | None, path: str) -> Source:
-    return Source(
+def tensorflow_source(args: argparse.Namespace, kind: str | None, path: str) -> SourceSpec:
+    return SourceSpec(
         *locate(path, kind),
         inputs=list(_inputs(args)) or None,
         outputs=args.outputs,
@@ -83,7 +83,7 @@ def input_options(args: argparse.Namespace) -> InputOptions:
 
 def check_options(args: argparse.Namespace) -> CheckOptions:
     return CheckOptions(
-        sessions.Settings(sessions.choose_provider(args.provider), tf32=args.tf32),
+        sessions.SessionSettings(sessions.choose_provider(args.provider), tf32=args.tf32),
         input_options(args),
         Tolerance(args.atol, args.rtol, args.tf32),
         args.repeat,

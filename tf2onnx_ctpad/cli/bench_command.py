@@ -9,15 +9,15 @@ from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.graph.storage import load, save
-from tf2onnx_ctpad.passes.pipeline import Options
+from tf2onnx_ctpad.passes.pipeline import RewriteOptions
 from tf2onnx_ctpad.runtime import sessions
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    settings = sessions.Settings(sessions.choose_provider(args.provider), reproducible=False, tf32=args.tf32)
+    settings = sessions.SessionSettings(sessions.choose_provider(args.provider), reproducible=False, tf32=args.tf32)
     loaded = load(args.model)
     arguments.protect(args, [*loaded.data_files()], in_place=args.model)
-    rewrite, tolerance = Options(match=args.match, fold=args.fold), Tolerance(args.atol, args.rtol, args.tf32)
+    rewrite, tolerance = RewriteOptions(match=args.match, fold=args.fold), Tolerance(args.atol, args.rtol, args.tf32)
     report, fastest = bench(
         loaded, rewrite, settings, arguments.input_options(args), tolerance, args.runs, terminal.step
     )

@@ -14,7 +14,7 @@ from tf2onnx_ctpad.cli.reports import show_check
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import Loaded, load
+from tf2onnx_ctpad.graph.storage import OnnxFile, load
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def open_reference(
-    args: argparse.Namespace, terminal: Terminal, given: tuple[str | None, str], model: Loaded
+    args: argparse.Namespace, terminal: Terminal, given: tuple[str | None, str], model: OnnxFile
 ) -> Reference:
     kind, path = given
     kind = kind or references.kind_without_tensorflow(path)
@@ -46,7 +46,7 @@ def open_reference(
 
 
 def check_and_report(
-    args: argparse.Namespace, terminal: Terminal, model: Loaded, reference: Reference, options: CheckOptions
+    args: argparse.Namespace, terminal: Terminal, model: OnnxFile, reference: Reference, options: CheckOptions
 ) -> int:
     report = run_check(model, replace(reference, before=None) if args.no_before else reference, options, terminal.step)
     if args.html:

@@ -18,10 +18,10 @@ from tf2onnx_ctpad.cli.reports import show_outcomes
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 
 if TYPE_CHECKING:
-    from tf2onnx_ctpad.sources.opened import Opened
+    from tf2onnx_ctpad.sources.opened import OpenedSource
 
 _DEFAULT_CUSTOM_DOMAIN = "ai.onnx.converters.tensorflow"
 
@@ -58,13 +58,13 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     show_outcomes(terminal, converted.outcomes, args.strategy)
     if check_options is None:
         return 0
-    model = Loaded(converted.embedded(), Path(args.output) if args.output else None)
+    model = OnnxFile(converted.embedded(), Path(args.output) if args.output else None)
     reference = references.from_opened(opened, model.model, _tf2onnx_arguments(args))
     terminal.say()
     return check_and_report(args, terminal, model, reference, check_options)
 
 
-def _renamed(opened: Opened, args: argparse.Namespace) -> Opened:
+def _renamed(opened: OpenedSource, args: argparse.Namespace) -> OpenedSource:
     frozen, renames = opened.frozen, dict(opened.frozen.renames)
     for side, tensors, names in (
         ("inputs", frozen.inputs, args.rename_inputs),

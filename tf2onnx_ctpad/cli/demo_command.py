@@ -11,14 +11,14 @@ from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.reports import show_check
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import scratch_beside, write_atomically
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 
 _NETWORKS = {"2D U-Net, 64 x 64": (64, 64), "3D U-Net, 16 x 16 x 16": (16, 16, 16)}
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    options = CheckOptions(sessions.Settings(sessions.choose_provider(args.provider)))
+    options = CheckOptions(sessions.SessionSettings(sessions.choose_provider(args.provider)))
     terminal.step("Starting TensorFlow")
     arguments.start_tensorflow(args)
     from tf2onnx_ctpad.sources.loading import open_object
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         opened = open_object(network)
         model = driver.run(driver.from_frozen(opened.frozen), {}, "crop").model
         reference = references.from_opened(opened, model, {})
-        report = run_check(Loaded(model), reference, options, terminal.step)
+        report = run_check(OnnxFile(model), reference, options, terminal.step)
         terminal.say(title, "bold")
         show_check(terminal, report)
         terminal.say()

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from tf2onnx_ctpad.checking.references import Before, from_onnx
+from tf2onnx_ctpad.checking.references import BeforeModel, from_onnx
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.check_command import check_and_report, open_reference
 from tf2onnx_ctpad.cli.reports import show_outcomes
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
-from tf2onnx_ctpad.passes.pipeline import Options, repair
+from tf2onnx_ctpad.passes.pipeline import RewriteOptions, repair
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -30,9 +30,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if check_options:  # opened before anything is written, since OUT may be IN
         original = loaded.copy()
         reference = open_reference(args, terminal, given, original) if given else from_onnx(original)
-        reference = replace(reference, before=Before("before fix", lambda: original))
+        reference = replace(reference, before=BeforeModel("before fix", lambda: original))
 
-    outcomes = repair(loaded.model, Options(args.strategy, args.match, args.fold), loaded.read_external)
+    outcomes = repair(loaded.model, RewriteOptions(args.strategy, args.match, args.fold), loaded.read_external)
     terminal.step(f"Writing {args.output}")
     save(loaded, args.output)
     terminal.say(f"Wrote {args.output}")

@@ -69,7 +69,7 @@ def onnx_same_excess(axis: Axis, output_padding: int) -> int:
 
 
 @dataclass(frozen=True)
-class Symmetric:
+class SymmetricPads:
     """Attributes that the CUDA provider accepts, and the window still to be taken from that node's output."""
 
     pad: int
@@ -77,11 +77,11 @@ class Symmetric:
     rest: Window
 
 
-def symmetric(window: Window, stride: int) -> Symmetric:
+def symmetric(window: Window, stride: int) -> SymmetricPads:
     """The largest equal pads inside `window`. onnxruntime needs `output_padding < stride`, whatever the dilation."""
     pad = max(min(window.begin, window.end + stride - 1), 0)
     output_padding = min(max(pad - window.end, 0), stride - 1)
-    return Symmetric(pad, output_padding, Window(window.begin - pad, window.end - pad + output_padding))
+    return SymmetricPads(pad, output_padding, Window(window.begin - pad, window.end - pad + output_padding))
 
 
 def is_pads(window: Window, stride: int) -> bool:

@@ -14,7 +14,7 @@ from tf2onnx_ctpad.graph.nodes import Array, edited
 TO_THE_END = 2**63 - 1
 
 
-class Names:
+class UniqueNames:
     def __init__(self, taken: set[str]) -> None:
         self._taken = taken
         self._clashes: Counter[str] = Counter()

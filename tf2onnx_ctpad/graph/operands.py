@@ -21,12 +21,12 @@ def integers(scope: Scope, node: NodeProto, name: str, index: int) -> list[int] 
 
 
 @dataclass(frozen=True)
-class Bounds:
+class SliceBounds:
     start: int
     end: int | None  # None runs to the end
 
 
-def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, Bounds | None] | None:
+def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, SliceBounds | None] | None:
     """The axes that a Slice changes, with their bounds where those are constant and the step is 1."""
     if not is_op(node, "Slice"):
         return None
@@ -38,9 +38,9 @@ def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, Bounds | 
     if starts is None or ends is None or steps is None or set(steps) - {1}:
         return {axis % rank: None for axis in axes}
     shape = scope.shape(node.input[0]) or (None,) * rank
-    changed: dict[int, Bounds | None] = {}
+    changed: dict[int, SliceBounds | None] = {}
     for axis, start, end in zip(axes, starts, ends, strict=False):
-        bounds = Bounds(start, None if end >= (shape[axis % rank] or _OPEN_END) else end)
-        if bounds != Bounds(0, None):
+        bounds = SliceBounds(start, None if end >= (shape[axis % rank] or _OPEN_END) else end)
+        if bounds != SliceBounds(0, None):
             changed[axis % rank] = bounds
     return changed

@@ -14,7 +14,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph import functions, shapes
-from tf2onnx_ctpad.graph.build import Builder, Names
+from tf2onnx_ctpad.graph.build import Builder, UniqueNames
 from tf2onnx_ctpad.graph.nodes import (
     Array,
     Body,
@@ -59,7 +59,7 @@ class Scope:
         self.place = " > ".join(path) or "main graph"
         owner = body if isinstance(body, FunctionProto) else document.model
         self.opset: int = parent.opset if parent else standard_opset(owner)
-        self.names: Names = parent.names if parent else Names(names_in(body))
+        self.names: UniqueNames = parent.names if parent else UniqueNames(names_in(body))
         self.nodes = list(body.node)
         self.outputs = set(output_names(body))
         self.inputs = {value.name for value in body.input} if isinstance(body, GraphProto) else set(body.input)
@@ -187,7 +187,7 @@ class Scope:
             function.opset_import.add(domain=DOMAIN, version=DOMAIN_VERSION)
         variants = self.document.variants
         taken = [*(item.name for item in self.document.model.functions), *(name for name, _ in variants.values())]
-        name = Names(set(taken)).fresh(f"{function.name}_ctpad")
+        name = UniqueNames(set(taken)).fresh(f"{function.name}_ctpad")
         return variants.setdefault(function.SerializeToString(deterministic=True), (name, function))[0]
 
     def _rebuild(self, nodes: list[NodeProto]) -> None:

@@ -24,7 +24,7 @@ _PROTOBUF_LIMIT = 2**31 - 2**20
 
 
 @dataclass(frozen=True)
-class Loaded:
+class OnnxFile:
     """A model whose external weights, if it has any, are still on disk beside `path`."""
 
     model: ModelProto
@@ -35,8 +35,8 @@ class Loaded:
             return None
         return external.to_array(tensor, b"".join(external.extent_of(tensor, self.path.parent).chunks()))
 
-    def copy(self) -> Loaded:
-        return Loaded(copied(self.model), self.path)
+    def copy(self) -> OnnxFile:
+        return OnnxFile(copied(self.model), self.path)
 
     def data_files(self) -> set[Path]:
         if self.path is None:
@@ -44,13 +44,13 @@ class Loaded:
         return {external.extent_of(tensor, self.path.parent).path for tensor in external.external_tensors(self.model)}
 
 
-def load(model: ModelLike | Loaded) -> Loaded:
+def load(model: ModelLike | OnnxFile) -> OnnxFile:
     """Read and validate a file. A model that is already in memory is passed through, not copied."""
-    if isinstance(model, Loaded):
+    if isinstance(model, OnnxFile):
         return model
     if isinstance(model, ModelProto):
         _require_complete(model, "the model")
-        return Loaded(model)
+        return OnnxFile(model)
     if not isinstance(model, str | os.PathLike):
         raise CtpadError(f"expected an onnx.ModelProto or a path, not {type(model).__name__}")
     path = Path(model)
@@ -66,7 +66,7 @@ def load(model: ModelLike | Loaded) -> Loaded:
             f"{path} is cut off, damaged or not ONNX, or its nesting passes the limit of {MAX_NESTING} levels"
         ) from error
     _require_complete(proto, str(path))
-    loaded = Loaded(proto, path)
+    loaded = OnnxFile(proto, path)
     loaded.data_files()  # raises now, rather than halfway through the work
     return loaded
 
@@ -78,7 +78,7 @@ def _require_complete(model: ModelProto, name: str) -> None:
             raise CtpadError(f"{name} has no {missing}: it is cut off, or not an ONNX model")
 
 
-def save(loaded: Loaded, path: PathLike) -> None:
+def save(loaded: OnnxFile, path: PathLike) -> None:
     """Write atomically. External weights go to one new file beside `path`, and `loaded` is changed to point there."""
     model, target = loaded.model, Path(os.path.realpath(path))
     for data_file in loaded.data_files():

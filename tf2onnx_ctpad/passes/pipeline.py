@@ -34,7 +34,7 @@ STRATEGIES: dict[str, Strategy] = {
 
 
 @dataclass(frozen=True)
-class Options:
+class RewriteOptions:
     strategy: str = "crop"
     match: str = "ort"
     fold: bool = False
@@ -62,7 +62,7 @@ def fix(model: ModelLike, *, strategy: str = "crop", match: str = "ort", fold: b
     `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". `fold` also folds
     the per-channel constants that follow a layer into it. A path's external weights are loaded into the result.
     """
-    options = Options(strategy, match, fold)
+    options = RewriteOptions(strategy, match, fold)
     loaded = load(model)
     result = loaded.model if loaded.path else loaded.copy().model
     if loaded.path:
@@ -71,7 +71,7 @@ def fix(model: ModelLike, *, strategy: str = "crop", match: str = "ort", fold: b
     return result
 
 
-def repair(model: ModelProto, options: Options, read_external: ReadExternal | None = None) -> list[Outcome]:
+def repair(model: ModelProto, options: RewriteOptions, read_external: ReadExternal | None = None) -> list[Outcome]:
     """Rewrite `model` in place."""
     validate(model)
     outcomes = []
@@ -113,7 +113,9 @@ def _tidy_layout(model: ModelProto, read_external: ReadExternal | None) -> None:
             absorb_transpose(scope, node)
 
 
-def _fold_all(model: ModelProto, options: Options, read_external: ReadExternal | None) -> Counter[tuple[str, str]]:
+def _fold_all(
+    model: ModelProto, options: RewriteOptions, read_external: ReadExternal | None
+) -> Counter[tuple[str, str]]:
     folded: Counter[tuple[str, str]] = Counter()
     with editing(model, read_external) as root:
         for layer in read_layers(root):
@@ -124,7 +126,7 @@ def _fold_all(model: ModelProto, options: Options, read_external: ReadExternal |
     return folded
 
 
-def _rewrite(layer: Layer, options: Options, folded: int) -> Outcome:
+def _rewrite(layer: Layer, options: RewriteOptions, folded: int) -> Outcome:
     notes = [f"{folded} following node{'s' * (folded > 1)} folded in"] if folded else []
     windows = resolve(layer, options.match)
     assert windows is not None  # _resolve_dynamic has respelled the others

@@ -22,7 +22,7 @@ from tf2onnx_ctpad.conv_transpose.layer import (
 )
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.graph.scope import open_scope
-from tf2onnx_ctpad.graph.storage import Loaded, ModelLike, load
+from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.placement.rules import OPSET_GAPS, SAFE_OPSET, why_off_gpu
 
 FORMAT_VERSION = 1
@@ -63,7 +63,7 @@ class AuditReport:
         return json.dumps(header | asdict(self), indent=2)
 
 
-def audit(model: ModelLike | Loaded) -> AuditReport:
+def audit(model: ModelLike | OnnxFile) -> AuditReport:
     """Inspect a ModelProto or a file. This needs no TensorFlow, no onnxruntime and no GPU, and reads no weights."""
     loaded = load(model)
     validate(loaded.model)

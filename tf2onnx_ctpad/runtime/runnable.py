@@ -14,7 +14,7 @@ Feed = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSpec:
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
@@ -29,7 +29,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Trace:
+class LayerTrace:
     """One transposed convolution's values in one run."""
 
     names: tuple[str, ...]  # the layer's own name, then any other that a converter may have given it
@@ -48,10 +48,10 @@ class PlacedNode:
 @dataclass(frozen=True)
 class Runnable:
     engine: str
-    inputs: Sequence[Input]
+    inputs: Sequence[InputSpec]
     outputs: Sequence[str]
     run: Callable[[Feed], list[Array]]
-    trace: Callable[[Feed], list[Trace]] = lambda feed: []
+    trace: Callable[[Feed], list[LayerTrace]] = lambda feed: []
     placement: Callable[[Feed], list[PlacedNode]] = lambda feed: []
 
 

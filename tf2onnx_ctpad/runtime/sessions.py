@@ -20,7 +20,7 @@ from tf2onnx_ctpad.common.constants import DOMAIN, PROVIDERS
 from tf2onnx_ctpad.errors import CtpadError, require, require_choice, summary, warn
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import Array, all_nodes
-from tf2onnx_ctpad.graph.storage import Loaded, ModelLike, load
+from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.kernel import build
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
@@ -32,7 +32,7 @@ _EMBED_LIMIT = 1 << 30
 
 
 @dataclass(frozen=True)
-class Settings:
+class SessionSettings:
     provider: str = "cpu"  # "cpu" or "cuda"
     reproducible: bool = True
     tf32: bool = False
@@ -45,7 +45,7 @@ def session(model: ModelLike, provider: str = "auto", reproducible: bool = True,
     `provider` is "cuda", "cpu", or "auto" for CUDA when it works. `reproducible` sets the options that steady the
     output from run to run; docs/checking.md says what that promises. A model with our op gets the kernel library.
     """
-    loaded, settings = load(model), Settings(choose_provider(provider), reproducible, tf32)
+    loaded, settings = load(model), SessionSettings(choose_provider(provider), reproducible, tf32)
     if settings.provider == "cuda" and (dropped := [layer.name for layer in audit(loaded).layers if not layer.on_gpu]):
         warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix")
     return open_session(loaded, settings)
@@ -77,7 +77,7 @@ def cuda_problem() -> str | None:
             with contextlib.redirect_stdout(io.StringIO()):
                 ort.preload_dlls()
         three = np.full((1, 1, 1, 1), 3, np.float32)
-        result = open_session(Loaded(probe), Settings("cuda")).run(None, {"x": three, "w": three})[0]
+        result = open_session(OnnxFile(probe), SessionSettings("cuda")).run(None, {"x": three, "w": three})[0]
     except Exception as error:  # onnxruntime's errors share no other base class
         return summary(error)
     return None if result.item() == 9 else "the CUDA provider loads, but does not compute"
@@ -97,11 +97,11 @@ def gpu_name() -> str | None:
     return None
 
 
-def uses_kernel(loaded: Loaded) -> bool:
+def uses_kernel(loaded: OnnxFile) -> bool:
     return any(node.domain == DOMAIN for node in all_nodes(loaded.model))
 
 
-def open_session(loaded: Loaded, settings: Settings, options: Any = None) -> Any:
+def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = None) -> Any:
     ort = require("onnxruntime")
     options = options or ort.SessionOptions()
     options.log_severity_level = 4  # every failure also raises
@@ -143,7 +143,7 @@ def _register_kernel(options: Any, provider: str) -> None:
         warn(f"the kernel library is not in use, so its layers run as `crop`, without its fixed bits: {summary(error)}")
 
 
-def _serialised(loaded: Loaded, options: Any) -> bytes:
+def _serialised(loaded: OnnxFile, options: Any) -> bytes:
     files = loaded.data_files()
     if loaded.path and sum(file.stat().st_size for file in files) > _EMBED_LIMIT:
         options.add_session_config_entry(
@@ -162,7 +162,7 @@ def run(opened: Any, feed: dict[str, Array]) -> list[Array]:
         raise CtpadError(f"onnxruntime cannot run it: {summary(error)}") from error
 
 
-def real_placement(loaded: Loaded, settings: Settings, feed: dict[str, Array]) -> list[PlacedNode]:
+def real_placement(loaded: OnnxFile, settings: SessionSettings, feed: dict[str, Array]) -> list[PlacedNode]:
     """Where each node ran, from the profiler, which every release has. Host/GPU copies appear as Memcpy nodes."""
     options = require("onnxruntime").SessionOptions()
     with tempfile.TemporaryDirectory() as folder:

@@ -7,15 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.build import Names
+from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.runtime.runnable import Runnable
-from tf2onnx_ctpad.sources.opened import Opened
+from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
-from tf2onnx_ctpad.sources.spec import Source
+from tf2onnx_ctpad.sources.spec import SourceSpec
 from tf2onnx_ctpad_handlers.freezing import freeze_function, freeze_saved_model
 
 
-def open_saved_model(source: Source) -> Opened:
+def open_saved_model(source: SourceSpec) -> OpenedSource:
     frozen, function, owner = freeze_saved_model(
         str(source.path),
         source.inputs,
@@ -39,10 +39,10 @@ def open_saved_model(source: Source) -> Opened:
         is_cut = source.inputs or source.outputs  # then only the graph has those ends
         return graph_runnable(frozen) if is_cut else function_runnable(frozen, call)
 
-    return Opened(frozen, runnable)
+    return OpenedSource(frozen, runnable)
 
 
-def open_keras(model: Any, signature: Any = None, large_model: bool = False) -> Opened:
+def open_keras(model: Any, signature: Any = None, large_model: bool = False) -> OpenedSource:
     """We trace the model ourselves, because stock loses Keras 3's names and fails on its Sequential."""
     known_inputs = _keras_inputs(model)
     signature = [signature] if isinstance(signature, tf.TensorSpec | dict) else list(signature or known_inputs)
@@ -76,7 +76,7 @@ def _keras_inputs(model: Any) -> list[Any]:
     return [tf.TensorSpec(tensor.shape, tensor.dtype, tensor._keras_history[0].name) for tensor in tensors]
 
 
-def open_function(function: Any) -> Opened:
+def open_function(function: Any) -> OpenedSource:
     if not function.input_signature:
         raise CtpadError("the tf.function needs an input_signature")
     signature = list(function.input_signature)
@@ -86,7 +86,7 @@ def open_function(function: Any) -> Opened:
 
 def _open_callable(
     name: str, owner: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], large_model: bool
-) -> Opened:
+) -> OpenedSource:
     traced_names: list[str] = []
 
     def flat_call(*tensors: Any) -> list[Any]:
@@ -100,7 +100,7 @@ def _open_callable(
 
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in tf.nest.flatten(signature)]
     concrete = tf.function(flat_call).get_concrete_function(*specs)
-    names = Names(set())
+    names = UniqueNames(set())
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
     frozen = freeze_function(name, owner, concrete, input_names, list(map(names.fresh, traced_names)), large_model)
-    return Opened(frozen, lambda: function_runnable(frozen, concrete))
+    return OpenedSource(frozen, lambda: function_runnable(frozen, concrete))

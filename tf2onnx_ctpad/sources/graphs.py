@@ -13,10 +13,10 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from tf2onnx_ctpad.common.formats import tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.sources.opened import Opened
+from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import cpu_session, graph_runnable
-from tf2onnx_ctpad.sources.spec import Source
-from tf2onnx_ctpad_handlers.freezing import Frozen, freeze_variables, optimise
+from tf2onnx_ctpad.sources.spec import SourceSpec
+from tf2onnx_ctpad_handlers.freezing import FrozenGraph, freeze_variables, optimise
 
 _TRAINING = re.compile(
     r"(?i)(^|/)(gradients|gradient_tape|save|train|init|adam|momentum|rmsprop|beta\d_power)(_\d+)?(/|$)"
@@ -24,7 +24,7 @@ _TRAINING = re.compile(
 _NEVER_OUTPUTS = re.compile(r"Const|NoOp|Assert|Placeholder|Assign|Variable|Var(Handle|Is)|Apply|Summary|Switch|Shape")
 
 
-def open_graph(source: Source, hints: tuple[Sequence[str], Sequence[str]] = ((), ())) -> Opened:
+def open_graph(source: SourceSpec, hints: tuple[Sequence[str], Sequence[str]] = ((), ())) -> OpenedSource:
     """`hints` are the input and output names to use where the source gives none, if the graph has them all."""
     meta = _read(source)
     inputs = _tensor_names(meta.graph_def, source.inputs, hints[0])
@@ -47,11 +47,11 @@ def open_graph(source: Source, hints: tuple[Sequence[str], Sequence[str]] = ((),
         if saver is not None:
             saver.restore(session, str(source.path.with_suffix("")))
         graph_def = freeze_variables(session, inputs, outputs)
-    frozen = Frozen(str(source.path), optimise(graph_def, inputs, outputs), inputs, outputs)
-    return Opened(frozen, lambda: graph_runnable(frozen, graph_def))
+    frozen = FrozenGraph(str(source.path), optimise(graph_def, inputs, outputs), inputs, outputs)
+    return OpenedSource(frozen, lambda: graph_runnable(frozen, graph_def))
 
 
-def _read(source: Source) -> Any:
+def _read(source: SourceSpec) -> Any:
     content, meta = source.path.read_bytes(), tf.compat.v1.MetaGraphDef()
     try:
         if source.kind == "checkpoint":
@@ -67,7 +67,7 @@ def _read(source: Source) -> Any:
     return meta
 
 
-def _import(source: Source, meta: Any) -> tuple[Any, Any]:
+def _import(source: SourceSpec, meta: Any) -> tuple[Any, Any]:
     with tf.Graph().as_default() as graph:
         if source.kind == "checkpoint":
             return graph, tf.compat.v1.train.import_meta_graph(meta, clear_devices=True)

@@ -10,21 +10,23 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, Input, Runnable, Trace, follow
-from tf2onnx_ctpad.sources.opened import Opened
-from tf2onnx_ctpad.sources.spec import Source
-from tf2onnx_ctpad_handlers.freezing import Frozen, tflite_links
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
+from tf2onnx_ctpad.sources.opened import OpenedSource
+from tf2onnx_ctpad.sources.spec import SourceSpec
+from tf2onnx_ctpad_handlers.freezing import FrozenGraph, tflite_links
 
 _DATA_INPUT = {"TRANSPOSE_CONV": 2, "CONV_3D_TRANSPOSE": 2, "Convolution2DTransposeBias": 0}
 _FOLDABLE = {"ADD", "SUB", "MUL", "DIV", "SQUEEZE", "RESHAPE", "STRIDED_SLICE", "SLICE"}
 
 
-def open_tflite(source: Source) -> Opened:
-    frozen = Frozen(str(source.path), None, source.inputs, source.outputs, arguments={"tflite_path": str(source.path)})
-    return Opened(frozen, lambda: _runnable(source))
+def open_tflite(source: SourceSpec) -> OpenedSource:
+    frozen = FrozenGraph(
+        str(source.path), None, source.inputs, source.outputs, arguments={"tflite_path": str(source.path)}
+    )
+    return OpenedSource(frozen, lambda: _runnable(source))
 
 
-def _runnable(source: Source) -> Runnable:
+def _runnable(source: SourceSpec) -> Runnable:
     content = source.path.read_bytes()
     probe = tf.lite.Interpreter(model_content=content)
     details = {item["name"]: item for item in probe.get_tensor_details()}
@@ -45,7 +47,7 @@ def _runnable(source: Source) -> Runnable:
         interpreter.invoke()
         return [interpreter.get_tensor(details[name]["index"]) for name in names]
 
-    def trace(feed: Feed) -> list[Trace]:
+    def trace(feed: Feed) -> list[LayerTrace]:
         links, next_steps = tflite_links(str(source.path)), defaultdict(list)
         for op, reads, result in links:
             for name in reads if op in _FOLDABLE else ():
@@ -55,10 +57,10 @@ def _runnable(source: Source) -> Runnable:
         ]
         names = [name for data, chain in layers for name in (data, *chain)]
         values = {name: _real(details[name], value) for name, value in zip(names, fetch(names, feed), strict=True)}
-        return [Trace(tuple(chain), values[data], tuple(values[name] for name in chain)) for data, chain in layers]
+        return [LayerTrace(tuple(chain), values[data], tuple(values[name] for name in chain)) for data, chain in layers]
 
     described = [
-        Input(
+        InputSpec(
             name, np.dtype(item["dtype"]), tuple(int(size) if size >= 0 else None for size in item["shape_signature"])
         )
         for name, item in inputs.items()

@@ -10,13 +10,13 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources import functions, graphs, keras_files, lite
-from tf2onnx_ctpad.sources.opened import Opened
-from tf2onnx_ctpad.sources.spec import Source
+from tf2onnx_ctpad.sources.opened import OpenedSource
+from tf2onnx_ctpad.sources.spec import SourceSpec
 from tf2onnx_ctpad_handlers.driver import calling_tf2onnx
-from tf2onnx_ctpad_handlers.freezing import Frozen
+from tf2onnx_ctpad_handlers.freezing import FrozenGraph
 
 
-def open_source(source: Source, hints: tuple[Sequence[str], Sequence[str]] = ((), ())) -> Opened:
+def open_source(source: SourceSpec, hints: tuple[Sequence[str], Sequence[str]] = ((), ())) -> OpenedSource:
     with calling_tf2onnx(f"load {source.path}"):
         if source.kind == "saved-model":
             return functions.open_saved_model(source)
@@ -28,11 +28,13 @@ def open_source(source: Source, hints: tuple[Sequence[str], Sequence[str]] = (()
             return lite.open_tflite(source)
         if source.kind == "tfjs":
             arguments = {"tfjs_path": str(source.path)}
-            return Opened(Frozen(str(source.path), None, source.inputs, source.outputs, arguments=arguments), _no_tfjs)
+            return OpenedSource(
+                FrozenGraph(str(source.path), None, source.inputs, source.outputs, arguments=arguments), _no_tfjs
+            )
         return graphs.open_graph(source, hints)
 
 
-def open_object(model: Any) -> Opened:
+def open_object(model: Any) -> OpenedSource:
     """A Keras model or a `tf.function` that is already in memory."""
     with calling_tf2onnx("trace the model"):
         if hasattr(model, "layers"):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tf2onnx_ctpad.runtime.runnable import Runnable
-from tf2onnx_ctpad_handlers.freezing import Frozen
+from tf2onnx_ctpad_handlers.freezing import FrozenGraph
 
 
 @dataclass(frozen=True)
-class Opened:
-    frozen: Frozen
+class OpenedSource:
+    frozen: FrozenGraph
     # Runs the model as it was loaded wherever that is possible, so that a fault in freezing cannot hide itself.
     runnable: Callable[[], Runnable]

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, Input, Runnable, Trace, follow
-from tf2onnx_ctpad_handlers.freezing import Frozen
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
+from tf2onnx_ctpad_handlers.freezing import FrozenGraph
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
 _FOLDABLE = {
@@ -48,7 +48,7 @@ def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any]) -> list
     return [np.asarray(result) for result in tf.nest.flatten(results)]
 
 
-def graph_runnable(frozen: Frozen, graph_def: Any = None) -> Runnable:
+def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
     """Run `graph_def`, which has `frozen`'s tensor names and defaults to `frozen`'s own graph."""
     graph_def = frozen.graph_def if graph_def is None else graph_def
     with tf.Graph().as_default() as graph:
@@ -65,7 +65,7 @@ def graph_runnable(frozen: Frozen, graph_def: Any = None) -> Runnable:
 
         return _plain_or_xla(lambda: session.run(names, values), lambda: compiled(*map(tf.constant, values.values())))
 
-    def trace(feed: Feed) -> list[Trace]:
+    def trace(feed: Feed) -> list[LayerTrace]:
         next_steps = defaultdict(list)
         for op in graph.get_operations():
             for tensor in op.inputs if op.type in _FOLDABLE else ():
@@ -78,12 +78,16 @@ def graph_runnable(frozen: Frozen, graph_def: Any = None) -> Runnable:
         names = [*(tensor.name for tensor in sources), *(name for chain in chains for name in chain)]
         values = dict(zip(names, fetch(names, feed), strict=True)) if names else {}
         return [
-            Trace(tuple(name.rpartition(":")[0] for name in chain), values[data.name], tuple(values[n] for n in chain))
+            LayerTrace(
+                tuple(name.rpartition(":")[0] for name in chain), values[data.name], tuple(values[n] for n in chain)
+            )
             for data, chain in zip(sources, chains, strict=True)
         ]
 
     inputs = [
-        Input(name, np.dtype(tensor.dtype.as_numpy_dtype), _shape(tensor), tensor.op.type == "PlaceholderWithDefault")
+        InputSpec(
+            name, np.dtype(tensor.dtype.as_numpy_dtype), _shape(tensor), tensor.op.type == "PlaceholderWithDefault"
+        )
         for name, tensor in tensors.items()
     ]
     outputs = list(frozen.outputs or ())
@@ -95,7 +99,7 @@ def _shape(tensor: Any) -> tuple[int | None, ...] | None:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
-def function_runnable(frozen: Frozen, call: Callable[..., Any]) -> Runnable:
+def function_runnable(frozen: FrozenGraph, call: Callable[..., Any]) -> Runnable:
     """Outputs come from `call`, which takes the inputs in order. Only layer traces come from the frozen graph."""
     runnable = graph_runnable(frozen)
     compiled = tf.function(call, jit_compile=True, autograph=False)

@@ -22,7 +22,7 @@ _STAND_INS = {("keras", "saved-model"): "saved-model", ("graphdef", "saved-model
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceSpec:
     kind: str
     path: Path
     inputs: list[str] | None = None

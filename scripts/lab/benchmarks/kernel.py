@@ -11,7 +11,7 @@ from lab.cases.onnx_layers import layer_model
 from lab.tables import print_table
 from tf2onnx_ctpad import fix, kernel_library
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
 
@@ -24,7 +24,8 @@ def run(args: argparse.Namespace) -> None:
         ends = [k - s - b for k, s, b in zip(layer.w.shape[2:], layer.strides, layer.begins, strict=True)]
         model = layer_model(layer.x.shape, layer.w, layer.bias, strides=layer.strides, pads=[*layer.begins, *ends])
         sessions = [
-            sessions.open_session(Loaded(item), sessions.Settings()) for item in (model, fix(model, strategy="kernel"))
+            sessions.open_session(OnnxFile(item), sessions.SessionSettings())
+            for item in (model, fix(model, strategy="kernel"))
         ]
         if not relative_error(*(session.run(None, {"x": layer.x})[0] for session in sessions)) < 1e-5:
             raise CtpadError(f"the kernel is wrong on {name}")

@@ -21,7 +21,7 @@ from lab.tables import print_table
 from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_op
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
 
@@ -62,12 +62,12 @@ def measure(name: str, provider: str, runs: int, libraries: Path | None, width: 
     }
     models |= {strategy: fix(models["crop"], strategy=strategy) for strategy in ("grow", "subpixel", "kernel")}
 
-    expected, settings = net.expected(), sessions.Settings(provider, reproducible=False)
+    expected, settings = net.expected(), sessions.SessionSettings(provider, reproducible=False)
     passes = []
     for _ in range(_PASSES):  # where a session's buffers happen to lie moves its time by a percent or two
         calls: dict[str, Callable[[], object]] = {}
         for label, model in models.items():
-            session = sessions.open_session(Loaded(model), settings)
+            session = sessions.open_session(OnnxFile(model), settings)
             is_ours = label not in ("stock", "onnxslim", "floor")
             if is_ours and not relative_error(session.run(None, {"x": net.x})[0], expected) < 1e-4:
                 raise CtpadError(f"{name} with {label} differs from TensorFlow, so its time would mean nothing")

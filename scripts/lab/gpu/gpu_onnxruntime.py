@@ -13,7 +13,7 @@ from lab.gpu.gpu_cases import Case
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import Loaded
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
 
@@ -21,13 +21,13 @@ STRATEGIES = ("crop", "grow", "subpixel", "kernel")
 _LAYER_OPS = ("ConvTranspose", "Conv", "PaddedConvTranspose")
 
 
-def _variant(case: Case, name: str) -> Loaded:
+def _variant(case: Case, name: str) -> OnnxFile:
     model = onnx.load_from_string(case.models.get(name) or case.models["crop"])
-    return Loaded(model if name in case.models else fix(model, strategy=name))
+    return OnnxFile(model if name in case.models else fix(model, strategy=name))
 
 
 def faults(case: Case, strategy: str, provider: str) -> list[str]:
-    model, settings = _variant(case, strategy), sessions.Settings(provider)
+    model, settings = _variant(case, strategy), sessions.SessionSettings(provider)
     try:
         actual = sessions.run(sessions.open_session(model, settings), case.feed)[0]
         nodes = sessions.real_placement(model, settings, case.feed)
@@ -44,7 +44,7 @@ def faults(case: Case, strategy: str, provider: str) -> list[str]:
         if all(node.op != "PaddedConvTranspose" for node in nodes):
             found.append("the kernel did not run")
         elif case.layer:  # in a network, the other ops round differently on each provider
-            on_cpu = sessions.run(sessions.open_session(model, sessions.Settings("cpu")), case.feed)[0]
+            on_cpu = sessions.run(sessions.open_session(model, sessions.SessionSettings("cpu")), case.feed)[0]
             found += ["the bits differ from the CPU kernel's"] * (not np.array_equal(actual, on_cpu))
     return found
 
@@ -52,9 +52,9 @@ def faults(case: Case, strategy: str, provider: str) -> list[str]:
 def show_timings(cases: list[Case], strategies: list[str], provider: str, runs: int) -> None:
     rows = []
     for case in (case for case in cases if "stock" in case.models):
-        settings = sessions.Settings(provider, reproducible=False)
-        sessions = {name: sessions.open_session(_variant(case, name), settings) for name in ("stock", *strategies)}
-        timings = interleaved({name: bound_run(item, case.feed, provider) for name, item in sessions.items()}, runs)
+        settings = sessions.SessionSettings(provider, reproducible=False)
+        opened = {name: sessions.open_session(_variant(case, name), settings) for name in ("stock", *strategies)}
+        timings = interleaved({name: bound_run(item, case.feed, provider) for name, item in opened.items()}, runs)
         stock = timings["stock"].median
         rows.append([case.name, f"{stock:.2f} ms", *(f"{timings[name].median / stock:.2f}" for name in strategies)])
     print_table(["network", "stock", *(f"{name}, ratio" for name in strategies)], rows)

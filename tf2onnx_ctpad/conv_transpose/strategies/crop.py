@@ -7,17 +7,17 @@ from contextlib import suppress
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window
 from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
-from tf2onnx_ctpad.conv_transpose.strategies.interface import Emitted, Refusal, conv_transpose, symmetric_form
+from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, conv_transpose, symmetric_form
 from tf2onnx_ctpad.conv_transpose.strategies.zero_taps import emit_with_zero_taps
 from tf2onnx_ctpad.conv_transpose.tail import EXTEND_ROLE
 from tf2onnx_ctpad.graph.build import Builder
 
 
-def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
+def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     pads, extras, rest = symmetric_form(layer, windows)
     if all(map(geometry.is_pads, windows, layer.strides)):
         conv_transpose(layer, build, list(layer.node.input), pads, extras, layer.kernel)
-        return Emitted("symmetric pads", rest)
+        return EmittedLayer("symmetric pads", rest)
 
     if layer.is_quantized:  # a Pad would split the quantized group, and zero taps are exact for integers
         with suppress(Refusal):
@@ -31,4 +31,4 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
     )
     if layer.bias:
         build.op("Add", value, build.unsqueeze(layer.bias, range(1, layer.rank + 1)))
-    return Emitted("symmetric pads, extended", tuple(Window(max(w.begin, 0), max(w.end, 0)) for w in rest))
+    return EmittedLayer("symmetric pads, extended", tuple(Window(max(w.begin, 0), max(w.end, 0)) for w in rest))

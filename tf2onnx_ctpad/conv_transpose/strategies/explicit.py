@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
-from tf2onnx_ctpad.conv_transpose.strategies.interface import Emitted, conv_transpose, explicit_form
+from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, conv_transpose, explicit_form
 from tf2onnx_ctpad.graph.build import Builder
 
 
-def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
+def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     pads, extras = explicit_form(layer, windows)
     conv_transpose(layer, build, list(layer.node.input), pads, extras, layer.kernel)
-    return Emitted("explicit pads")
+    return EmittedLayer("explicit pads")

@@ -10,12 +10,12 @@ import itertools
 import numpy as np
 
 from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
-from tf2onnx_ctpad.conv_transpose.strategies.interface import Emitted
+from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer
 from tf2onnx_ctpad.conv_transpose.strategies.subpixel import forward_convolution, interleave
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
 
 
-def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
+def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     forward = forward_convolution(layer, windows)
     plans, spatial = forward.plans, range(1, layer.rank + 1)
     # Channels go last here and not next to the MatMul, which onnxruntime 1.17 would fuse into an op without float64.
@@ -33,4 +33,4 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
     if forward.bias is not None:
         value = build.op("Add", value, build.constant(forward.bias))
     interleave(layer, forward, build, build.transpose(value, [0, layer.rank + 1, *spatial]))
-    return Emitted("float64, written as a MatMul", tuple(plan.rest for plan in plans))
+    return EmittedLayer("float64, written as a MatMul", tuple(plan.rest for plan in plans))

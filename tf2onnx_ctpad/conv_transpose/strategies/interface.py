@@ -20,7 +20,7 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class Emitted:
+class EmittedLayer:
     """The builder's last node holds the layer's result, except that `rest` must still be cropped from it."""
 
     form: str
@@ -28,7 +28,7 @@ class Emitted:
     result_type: TypeProto | None = None  # to be recorded, for a node that runtimes cannot infer
 
 
-Strategy = Callable[[Layer, Windows, Builder], Emitted]
+Strategy = Callable[[Layer, Windows, Builder], EmittedLayer]
 
 
 def respell(layer: Layer, build: Builder, inputs: list[str], op_type: str, domain: str = "", **attributes: Any) -> str:

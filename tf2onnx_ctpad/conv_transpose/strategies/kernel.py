@@ -7,7 +7,13 @@ from onnx import AttributeProto, FunctionProto, ModelProto, TensorProto, helper,
 
 from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION, KERNEL_OP
 from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows, flat
-from tf2onnx_ctpad.conv_transpose.strategies.interface import Emitted, Refusal, explicit_form, respell, symmetric_form
+from tf2onnx_ctpad.conv_transpose.strategies.interface import (
+    EmittedLayer,
+    Refusal,
+    explicit_form,
+    respell,
+    symmetric_form,
+)
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
 from tf2onnx_ctpad.graph.nodes import all_nodes, keep_only, standard_opset
 
@@ -15,7 +21,7 @@ _BOUNDS = ("starts", "ends", "axes")
 _FIRST_IR_WITH_FUNCTIONS = 8
 
 
-def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
+def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     if layer.is_quantized:
         raise Refusal("its weights are quantized")
     if layer.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
@@ -45,7 +51,7 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
     )
     # onnxruntime infers no shape for a custom op, and optimises its neighbours less without a rank and channels.
     result_type = helper.make_tensor_type_proto(layer.dtype, [None, layer.channels, *[None] * layer.rank])
-    return Emitted(f"{DOMAIN}::{KERNEL_OP}", result_type=result_type)
+    return EmittedLayer(f"{DOMAIN}::{KERNEL_OP}", result_type=result_type)
 
 
 def update_imports(model: ModelProto) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Polyphase
 from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows, flat
-from tf2onnx_ctpad.conv_transpose.strategies.interface import Emitted, Refusal, float_weights, respell
+from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, float_weights, respell
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardConvolution:
     """The forward convolution. Its output channels are ordered by the layer's channel, then by phase."""
 
     plans: list[Polyphase]
@@ -25,7 +25,7 @@ class Forward:
     bias: Array | None
 
 
-def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
+def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     forward = forward_convolution(layer, windows)
     weights, bias, phases = forward.weights, forward.bias, math.prod(layer.strides)
     square = layer.rank == 2 and layer.strides[0] == layer.strides[1] > 1
@@ -43,10 +43,10 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> Emitted:
         build.op("DepthToSpace", value, blocksize=layer.strides[0], mode=None if phase_major else "CRD")
     else:
         interleave(layer, forward, build, value)
-    return Emitted("forward Conv, phases interleaved", tuple(plan.rest for plan in forward.plans))
+    return EmittedLayer("forward Conv, phases interleaved", tuple(plan.rest for plan in forward.plans))
 
 
-def forward_convolution(layer: Layer, windows: Windows) -> Forward:
+def forward_convolution(layer: Layer, windows: Windows) -> ForwardConvolution:
     weights = float_weights(layer)
     bias = layer.scope.constant(layer.bias) if layer.bias else None
     if layer.bias and bias is None:
@@ -63,10 +63,10 @@ def forward_convolution(layer: Layer, windows: Windows) -> Forward:
         phase, index = zip(*(plan.slots[position] for plan, position in zip(plans, tap, strict=True)), strict=True)
         result[(everything, *phase, everything, *index)] = by_output.reshape(*by_output.shape[:2], -1)[..., number]
     repeated = None if bias is None else np.repeat(bias, math.prod(layer.strides))
-    return Forward(plans, result.reshape(-1, by_output.shape[1], *kernel), repeated)
+    return ForwardConvolution(plans, result.reshape(-1, by_output.shape[1], *kernel), repeated)
 
 
-def interleave(layer: Layer, forward: Forward, build: Builder, value: str) -> None:
+def interleave(layer: Layer, forward: ForwardConvolution, build: Builder, value: str) -> None:
     """DepthToSpace for any rank and strides. Reshape's 0 and -1 stand in for dynamic sizes, so no Shape is needed."""
     rank, phases = layer.rank, math.prod(layer.strides)
     if phases == 1:

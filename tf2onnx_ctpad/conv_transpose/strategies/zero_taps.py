@@ -7,7 +7,7 @@ import numpy as np
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
 from tf2onnx_ctpad.conv_transpose.strategies.interface import (
-    Emitted,
+    EmittedLayer,
     Refusal,
     conv_transpose,
     float_weights,
@@ -19,7 +19,7 @@ from tf2onnx_ctpad.graph.nodes import attribute, edited, optional_input
 Taps = list[tuple[int, int]]
 
 
-def emit_with_zero_taps(layer: Layer, windows: Windows, build: Builder, taps: Taps) -> Emitted:
+def emit_with_zero_taps(layer: Layer, windows: Windows, build: Builder, taps: Taps) -> EmittedLayer:
     inputs, kernel, form = list(layer.node.input), layer.kernel, "symmetric pads"
     if any(map(any, taps)):
         if layer.is_quantized:
@@ -30,7 +30,7 @@ def emit_with_zero_taps(layer: Layer, windows: Windows, build: Builder, taps: Ta
         form = f"kernel grown to {'x'.join(map(str, kernel))}"
     pads, extras, rest = symmetric_form(layer, tuple(map(geometry.with_taps, windows, layer.dilations, taps)))
     conv_transpose(layer, build, inputs, pads, extras, kernel)
-    return Emitted(form, rest)
+    return EmittedLayer(form, rest)
 
 
 def _grow_quantized(layer: Layer, build: Builder, taps: Taps) -> str:
