@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,26 +13,22 @@ import tensorflow as tf
 import tf2onnx.convert
 from onnx import ModelProto
 
-from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION, STRATEGY_NAMES
+from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION
 from tf2onnx_ctpad.common.files import PathLike, write_atomically
-from tf2onnx_ctpad.errors import CtpadError, require_choice, summary, warn
+from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
+from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, label, standard_opset
-from tf2onnx_ctpad.passes.pipeline import Outcome
-from tf2onnx_ctpad_handlers import large_model
-from tf2onnx_ctpad_handlers import state as context
+from tf2onnx_ctpad_handlers import large_model, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
 from tf2onnx_ctpad_handlers.freezing import FrozenGraph
-from tf2onnx_ctpad_handlers.patches import table as hooks
-from tf2onnx_ctpad_handlers.patches import workarounds
-
-StockCall = Callable[..., tuple[ModelProto, Any]]
+from tf2onnx_ctpad_handlers.patches.installing import during_our_call
 
 
 @dataclass(frozen=True)
 class ConvertedModel:
     model: ModelProto
     storage: Any  # tf2onnx's table of weights with `large_model`, else None
-    outcomes: list[Outcome]
+    outcomes: list[LayerOutcome]
 
     def embedded(self) -> ModelProto:
         """The model with all of its weights inside."""
@@ -48,7 +44,7 @@ class ConvertedModel:
 @contextmanager
 def calling_tf2onnx(doing: str) -> Iterator[None]:
     """tf2onnx and TensorFlow raise anything at all on a model that they cannot take."""
-    with workarounds.one_at_a_time, workarounds.numpy_product(), workarounds.private_custom_ops():
+    with during_our_call():
         try:
             yield
         except CtpadError:
@@ -57,59 +53,52 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def run(stock: StockCall, arguments: dict[str, Any], strategy: str) -> ConvertedModel:
-    """Call one of tf2onnx's converting functions with our handlers on. Nothing is written."""
-    require_choice("strategy", strategy, STRATEGY_NAMES)
-    hooks.install()
+def run(frozen: FrozenGraph, arguments: dict[str, Any], strategy: str) -> ConvertedModel:
+    """Convert with our handlers on. `arguments` are tf2onnx's. Nothing is written."""
     opsets = list(arguments.get("extra_opset") or ())
     if all(opset.domain != DOMAIN for opset in opsets):
-        opsets.append(onnx.helper.make_opsetid(DOMAIN, DOMAIN_VERSION))
-    handlers = dict(arguments.get("custom_op_handlers") or {})  # stock adds to the caller's own dictionary
-    conversion = context.Conversion(strategy, bool(arguments.get("continue_on_error")))
-    token = context.current.set(conversion)
+        opsets.append(onnx.helper.make_opsetid(DOMAIN, PLUGIN_VERSION))
+    conversion = state.Conversion(is_our_call=True, strategy=strategy, is_strict=not arguments.get("continue_on_error"))
+    token = state.running.set(conversion)
     try:
-        with calling_tf2onnx("convert the model"), workarounds.constants_left_alone():
-            model, storage = stock(**arguments | {"extra_opset": opsets, "custom_op_handlers": handlers})
+        # As in stock's Python API, a rewriter that fails is passed over. A handler that fails is ours to judge.
+        model, storage = _call_stock(frozen, arguments | {"extra_opset": opsets, "continue_on_error": True})
     finally:
-        context.current.reset(token)
+        state.running.reset(token)
     if conversion.outcomes is None:
-        raise moved("it built the model without running our pass")
+        raise moved("it built the model without running our passes")
     if problem := _unsupported_ops(model):
-        if not conversion.continue_on_error:
+        if conversion.is_strict:
             raise CtpadError(f"{problem}. Try a newer --opset, or map each op with --custom-ops")
         warn(f"{problem}. The file will not load")
     _import_custom_domains(model)
     return ConvertedModel(model, storage, conversion.outcomes)
 
 
-def from_frozen(frozen: FrozenGraph) -> StockCall:
-    """Stock's last step as a function of its remaining arguments. It serves our conversions and stock's own."""
-
-    def convert(tensors_to_rename: dict[str, str] | None = None, **arguments: Any) -> tuple[ModelProto, Any]:
-        common = internal(tf2onnx.convert, "_convert_common", "frozen_graph", "large_model")
-        graph_def = frozen.graph_def
-        if graph_def is not None and arguments.get("large_model"):  # stock empties its weights
-            graph_def = tf.compat.v1.GraphDef()
-            graph_def.CopyFrom(frozen.graph_def)
-        with tf.device("/cpu:0"):
-            model, storage = common(
-                graph_def,
-                name=frozen.name,
-                input_names=frozen.inputs and list(frozen.inputs),
-                output_names=frozen.outputs and list(frozen.outputs),
-                tensors_to_rename=frozen.renames | (tensors_to_rename or {}),
-                **frozen.arguments | arguments,
-            )
-        return model, storage
-
-    return convert
-
-
 def run_stock(frozen: FrozenGraph, arguments: dict[str, Any]) -> ModelProto:
     """What stock's handlers make of the same frozen graph."""
     opsets = [opset for opset in arguments.get("extra_opset") or () if opset.domain != DOMAIN]
-    with calling_tf2onnx("convert the model"):
-        return from_frozen(frozen)(**arguments | {"extra_opset": opsets, "large_model": False})[0]
+    return _call_stock(frozen, arguments | {"extra_opset": opsets, "large_model": False})[0]
+
+
+def _call_stock(frozen: FrozenGraph, arguments: dict[str, Any]) -> tuple[ModelProto, Any]:
+    common = internal(tf2onnx.convert, "_convert_common", "frozen_graph", "large_model")
+    arguments = frozen.arguments | arguments
+    arguments["custom_op_handlers"] = dict(arguments.get("custom_op_handlers") or {})  # stock adds to this dictionary
+    graph_def = frozen.graph_def
+    if graph_def is not None and arguments.get("large_model"):  # stock empties its weights
+        graph_def = tf.compat.v1.GraphDef()
+        graph_def.CopyFrom(frozen.graph_def)
+    with calling_tf2onnx("convert the model"), tf.device("/cpu:0"):
+        model, storage = common(
+            graph_def,
+            name=frozen.name,
+            input_names=frozen.inputs and list(frozen.inputs),
+            output_names=frozen.outputs and list(frozen.outputs),
+            tensors_to_rename=dict(frozen.renames),
+            **arguments,
+        )
+    return model, storage
 
 
 def _unsupported_ops(model: ModelProto) -> str | None:

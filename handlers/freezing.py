@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
+import tf2onnx.convert
 from tf2onnx import tf_loader, tflite_utils
 
 from tf2onnx_ctpad_handlers.compatibility import internal
@@ -22,13 +23,19 @@ class FrozenGraph:
 
 
 def freeze_function(
-    name: str, owner: Any, function: Any, input_names: list[str], output_names: list[str], large_model: bool
+    name: str, owner: Any, function: Any, names: tuple[list[str], list[str]] | None, large_model: bool
 ) -> FrozenGraph:
-    inputs = [tensor.name for tensor in function.inputs[: len(input_names)]]  # captured tensors come after these
-    outputs = [tensor.name for tensor in function.outputs[: len(output_names)]]
+    """`function` is concrete. `names` are for its inputs and outputs, which otherwise get those that stock gives."""
+    given = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+    inputs = [tensor.name for tensor in given if tensor.dtype != tf.resource]
+    outputs = [tensor.name for tensor in function.outputs if tensor.dtype != tf.resource]
+    if names is None:
+        renames = internal(tf2onnx.convert, "tensor_names_from_structed")(function, inputs, outputs)
+    else:
+        outputs = outputs[: len(names[1])]
+        renames = dict(zip([*inputs, *outputs], [*names[0], *names[1]], strict=True))
     with tf.device("/cpu:0"):
         graph_def, tables = internal(tf_loader, "from_trackable")(owner, function, inputs, outputs, large_model)
-    renames = dict(zip([*inputs, *outputs], [*input_names, *output_names], strict=True))
     return FrozenGraph(name, graph_def, inputs, outputs, renames, {"initialized_tables": tables})
 
 

@@ -1,10 +1,10 @@
-"""The way in through tf2onnx's own functions."""
+"""The way in through tf2onnx's own functions. Importing this needs no TensorFlow."""
 
 from __future__ import annotations
 
 import onnx
 
-from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
+from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION
 from tf2onnx_ctpad.errors import require
 
 
@@ -14,7 +14,7 @@ def register() -> onnx.OperatorSetIdProto:
     Pass it to any stock function as `extra_opset=[tf2onnx_ctpad.register()]`. A conversion without it is unaffected.
     """
     require("tensorflow")
-    from tf2onnx_ctpad_handlers.patches.table import install
+    from tf2onnx_ctpad_handlers.patches.installing import install
 
     install()
-    return onnx.helper.make_opsetid(DOMAIN, DOMAIN_VERSION)
+    return onnx.helper.make_opsetid(DOMAIN, PLUGIN_VERSION)

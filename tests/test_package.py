@@ -1,6 +1,7 @@
 """The shape of the package: its public names, the direction of its imports, and what it needs."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,32 +23,59 @@ LEVELS = [
     {"handlers", "runtime"},
     {"sources"},
     {"checking"},
-    {"convert", "benchmarking"},
+    {"converting", "benchmarking"},
+    {"convert"},
     {"cli"},
     {"__init__", "__main__", "_autoload", "_packaging"},
 ]
-ONLY_IN = {"tf2onnx": {"handlers"}, "tensorflow": {"handlers", "sources"}, "rich": {"cli"}}
+ONLY_IN = {
+    "tf2onnx": {"handlers"},
+    "tensorflow": {"handlers", "sources"},
+    "keras": {"sources"},
+    "onnxruntime": {"runtime"},
+    "rich": {"cli"},
+}
+SOURCES = [*ROOT.glob("tf2onnx_ctpad/**/*.py"), *ROOT.glob("handlers/**/*.py")]
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(text):
+    """What a module imports, be it with a statement, `require` or `import_module`."""
+    for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("require", "import_module")):
+            yield from (name.value.split(".") for name in node.args[:1] if isinstance(name, ast.Constant))
+
+
+def test_imports_through_require_count():
+    assert list(imports("tf = require('tensorflow')\nimportlib.import_module('a.b')")) == [["tensorflow"], ["a", "b"]]
 
 
 def test_imports_point_one_way():
     level = {name: index for index, names in enumerate(LEVELS) for name in names}
-    for path in [*ROOT.glob("tf2onnx_ctpad/**/*.py"), *ROOT.glob("handlers/**/*.py")]:
+    for path in SOURCES:
         parts = path.relative_to(ROOT).with_suffix("").parts
         owner = "handlers" if parts[0] == "handlers" else parts[1]
-        for package, *rest in imports(path):
+        assert owner in level, path
+        for package, *rest in imports(path.read_text()):
             assert owner in ONLY_IN.get(package, {owner}), (path, package)
             if package.startswith("tf2onnx_ctpad"):
                 assert level["handlers" if package.endswith("handlers") else rest[0]] <= level[owner], (path, rest)
             elif owner in ("common", "kernel") or path.stem == "geometry":
                 assert package in sys.stdlib_module_names, (path, package)
+
+
+def test_the_graph_package_knows_no_transposed_convolution():
+    for path in ROOT.glob("tf2onnx_ctpad/graph/*.py"):
+        assert not re.search(r"ConvTranspose|KERNEL_OP|\bDOMAIN\b", path.read_text()), path
+
+
+def test_every_package_is_installed():
+    listed = set(re.findall(r'^    "(tf2onnx_ctpad[\w.]*)",', (ROOT / "pyproject.toml").read_text(), re.MULTILINE))
+    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES}
+    assert listed == {re.sub("^handlers", "tf2onnx_ctpad_handlers", name) for name in folders}
 
 
 def test_public_names_resolve_and_no_module_shadows_one():

@@ -7,19 +7,34 @@ the ModelProto, and the external tensor storage of a `large_model` (otherwise No
 
 from __future__ import annotations
 
-import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
-from tf2onnx_ctpad.errors import require
-from tf2onnx_ctpad.sources.spec import SourceSpec, locate
+from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
 
 _Names = list[str] | None
 _Result = tuple[ModelProto, Any]
+
+
+class _StockArguments(NamedTuple):
+    """Those that all the functions share, in the order of their signatures."""
+
+    opset: int | None
+    custom_ops: Any
+    custom_op_handlers: Any
+    custom_rewriter: Any
+    inputs_as_nchw: _Names
+    outputs_as_nchw: _Names
+    extra_opset: Any
+    shape_override: Any
+    target: Any
+    large_model: bool
+
 
 # fmt: off
 
@@ -31,13 +46,12 @@ def from_keras(
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *, strategy: str = "crop",
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names."""
-    arguments = _without(locals(), "model", "input_signature")
-    driver = _driver()
-    from tf2onnx_ctpad.sources.functions import open_keras
-
-    with driver.calling_tf2onnx("trace the Keras model"):
-        frozen = open_keras(model, input_signature, large_model).frozen
-    return _run(driver.from_frozen(frozen), **arguments)
+    arguments = _StockArguments(
+        opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
+        shape_override, target, large_model,
+    )._asdict()
+    source = SourceObject("keras object", model, SourceOptions(large_model=large_model), input_signature)
+    return _convert(source, ConvertOptions(arguments | {"optimizers": optimizers}, strategy, output_path))
 
 
 def from_function(
@@ -47,8 +61,12 @@ def from_function(
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
 ) -> _Result:
     """Convert a `tf.function`."""
-    arguments = _without(locals())
-    return _run(_stock().from_function, **arguments)
+    arguments = _StockArguments(
+        opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
+        shape_override, target, large_model,
+    )._asdict()
+    source = SourceObject("function", function, SourceOptions(large_model=large_model), input_signature)
+    return _convert(source, ConvertOptions(arguments, strategy, output_path))
 
 
 def from_graph_def(
@@ -59,8 +77,12 @@ def from_graph_def(
     output_path: PathLike | None = None, *, strategy: str = "crop",
 ) -> _Result:
     """Convert a frozen GraphDef."""
-    arguments = _without(locals())
-    return _run(_stock().from_graph_def, **arguments)
+    arguments = _StockArguments(
+        opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
+        shape_override, target, large_model,
+    )._asdict()
+    source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "the graph")
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, renames=tensors_to_rename or {}))
 
 
 def from_tflite(
@@ -70,9 +92,12 @@ def from_tflite(
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
 ) -> _Result:
     """Convert a `.tflite` file."""
-    arguments = _without(locals(), "tflite_path")
-    refuse_overwrite(output_path, [tflite_path])
-    return _run(_stock().from_tflite, tflite_path=os.fspath(locate(tflite_path, "tflite")[1]), **arguments)
+    arguments = _StockArguments(
+        opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
+        shape_override, target, large_model,
+    )._asdict()
+    source = SourceFile(*locate(tflite_path, "tflite"), SourceOptions(input_names, output_names))
+    return _convert(source, ConvertOptions(arguments, strategy, output_path))
 
 
 def from_saved_model(
@@ -83,37 +108,18 @@ def from_saved_model(
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str = "crop",
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
-    chosen = ("saved_model_path", "input_names", "output_names", "tag", "signature_def", "concrete_function")
-    arguments = _without(locals(), "chosen", *chosen)
-    kind, folder = locate(saved_model_path, "saved-model")
-    source = SourceSpec(kind, folder, input_names, output_names, tag, signature_def, concrete_function, False, large_model)
-    refuse_overwrite(output_path, source.files())
-    driver = _driver()
-    from tf2onnx_ctpad.sources.loading import open_source
-
-    return _run(driver.from_frozen(open_source(source).frozen), **arguments)
+    arguments = _StockArguments(
+        opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
+        shape_override, target, large_model,
+    )._asdict()
+    choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, large_model=large_model)
+    source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
+    return _convert(source, ConvertOptions(arguments, strategy, output_path))
 
 
 # fmt: on
 
 
-def _without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name not in names}
-
-
-def _driver() -> Any:
-    require("tensorflow")
-    from tf2onnx_ctpad_handlers import driver
-
-    return driver
-
-
-def _stock() -> Any:
-    return _driver().tf2onnx.convert
-
-
-def _run(stock: Any, output_path: PathLike | None, strategy: str, **arguments: Any) -> _Result:
-    converted = _driver().run(stock, arguments, strategy)
-    if output_path:
-        converted.save(output_path)
+def _convert(source: Source, options: ConvertOptions) -> _Result:
+    converted = convert_source(source, options).converted
     return converted.model, converted.storage

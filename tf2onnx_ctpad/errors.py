@@ -39,6 +39,10 @@ def warn(message: str) -> None:
     warnings.warn(message, CtpadWarning, stacklevel=3)
 
 
+def warn_no_effect(flag: str, circumstance: str) -> None:
+    warnings.warn(f"{flag} has no effect {circumstance}", CtpadWarning, stacklevel=3)
+
+
 def require(module: str) -> Any:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper, numpy_helper
+from onnx import helper
 from tf2onnx import utils
 
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window
-from tf2onnx_ctpad.conv_transpose.tail import RUN_TIME_ROLE
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad_handlers import Graph, Node
+from tf2onnx_ctpad_handlers import Graph, Node, state
+from tf2onnx_ctpad_handlers.editing import replace_node
 from tf2onnx_ctpad_handlers.patterns.layer_plan import DEPTHWISE, LayerPlan
 
 
 class ConvTranspose:
     @classmethod
     def version_1(cls, ctx: Graph, node: Node, **kwargs: Any) -> None:
-        plan: LayerPlan | None = getattr(node, "ctpad_plan", None)
+        plan = state.current().plans.get(node)
         if plan is None:
             raise LayerError(node.name, "tf2onnx did not run our planning step, so its internals have moved")
         build = Builder(ctx.opset, utils.make_name, node.name)
@@ -79,7 +79,7 @@ def _fit_to_sizes(build: Builder, plan: LayerPlan, value: str, sizes: str) -> st
         outs = build.op("Gather", sizes, build.integers(positions))
         begins = _begins(build, plan, dynamic, outs)
         ends, axes = build.op("Add", begins, outs), build.integers(index + 2 for index in dynamic)
-        value = build.op("Slice", value, begins, ends, axes, role=RUN_TIME_ROLE)
+        value = build.op("Slice", value, begins, ends, axes, role="window")
     if not plan.groups_proved:
         # We assumed one group. This Reshape moves nothing, but fails the run if the sizes ask for other channels.
         value = build.op("Reshape", value, build.op("Gather", sizes, build.integers(plan.to_channels_first)))
@@ -97,19 +97,3 @@ def _begins(build: Builder, plan: LayerPlan, dynamic: list[int], outs: str) -> s
     phases = build.op("Mod", build.op("Sub", outs, build.integers([1])), build.integers(map(len, tables)))
     rows = build.op("Add", phases, build.integers(np.cumsum([0, *map(len, tables[:-1])])))
     return build.op("Gather", build.integers(begin for table in tables for begin in table), rows)
-
-
-def replace_node(ctx: Graph, node: Node, nodes: list[NodeProto]) -> None:
-    """Put ONNX `nodes`, which produce the same outputs, in the place of `node`."""
-    outputs = {name: (ctx.get_shape(name), ctx.get_dtype(name)) for name in node.output}
-    ctx.remove_node(node.name)
-    for new in nodes:
-        if new.op_type == "Constant":
-            ctx.make_const(new.output[0], numpy_helper.to_array(new.attribute[0].t))
-            continue
-        attributes = {item.name: item for item in new.attribute}
-        ctx.make_node(new.op_type, list(new.input), attributes, outputs=list(new.output), name=new.name)
-    for name, (shape, dtype) in outputs.items():
-        ctx.set_dtype(name, dtype)
-        if shape is not None:
-            ctx.set_shape(name, shape)

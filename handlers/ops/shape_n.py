@@ -8,7 +8,7 @@ from tf2onnx import utils
 
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.ops.conv_transpose import replace_node
+from tf2onnx_ctpad_handlers.editing import replace_node
 
 
 class ShapeN:

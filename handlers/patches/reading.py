@@ -1,20 +1,50 @@
-"""What we need from the TensorFlow graph itself, before tf2onnx's reading of it loses that."""
+"""What we need from the source itself, before tf2onnx's reading of it loses that."""
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
 
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad_handlers import state
+from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
 
-def bfloat16_layers(graph: Any) -> set[str]:
+def read_tensorflow(
+    original: Any, graph: Any, inputs: Any, outputs: Any, shapes: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    conversion = state.begin_reading()
+    conversion.bfloat16_layers = _bfloat16_layers(graph)
+    rankless = _rankless_inputs(graph) if conversion.is_our_call else {}
+    shapes = {name: shape for name, shape in rankless.items() if shape} | (shapes or {})
+    try:
+        return original(graph, inputs, outputs, shapes, *args, **kwargs)
+    except ValueError as error:
+        if unknown := sorted(set(rankless) - set(shapes)):
+            example = f"--inputs '{unknown[0]}[-1,-1,-1,3]'"
+            raise CtpadError(f"input {unknown[0]!r} has an unknown rank. Give its shape, as in {example}") from error
+        raise
+
+
+def read_tflite(original: Any, tflite_path: str, *args: Any, **kwargs: Any) -> Any:
+    state.begin_reading().tflite_path = tflite_path
+    return original(tflite_path, *args, **kwargs)
+
+
+def read_tfjs(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with numpy_product() if state.begin_reading().is_our_call else nullcontext():
+        return original(*args, **kwargs)
+
+
+def _bfloat16_layers(graph: Any) -> set[str]:
     """tf2onnx silently reads bfloat16 as float16, whose range is far smaller."""
     return {op.name for op in graph.get_operations() if op.type in SPATIAL_RANKS and op.outputs[0].dtype == tf.bfloat16}
 
 
-def rankless_inputs(graph: Any) -> dict[str, list[None] | None]:
+def _rankless_inputs(graph: Any) -> dict[str, list[None] | None]:
     """Inputs of unknown rank, which tf2onnx takes for scalars, with the shape that a layer reading one implies."""
     shapes: dict[str, list[None] | None] = {}
     for op in graph.get_operations():

@@ -1,4 +1,4 @@
-"""Faults of stock tf2onnx that are not about transposed convolutions. Each is patched only while our call runs."""
+"""Small faults of stock tf2onnx that concern no particular op."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tf2onnx import constants, graph, handler, tfjs_utils
 
-from tf2onnx_ctpad_handlers.compatibility import internal
+from tf2onnx_ctpad_handlers import Node
 
 # tf2onnx keeps its handler mapping and its converted functions in globals, so conversions must take turns.
 one_at_a_time = threading.RLock()
@@ -35,32 +35,21 @@ def numpy_product() -> Iterator[None]:
             graph.np, tfjs_utils.np = before
 
 
-@contextmanager
-def constants_left_alone() -> Iterator[None]:
-    """After each optimiser, tf2onnx copies every weight into a message that it never reads for a constant.
-
-    Protobuf frees none of those copies, so a model took some twenty times its size in memory.
-    """
-    original, owner = internal(graph.Node, "update_proto"), threading.get_ident()
-
-    def update_proto(node: Any, *args: Any, **kwargs: Any) -> None:
-        if not node.is_const() or threading.get_ident() != owner:
-            original(node, *args, **kwargs)
-
-    graph.Node.update_proto = update_proto
-    try:
-        yield
-    finally:
-        graph.Node.update_proto = original
+def skip(original: Any, *args: Any, **kwargs: Any) -> None:
+    """Do nothing in the original's place."""
 
 
-@contextmanager
-def private_custom_ops() -> Iterator[None]:
-    """tf2onnx registers one call's custom ops for good, so a later conversion would silently use them."""
-    registry, domain = handler.tf_op.get_opsets(), constants.TENSORFLOW_OPSET.domain
+def leave_constants_alone(original: Any, node: Node, *args: Any, **kwargs: Any) -> None:
+    if not node.is_const():
+        original(node, *args, **kwargs)
+
+
+def keep_custom_ops_private(original: Any, *args: Any, **kwargs: Any) -> Any:
+    registry = handler.tf_op.get_opsets()
+    domain = constants.TENSORFLOW_OPSET.domain
     before = [dict(handlers) for handlers in registry.get(domain, ())]
     try:
-        yield
+        return original(*args, **kwargs)
     finally:
         if domain in registry:
             registry[domain] = before

@@ -10,6 +10,7 @@ from tf2onnx import utils
 
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
+from tf2onnx_ctpad_handlers.state import Conversion
 
 
 @contextmanager
@@ -27,8 +28,9 @@ def hidden_from_fusion(nodes: list[Node]) -> Iterator[None]:
             node.type = "BiasAdd"
 
 
-def broadcast_computed_biases(graph: Graph) -> None:
+def broadcast_computed_biases(graph: Graph, conversion: Conversion) -> bool:
     """Stock adds a channels-first bias along the last axis unless it is a constant, as it is not inside a loop."""
+    changed = False
     for node in list(graph.get_nodes()):
         if node.type != "BiasAdd" or not node.data_format.startswith("NC") or node.inputs[1].is_const():
             continue
@@ -39,3 +41,5 @@ def broadcast_computed_biases(graph: Graph) -> None:
             )
             node.type = "Add"
             node.attr.clear()
+            changed = True
+    return changed

@@ -11,6 +11,7 @@ from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window
 from tf2onnx_ctpad.errors import LayerError, warn
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.patterns.sizes import Linear, SymbolicSizes, static_size
+from tf2onnx_ctpad_handlers.state import Conversion
 
 DEPTHWISE = "DepthwiseConv2dNativeBackpropInput"
 SPATIAL_RANKS = {"Conv2DBackpropInput": 2, "Conv3DBackpropInputV2": 3, DEPTHWISE: 2}
@@ -41,7 +42,18 @@ class LayerPlan:
         return [0, rank + 1, *range(1, rank + 1)] if self.channels_last else list(range(rank + 2))
 
 
-def attach_plan(graph: Graph, node: Node, sizes: SymbolicSizes) -> None:
+def plan_layers(graph: Graph, conversion: Conversion) -> bool:
+    sizes = SymbolicSizes(graph)
+    op_types = set(SPATIAL_RANKS) - conversion.ops_of_the_user
+    layers = [node for node in graph.get_nodes() if node.type in op_types and node not in conversion.plans]
+    for node in layers:
+        if node.name in conversion.bfloat16_layers:
+            raise LayerError(node.name, "onnxruntime has no bfloat16 ConvTranspose: use float16 or float32")
+        conversion.plans[node] = _plan_and_rewire(graph, node, sizes)
+    return bool(layers)
+
+
+def _plan_and_rewire(graph: Graph, node: Node, sizes: SymbolicSizes) -> LayerPlan:
     requested, filters, data, *bias = node.input  # TFLite adds a bias
     plan = _plan(graph, node, sizes)
     if not bias and (collapsed := _collapse_dilation(graph, node, plan, sizes)):
@@ -52,13 +64,17 @@ def attach_plan(graph: Graph, node: Node, sizes: SymbolicSizes) -> None:
     plan = replace(plan, has_bias=bool(bias))
     if None in plan.windows and graph.opset < 10:
         raise LayerError(node.name, "its output size is known only at run time, which needs opset 10 or later")
-    graph.replace_inputs(node, [data, filters, *bias, *[requested] * plan.needs_sizes])
-    node.ctpad_plan = plan
+    inputs = [data, filters, *bias]
+    if plan.needs_sizes:
+        inputs.append(requested)
+    graph.replace_inputs(node, inputs)
+    return plan
 
 
 def _plan(graph: Graph, node: Node, sizes: SymbolicSizes) -> LayerPlan:
     requested, filters, data = node.input[:3]
-    rank, channels_last = SPATIAL_RANKS[node.type], not node.data_format.startswith("NC")
+    rank = SPATIAL_RANKS[node.type]
+    channels_last = not node.data_format.startswith("NC")
     spatial = range(1, rank + 1) if channels_last else range(2, rank + 2)
     channel_axis = rank + 1 if channels_last else 1
     if graph.opset < 7:
@@ -93,9 +109,11 @@ def _plan(graph: Graph, node: Node, sizes: SymbolicSizes) -> LayerPlan:
     )
     # TensorFlow's inferred shape does not count here: it assumes one group when it cannot see the sizes.
     per_group = filter_shape[-2]
-    channels = (
-        per_group if spatial_only or node.type == DEPTHWISE else None if wanted is None else wanted[channel_axis].value
-    )
+    channels = None
+    if spatial_only or node.type == DEPTHWISE:
+        channels = per_group
+    elif wanted is not None:
+        channels = wanted[channel_axis].value
     if channels is not None and (channels < 1 or channels % per_group):
         raise LayerError(node.name, f"{channels} output channels are not a multiple of the filter's {per_group}")
     groups = per_group if node.type == DEPTHWISE else (channels or per_group) // per_group

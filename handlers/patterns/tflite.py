@@ -11,17 +11,22 @@ from tf2onnx.tflite.Model import Model
 
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad_handlers import Graph, Node
+from tf2onnx_ctpad_handlers.state import Conversion
 
 _MEDIAPIPE = "TFL_Convolution2DTransposeBias"
+_BUILT_IN = ("TFL_TRANSPOSE_CONV", "TFL_CONV_3D_TRANSPOSE")
 _PADDINGS = {1: "SAME", 2: "VALID"}  # TfLitePadding
 
 
-def prepare(graph: Graph) -> None:
-    for node in list(graph.get_nodes()):
+def respell_layers(graph: Graph, conversion: Conversion) -> bool:
+    layers = [node for node in graph.get_nodes() if node.type in (_MEDIAPIPE, *_BUILT_IN)]
+    for node in layers:
         if node.type == _MEDIAPIPE:
-            _from_mediapipe(graph, node)
-        elif node.type in ("TFL_TRANSPOSE_CONV", "TFL_CONV_3D_TRANSPOSE"):
+            assert conversion.tflite_path is not None
+            _from_mediapipe(graph, node, conversion.tflite_path)
+        else:
             _separate_unit_clip(graph, node)
+    return bool(layers)
 
 
 def _separate_unit_clip(graph: Graph, node: Node) -> None:
@@ -35,8 +40,8 @@ def _separate_unit_clip(graph: Graph, node: Node) -> None:
     graph.insert_node_on_output(clip, node.output[0])
 
 
-def _from_mediapipe(graph: Graph, node: Node) -> None:
-    options = _custom_options(graph.ctpad_tflite_path, node.name.removesuffix("_prequant"))
+def _from_mediapipe(graph: Graph, node: Node, path: str) -> None:
+    options = _custom_options(path, node.name.removesuffix("_prequant"))
     padding, stride_width, stride_height = struct.unpack_from("<3i", options.ljust(12, b"\0"))
     if padding not in _PADDINGS or len(node.input) != 3:
         raise LayerError(node.name, "its options are not those of MediaPipe's Convolution2DTransposeBias")

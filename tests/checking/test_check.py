@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from lab.cases.onnx_layers import layer_model, make_model, random_array
 from support import assert_close, ops, run
 from tf2onnx_ctpad import CtpadError, check, fix, session
-from tf2onnx_ctpad.checking import flow as checking
+from tf2onnx_ctpad.checking import flow
 from tf2onnx_ctpad.checking.comparison import Tolerance, compare, is_nearly_constant
 from tf2onnx_ctpad.runtime import sessions
 
@@ -136,7 +136,7 @@ def test_the_cuda_report_rehearsed_on_the_cpu(files, cli, monkeypatch):
     monkeypatch.setattr(
         sessions, "open_session", lambda model, _, options=None: real(model, sessions.SessionSettings(), options)
     )
-    report = checking.check("good.onnx", "old.onnx", provider="cuda")
+    report = flow.check("good.onnx", "old.onnx", provider="cuda")
     assert (report.gpu, report.after.layers_off_gpu) == ("a stand-in", 2)
     assert ("second", "ConvTranspose", sessions.CPU) in [(n.name, n.op, n.provider) for n in report.after.placement]
     assert "second (ConvTranspose)" in cli("check", "good.onnx", "old.onnx").out

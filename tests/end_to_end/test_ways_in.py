@@ -171,13 +171,13 @@ def test_our_call_leaves_no_workaround_behind():
 
 
 def test_moved_internals_are_an_error_and_never_a_silent_no_op(monkeypatch):
-    from tf2onnx_ctpad_handlers.patches import table as hooks
+    from tf2onnx_ctpad_handlers.patches import installing
 
     opset = tf2onnx_ctpad.register()
     with monkeypatch.context() as patch:
         patch.delattr(tf2onnx.tfonnx, "rewrite_biasadd_with_conv2d")
         with pytest.raises(CtpadError, match=r"have moved: .*rewrite_biasadd_with_conv2d is gone"):
-            hooks._install_once.__wrapped__()
+            installing._install_once.__wrapped__()
     for owner, name in ((tf2onnx.graph.Graph, "make_model"), (tf2onnx.tfonnx, "tensorflow_onnx_mapping")):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, getattr(owner, name).__wrapped__)

@@ -10,12 +10,15 @@ from tf2onnx_ctpad.checking.comparison import Tolerance, compare
 from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, output_steps
 from tf2onnx_ctpad.checking.trials import Trial, make_trials
-from tf2onnx_ctpad.common.constants import STRATEGY_NAMES
+from tf2onnx_ctpad.common.progress import Progress, quietly
+from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.kernel import build
-from tf2onnx_ctpad.passes.pipeline import RewriteOptions, repair
+from tf2onnx_ctpad.passes.fixing import repair
+from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.timing import Timing, bound_run, interleaved
@@ -62,7 +65,7 @@ def bench(
     inputs: InputOptions,
     tolerance: Tolerance,
     runs: int,
-    progress: Callable[[str], object] = lambda step: None,
+    progress: Progress = quietly,
 ) -> tuple[BenchReport, OnnxFile]:
     """Return the report and the fastest model."""
     if runs < 1:
@@ -88,8 +91,13 @@ def bench(
     timings = interleaved(calls, runs)
     for name, variant in variants.items():
         timed = variants[variant.same_as or name]
-        results = {"agrees": timed.agrees, "max_error": timed.max_error, "skipped": timed.skipped}
-        variants[name] = replace(variant, timing_ms=timings.get(timed.name), **results)  # type: ignore[arg-type]
+        variants[name] = replace(
+            variant,
+            agrees=timed.agrees,
+            max_error=timed.max_error,
+            skipped=timed.skipped,
+            timing_ms=timings.get(timed.name),
+        )
 
     fastest = min((name for name in timings if variants[name].agrees), key=lambda n: timings[n].median, default=None)
     if fastest is None:
@@ -104,15 +112,14 @@ def bench(
 def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, OnnxFile], dict[str, Variant]]:
     models: dict[str, OnnxFile] = {}
     variants = {}
-    for name in (AS_IT_IS, *STRATEGY_NAMES):
-        model, outcomes = loaded.copy(), []
-        if name != AS_IT_IS:
-            outcomes = repair(model.model, replace(rewrite, strategy=name), model.read_external)
+    for name in (AS_IT_IS, *STRATEGIES):
+        model = loaded.copy()
+        outcomes = [] if name == AS_IT_IS else repair(model, replace(rewrite, strategy=name))
         variants[name] = Variant(
             name,
             nodes=sum(1 for _ in all_nodes(model.model)),
             layers_off_gpu=sum(not layer.on_gpu for layer in audit(model).layers),
-            layers_fallen_back=sum(outcome.fell_back for outcome in outcomes),
+            layers_fallen_back=sum(bool(outcome.refusal) for outcome in outcomes),
             same_as=next((earlier for earlier, other in models.items() if other.model == model.model), None),
         )
         models[name] = model
@@ -122,11 +129,12 @@ def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, Onnx
 def _prepare(
     variant: Variant, model: OnnxFile, settings: sessions.SessionSettings, trial: Trial, tolerance: Tolerance
 ) -> tuple[Variant, Callable[[], object]]:
-    if variant.name != AS_IT_IS and sessions.uses_kernel(model):  # without the library, this would time `crop` again
+    if variant.name != AS_IT_IS and uses_kernel(model.model):  # without the library, this would time `crop` again
         library = build.built_library()
         if library is None or (settings.provider == "cuda" and not build.has_cuda(library)):
             raise CtpadError(f"no kernel library for {settings.provider}. Run: tf2onnx-ctpad build-kernel")
-    session, steps = sessions.open_session(model, settings), output_steps(model)
+    session = sessions.open_session(model, settings)
+    steps = output_steps(model)
     results = zip(trial.expected.items(), sessions.run(session, trial.feed), strict=True)
     differences = [
         compare(name, 0, actual, expected, tolerance, steps.get(name, 0)) for (name, expected), actual in results

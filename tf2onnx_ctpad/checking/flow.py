@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,19 +15,19 @@ from tf2onnx_ctpad.checking.bundle import ReferenceBundle, save_bundle
 from tf2onnx_ctpad.checking.comparison import Difference, Tolerance, compare, is_nearly_constant
 from tf2onnx_ctpad.checking.inputs import Data, InputOptions
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, output_steps, quantized_types
-from tf2onnx_ctpad.checking.references import BeforeModel, Reference, from_anything
+from tf2onnx_ctpad.checking.references import BeforeModel, Reference, locate_reference, open_reference
 from tf2onnx_ctpad.checking.report import CheckReport, ModelRow
 from tf2onnx_ctpad.checking.trials import Trial, make_trials
 from tf2onnx_ctpad.common.constants import KERNEL_OP
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
+from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
+from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
-
-Progress = Callable[[str], object]
+from tf2onnx_ctpad.sources.spec import Source, SourceOptions
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,23 @@ class CheckOptions:
     inputs: InputOptions = field(default_factory=InputOptions)
     tolerance: Tolerance = field(default_factory=Tolerance)
     repeat: int = 1
-    as_nchw: Sequence[str] = ()
+    before: bool = True
+    arguments: dict[str, Any] = field(default_factory=dict)  # those of tf2onnx that shaped the model's ends
     save_reference: PathLike | None = None
+    reports: Sequence[PathLike] = ()  # the files that the caller will write afterwards
 
     def __post_init__(self) -> None:
         if self.repeat < 1:
             raise CtpadError("--repeat must be at least 1")
+        refuse_overwrites(self.outputs, self.inputs.files())
+
+    @property
+    def outputs(self) -> list[PathLike | None]:
+        return [self.save_reference, *self.reports]
+
+    @property
+    def as_nchw(self) -> list[str]:
+        return [*(self.arguments.get("inputs_as_nchw") or ()), *(self.arguments.get("outputs_as_nchw") or ())]
 
 
 def check(
@@ -79,30 +89,29 @@ def check(
         InputOptions(shapes or {}, ranges or {}, values or {}, data, seed),
         Tolerance(atol, rtol, tf32),
         repeat,
-        [*(inputs_as_nchw or ()), *(outputs_as_nchw or ())],
+        before,
+        {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw},
         save_reference,
     )
-    refuse_overwrite(save_reference, [path for path in (model, source, data) if isinstance(path, str | os.PathLike)])
-    loaded = load(model)
-    layout = {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
-    reference = from_anything(
-        source,
-        loaded.model,
-        layout,
-        inputs=inputs,
-        outputs=outputs,
-        signature_def=signature_def,
-        trust_model=trust_model,
-    )
-    return run_check(loaded, reference if before else replace(reference, before=None), options)
+    choice = SourceOptions(inputs, outputs, signature_def=signature_def, trust_model=trust_model)
+    return check_against(load(model), locate_reference(source, choice), options)
+
+
+def check_against(loaded: OnnxFile, source: Source, options: CheckOptions, progress: Progress = quietly) -> CheckReport:
+    refuse_overwrites(options.outputs, loaded.files())
+    progress(f"Loading {source.name}")
+    reference = open_reference(source, loaded.model, options.arguments, options.outputs)
+    return run_check(loaded, reference, options, progress)
 
 
 def run_check(
-    loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = lambda step: None
+    loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = quietly
 ) -> CheckReport:
+    refuse_overwrites(options.outputs, loaded.files())  # a model that was only just written has new data files
     notes: list[str] = []
     progress("Loading the model")
-    model, truth = onnx_runnable(loaded, options.settings), reference.truth
+    model = onnx_runnable(loaded, options.settings)
+    truth = reference.truth
     progress("Running the reference")
     if isinstance(truth, ReferenceBundle):
         if options.inputs.data is not None or options.inputs != InputOptions():
@@ -121,20 +130,20 @@ def run_check(
 
     progress("Running the model")
     label = loaded.path.name if loaded.path else "tf2onnx-ctpad"
-    after, timed = _row(label, loaded, model, trials, options), {"after": model}
+    after = _row(label, loaded, model, trials, options)
+    timed = {} if after.error else {"after": model}
     before = None
-    if reference.before:
+    if reference.before and options.before:
         progress(f"Preparing the row for {reference.before.label}")
         before, runnable = _before_row(reference.before, model, trials, options)
-        timed |= {"before": runnable} if runnable and not before.error else {}
-    if after.error:
-        del timed["after"]
+        if runnable and not before.error:
+            timed["before"] = runnable
     progress("Timing")
     calls = {key: partial(item.run, trials[0].feed) for key, item in timed.items()}
     medians = {key: timing.median for key, timing in interleaved(calls, rounds=20, seconds=1, warm_up=0).items()}
 
     report = CheckReport(
-        reference=truth.engine + " (stored)" * isinstance(truth, ReferenceBundle),
+        reference=f"{truth.engine} (stored)" if isinstance(truth, ReferenceBundle) else truth.engine,
         engine=model.engine,
         provider=options.settings.provider,
         gpu=sessions.gpu_name() if options.settings.provider == "cuda" else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike, read_head
-from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.errors import CtpadError, summary, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 
@@ -27,6 +28,9 @@ class InputOptions:
     values: Mapping[str, Any] = field(default_factory=dict)
     data: Data | None = None
     seed: int = 0
+
+    def files(self) -> list[PathLike]:
+        return [self.data] if isinstance(self.data, str | os.PathLike) else []
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,8 @@ class FeedMaker:
     """Makes one feed for each sizing. Options are validated once, here."""
 
     def __init__(self, inputs: Sequence[InputSpec], options: InputOptions) -> None:
-        self._inputs, self._seed = inputs, options.seed
+        self._inputs = inputs
+        self._seed = options.seed
         self._shapes = by_input(options.shapes, inputs, "--shape")
         self._values = by_input(options.values, inputs, "--value")
         named = {name: bounds for name, bounds in options.ranges.items() if name}
@@ -121,24 +126,32 @@ class FeedMaker:
         for item in inputs:
             if item.name in self._shapes:
                 _require_shape(item, self._shapes[item.name], "--shape")
+        self._warn_of_unused_options()
+
+    def _warn_of_unused_options(self) -> None:
+        fixed = {*self._data, *self._values}
+        for name in set(self._shapes) & set(self._data):
+            warn_no_effect("--shape", f"on {name!r}, which --data gives")
+        for name in set(self._ranges) & fixed:
+            warn_no_effect("--range", f"on {name!r}, whose values are given")
+        if all(item.name in fixed or item.optional or item.is_flag for item in self._inputs):
+            for flag, is_given in (("--range", self._common_range), ("--seed", self._seed)):
+                if is_given:
+                    warn_no_effect(flag, "when no input is random")
 
     def _user_data(self, data: Data) -> Feed:
-        arrays = (
-            {ANY_INPUT: data}
-            if isinstance(data, np.ndarray)
-            else data
-            if isinstance(data, Mapping)
-            else load_arrays(data)
-        )
+        if isinstance(data, np.ndarray):
+            data = {ANY_INPUT: data}
+        arrays = data if isinstance(data, Mapping) else load_arrays(data)
         given = by_input(arrays, self._inputs, "the data")
         for item in self._inputs:
-            is_flag = item.shape == () and item.dtype == bool
-            if item.name not in given and item.name not in self._values and not (item.optional or is_flag):
+            if item.name not in given and item.name not in self._values and not (item.optional or item.is_flag):
                 raise CtpadError(f"the data has no array for the input {item.describe()}")
         return {item.name: conform(item, given[item.name], "the data") for item in self._inputs if item.name in given}
 
     def shapes(self, sizing: Sizing) -> dict[str, tuple[int, ...]]:
-        shapes, symbols = {}, {}
+        shapes = {}
+        symbols = {}
         for item in self._inputs:  # a size that the user gave holds for every axis with the same name
             given = self._data[item.name].shape if item.name in self._data else self._shapes.get(item.name, ())
             symbols.update({symbol: size for symbol, size in zip(item.symbols, given, strict=False) if symbol})
@@ -156,7 +169,8 @@ class FeedMaker:
             if item.name in self._values:
                 return tuple(np.shape(self._values[item.name]))
             raise CtpadError(f"input {item.name!r} has no rank: give --shape {item.name}=N,H,W,C")
-        sizes, first = [], next((axis for axis, size in enumerate(item.shape) if axis and size is None), None)
+        sizes = []
+        first = next((axis for axis, size in enumerate(item.shape) if axis and size is None), None)
         for axis, size in enumerate(item.shape):
             if size is None:
                 size = sizing.batch if axis == 0 else sizing.first if axis == first else sizing.later
@@ -166,7 +180,8 @@ class FeedMaker:
         return tuple(sizes)
 
     def make(self, sizing: Sizing) -> Feed:
-        random, shapes = np.random.default_rng(self._seed), self.shapes(sizing)
+        random = np.random.default_rng(self._seed)
+        shapes = self.shapes(sizing)
         return {item.name: self._array(item, shapes[item.name], random) for item in self._inputs if item.name in shapes}
 
     def _array(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
-from tf2onnx_ctpad.errors import CtpadError, require
-from tf2onnx_ctpad.graph.nodes import all_nodes, attribute, is_layer, is_op, label
-from tf2onnx_ctpad.graph.scope import open_scope
+from tf2onnx_ctpad.conv_transpose.dialect import is_layer, open_editor
+from tf2onnx_ctpad.conv_transpose.strategies.subpixel import is_forward_form
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.nodes import all_nodes, is_op
 from tf2onnx_ctpad.graph.shapes import shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
@@ -20,7 +21,8 @@ _STEPS = (*_INTERLEAVING, "Slice", "Gather", "Pad", "Add", "Sub", "Mul", "Div", 
 
 
 def inputs_of(model: ModelProto) -> list[InputSpec]:
-    stored, inputs = {tensor.name for tensor in model.graph.initializer}, []
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = []
     for value in model.graph.input:
         if value.name in stored and model.ir_version < 4:
             continue
@@ -37,7 +39,7 @@ def inputs_of(model: ModelProto) -> list[InputSpec]:
 
 def output_steps(loaded: OnnxFile) -> dict[str, float]:
     """Each output's resolution, below which an error means nothing: a quantized output's scale, for one."""
-    scope = open_scope(loaded.model, loaded.read_external)
+    scope = open_editor(loaded.model, loaded.read_external).root
     # Runtimes approximate these with an absolute error, which dwarfs the values of an empty mask.
     saturates = any(is_op(node, "Sigmoid", "Tanh") for node in all_nodes(loaded.model))
     steps = {name: 1e-6 for name in scope.outputs if saturates and scope.dtype(name) == TensorProto.FLOAT}
@@ -52,14 +54,14 @@ def output_steps(loaded: OnnxFile) -> dict[str, float]:
 
 
 def quantized_types(loaded: OnnxFile) -> set[int]:
-    nodes = open_scope(loaded.model).walk()
+    nodes = open_editor(loaded.model).root.walk()
     return {scope.dtype(node.output[0]) for scope, node in nodes if is_op(node, "QuantizeLinear")}
 
 
 def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
     session = sessions.open_session(loaded, settings)
     return Runnable(
-        f"onnxruntime {require('onnxruntime').__version__} ({settings.provider})",
+        f"onnxruntime {sessions.version()} ({settings.provider})",
         inputs_of(loaded.model),
         [value.name for value in loaded.model.graph.output],
         lambda feed: sessions.run(session, feed),
@@ -71,19 +73,17 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
 def _trace(loaded: OnnxFile, settings: sessions.SessionSettings, feed: Feed) -> list[LayerTrace]:
     """Only the main graph's layers: a subgraph's values cannot be made outputs."""
     probe = loaded.copy()
-    graph, next_steps = probe.model.graph, defaultdict(list)
+    graph = probe.model.graph
+    next_steps = defaultdict(list)
     for node in graph.node:
         for name in node.input if is_op(node, *_STEPS, "QuantizeLinear", "DequantizeLinear") else ():
             next_steps[name].append(node.output[0])
 
-    # `subpixel` leaves a Conv under the layer's name, and names the node that interleaves its output after it.
-    interleaved = {node.input[0] for node in graph.node if is_op(node, *_INTERLEAVING) and "/ctpad_" in node.name}
-
-    def is_subpixel(node: NodeProto) -> bool:
-        return is_op(node, "Conv") and node.output[0] in interleaved and not attribute(node, "strides")
-
+    scope = open_editor(probe.model).root
     layers = [
-        (node, follow(node.output[0], next_steps, 12)) for node in graph.node if is_layer(node) or is_subpixel(node)
+        (node, follow(node.output[0], next_steps, 12))
+        for node in scope.nodes
+        if is_layer(node) or is_forward_form(scope, node)
     ]
     wanted = list(dict.fromkeys(name for node, chain in layers for name in (node.input[0], *chain) if name not in feed))
     if not wanted:
@@ -93,6 +93,6 @@ def _trace(loaded: OnnxFile, settings: sessions.SessionSettings, feed: Feed) -> 
     results = sessions.run(sessions.open_session(probe, settings), feed)
     values = feed | dict(zip(wanted, results, strict=True))
     return [
-        LayerTrace((label(node),), values[node.input[0]], tuple(values[name] for name in chain))
+        LayerTrace((scope.name_of(node),), values[node.input[0]], tuple(values[name] for name in chain))
         for node, chain in layers
     ]

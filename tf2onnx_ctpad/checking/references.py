@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,16 +12,20 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.checking.bundle import ReferenceBundle, load_bundle
 from tf2onnx_ctpad.checking.onnx_runnable import inputs_of, onnx_runnable
-from tf2onnx_ctpad.common.files import PathLike
-from tf2onnx_ctpad.errors import require
+from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
-from tf2onnx_ctpad.sources.spec import SourceSpec, locate
+from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
+from tf2onnx_ctpad.sources.startup import open_source
+from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
+
+_KINDS_BY_SUFFIX = {".npz": "reference", ".onnx": "onnx"}
 
 
 @dataclass(frozen=True)
@@ -53,27 +57,37 @@ def from_opened(opened: OpenedSource, model: ModelProto, arguments: dict[str, An
         return Reference(opened.runnable(), BeforeModel("stock tf2onnx", stock), opened.frozen.renames)
 
 
-def from_source(source: SourceSpec, model: ModelProto, arguments: dict[str, Any]) -> Reference:
-    require("tensorflow")
-    from tf2onnx_ctpad.sources.loading import open_source
-
-    inputs, outputs = [item.name for item in inputs_of(model)], [value.name for value in model.graph.output]
-    return from_opened(open_source(source, (inputs, outputs)), model, arguments)
-
-
-def from_anything(source: Any, model: ModelProto, arguments: dict[str, Any], **source_options: Any) -> Reference:
+def locate_reference(source: Any, options: SourceOptions, kind: str | None = None) -> Source:
+    """What `source` is: a path, whose `kind` a flag may have given, or a model in memory."""
+    if isinstance(source, str | os.PathLike):
+        kind = kind or _KINDS_BY_SUFFIX.get(Path(source).suffix.lower())
+        if kind in _KINDS_BY_SUFFIX.values():
+            return SourceFile(str(kind), Path(source), options)
+        return SourceFile(*locate(source, kind), options)
     if isinstance(source, ModelProto):
-        return from_onnx(load(source))
-    if not isinstance(source, str | os.PathLike):
-        require("tensorflow")
-        from tf2onnx_ctpad.sources.loading import open_object
-
-        return from_opened(open_object(source), model, arguments)
-    kind = kind_without_tensorflow(source)
-    if kind:
-        return from_onnx(load(source)) if kind == "onnx" else Reference(load_bundle(source))
-    return from_source(SourceSpec(*locate(source), **source_options), model, arguments)
+        return SourceObject("onnx", source, options)
+    if hasattr(source, "layers"):
+        return SourceObject("keras object", source, options)
+    if hasattr(source, "input_signature"):
+        return SourceObject("function", source, options)
+    raise CtpadError(f"expected a path, a ModelProto, a Keras model or a tf.function, not {type(source).__name__}")
 
 
-def kind_without_tensorflow(path: PathLike) -> str | None:
-    return {".npz": "reference", ".onnx": "onnx"}.get(Path(path).suffix.lower())
+def needs_tensorflow(source: Source) -> bool:
+    return source.kind not in _KINDS_BY_SUFFIX.values()
+
+
+def open_reference(
+    source: Source, model: ModelProto, arguments: dict[str, Any], outputs: Sequence[PathLike | None]
+) -> Reference:
+    """`arguments` are tf2onnx's. `outputs` are about to be written, and must not be among the source's files."""
+    refuse_overwrites(outputs, source.files())
+    warn_of_unused_options(source, arguments)
+    if source.kind == "onnx":
+        other = load(source.path if isinstance(source, SourceFile) else source.model)
+        refuse_overwrites(outputs, other.files())
+        return from_onnx(other)
+    if source.kind == "reference":
+        return Reference(load_bundle(source.name))
+    hints = [item.name for item in inputs_of(model)], [value.name for value in model.graph.output]
+    return from_opened(open_source(source, hints), model, arguments)

@@ -39,7 +39,8 @@ class ModelRow:
         return max((d.max_error for d in self.differences if d.max_error is not None), default=None)
 
     def cells(self) -> list[str]:
-        worst, layers = self.worst, "-" if self.layers is None else f"{self.layers_off_gpu} of {self.layers}"
+        worst = self.worst
+        layers = "-" if self.layers is None else f"{self.layers_off_gpu} of {self.layers}"
         if self.error or worst is None:
             return [self.label, layers, "-", "-", "-", "-", "failed"]
         unit = " steps" if worst.unit == "steps" else ""
@@ -119,6 +120,7 @@ class CheckReport:
 def _placement_line(row: ModelRow) -> str:
     copies = sum(node.op.startswith("Memcpy") for node in row.placement)
     on_cpu = [f"{node.name} ({node.op})" for node in row.placement if node.provider != CUDA]
-    listed = ": " + ", ".join(on_cpu[:8]) + ", ..." * (len(on_cpu) > 8) if on_cpu else ""
+    shown = [*on_cpu[:8], "..."] if len(on_cpu) > 8 else on_cpu
+    listed = f": {', '.join(shown)}" if shown else ""
     counts = f"{copies} host/GPU copies; {len(on_cpu)} of {len(row.placement) - copies} nodes on the CPU"
     return f"{row.label}: {counts}{listed}."

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.checking.flow import CheckOptions
 from tf2onnx_ctpad.checking.inputs import InputOptions
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrite
-from tf2onnx_ctpad.errors import CtpadError, require, summary
+from tf2onnx_ctpad.checking.references import locate_reference, needs_tensorflow
+from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.sources.spec import KINDS, SourceSpec, locate
+from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
+from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
 
 _INPUT = re.compile(r"\s*([^,\[\]]+?)\s*(?:\[([-\d,\s]*)\])?\s*(?:,|$)")
 
@@ -28,18 +27,30 @@ def given_source(args: argparse.Namespace) -> tuple[str | None, str] | None:
     return given[0] if given else None
 
 
-def tensorflow_source(args: argparse.Namespace, kind: str | None, path: str) -> SourceSpec:
-    return SourceSpec(
-        *locate(path, kind),
+def source_options(args: argparse.Namespace) -> SourceOptions:
+    return SourceOptions(
         inputs=list(_inputs(args)) or None,
         outputs=args.outputs,
         tag=args.tag,
         signature_def=args.signature_def,
         concrete_function=args.concrete_function,
         use_graph_names=args.use_graph_names,
-        large_model=getattr(args, "large_model", False),
         trust_model=args.trust_model,
+        load_op_libraries=args.load_op_libraries,
+        large_model=getattr(args, "large_model", False),
     )
+
+
+def reference_source(args: argparse.Namespace, kind: str | None, path: str) -> Source:
+    source = locate_reference(path, source_options(args), kind)
+    warn_if_given(args, ["--rename-inputs", "--rename-outputs"], "here: ends are matched by name, then by position")
+    if source.kind == "reference" and args.command == "check":
+        warn_if_given(args, ["--no-before"], "on a reference bundle")
+    if needs_tensorflow(source):
+        if args.no_before or args.command != "check":
+            warn_if_given(args, ["--ignore_default", "--use_default"], "without the row for stock tf2onnx")
+        keep_tensorflow_off_the_gpu()
+    return source
 
 
 def _inputs(args: argparse.Namespace) -> dict[str, list[int | None] | None]:
@@ -55,17 +66,6 @@ def _inputs(args: argparse.Namespace) -> dict[str, list[int | None] | None]:
         raise CtpadError(f"--inputs must look like x:0[1,64,64,3],training:0, not {text!r}") from None
 
 
-def start_tensorflow(args: argparse.Namespace) -> None:
-    tf = require("tensorflow")
-    if tf.config.get_visible_devices("GPU"):
-        tf.config.set_visible_devices([], "GPU")  # or it takes the memory that onnxruntime needs
-    for library in getattr(args, "load_op_libraries", None) or ():
-        try:
-            tf.load_op_library(os.fspath(Path(library).resolve()))
-        except tf.errors.OpError as error:
-            raise CtpadError(f"cannot load the op library {library}: {summary(error)}") from error
-
-
 def graph_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """The tf2onnx arguments that shape a model's inputs and outputs, for our conversion and for stock's row."""
     return {
@@ -78,17 +78,27 @@ def graph_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def input_options(args: argparse.Namespace) -> InputOptions:
-    return InputOptions(dict(args.shape), dict(args.range), dict(args.value), args.data, args.seed)
+    return InputOptions(dict(args.shape), dict(args.range), dict(args.value), args.data, args.seed or 0)
+
+
+def provider(args: argparse.Namespace) -> str:
+    return sessions.choose_provider(args.provider or "auto")
+
+
+def report_files(args: argparse.Namespace) -> list[str]:
+    return [path for path in (getattr(args, "html", None), args.json) if path and path != "-"]
 
 
 def check_options(args: argparse.Namespace) -> CheckOptions:
     return CheckOptions(
-        sessions.SessionSettings(sessions.choose_provider(args.provider), tf32=args.tf32),
+        sessions.SessionSettings(provider(args), tf32=args.tf32),
         input_options(args),
         Tolerance(args.atol, args.rtol, args.tf32),
-        args.repeat,
-        [*(args.inputs_as_nchw or ()), *(args.outputs_as_nchw or ())],
-        args.save_reference,
+        repeat=1 if args.repeat is None else args.repeat,
+        before=not args.no_before,
+        arguments=graph_arguments(args),
+        save_reference=args.save_reference,
+        reports=report_files(args),
     )
 
 
@@ -96,16 +106,21 @@ def optional_check(args: argparse.Namespace) -> CheckOptions | None:
     """For `convert` and `fix`. It is called first, so that a check that cannot run stops them before they write."""
     if args.check:
         return check_options(args)
-    for name in ("html", "json", "save_reference", "data", "shape", "range", "value", "atol", "rtol"):
-        if getattr(args, name):
-            raise CtpadError(f"--{name.replace('_', '-')} needs --check")
+    for flag in ("--html", "--json", "--save-reference", "--data", "--shape", "--range", "--value", "--atol", "--rtol"):
+        if _value_of(args, flag):
+            raise CtpadError(f"{flag} needs --check")
+    # Released scripts may pass these, or a tolerance of 0, so they are no error.
+    flags = ["--atol", "--rtol", "--provider", "--tf32", "--seed", "--repeat", "--no-before"]
+    warn_if_given(args, flags, "without --check")
     return None
 
 
-def protect(args: argparse.Namespace, inputs: list[PathLike | None], in_place: PathLike | None = None) -> None:
-    """Refuse any output that would replace an input or another output. Only `--output` may replace `in_place`."""
-    taken = [*inputs, getattr(args, "data", None)]
-    for name in ("output", "output_frozen_graph", "html", "json", "save_reference"):
-        if (path := getattr(args, name, None)) and path != "-":
-            refuse_overwrite(path, taken if name == "output" else [*taken, in_place])
-            taken.append(path)
+def warn_if_given(args: argparse.Namespace, flags: list[str], circumstance: str) -> None:
+    for flag in flags:
+        value = _value_of(args, flag)
+        if value is not None and value is not False:  # 0 counts
+            warn_no_effect(flag, circumstance)
+
+
+def _value_of(args: argparse.Namespace, flag: str) -> Any:
+    return getattr(args, flag.removeprefix("--").replace("-", "_"))

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 from rich.filesize import decimal
 
-from tf2onnx_ctpad.cli.reports import layer_name, pads_text
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.conv_transpose.outcome_text import layer_text, pads_text
 from tf2onnx_ctpad.placement.auditing import AuditReport, LayerAudit, audit
 
 
@@ -20,10 +20,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _cells(layer: LayerAudit) -> list[str]:
-    copied = (
-        "unknown" if layer.transfer_bytes is None else decimal(layer.transfer_bytes) if layer.transfer_bytes else "-"
-    )
-    return [layer_name(layer.name, layer.place), pads_text(layer.pads), "yes" if layer.on_gpu else "NO", copied]
+    copied = "unknown" if layer.transfer_bytes is None else "-"
+    if layer.transfer_bytes:
+        copied = decimal(layer.transfer_bytes)
+    return [layer_text(layer.name, layer.place), pads_text(layer.pads), "yes" if layer.on_gpu else "NO", copied]
 
 
 def _show(terminal: Terminal, report: AuditReport) -> None:
@@ -35,9 +35,7 @@ def _show(terminal: Terminal, report: AuditReport) -> None:
     for (severity, message, remedy), layers in grouped.items():
         terminal.say()
         subject = ", ".join(filter(None, layers))
-        terminal.say(
-            f"{severity}: {subject}{': ' * bool(subject)}{message}", "red" if severity == "error" else "yellow"
-        )
+        terminal.say(": ".join(filter(None, (severity, subject, message))), "red" if severity == "error" else "yellow")
         terminal.say(f"  to mend it: {remedy}")
     if not report.findings:
         terminal.say("Nothing to mend." if report.layers else "The model has no transposed convolution.")

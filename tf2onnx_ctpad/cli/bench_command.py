@@ -8,25 +8,30 @@ from tf2onnx_ctpad.benchmarking.bench import BenchReport, Variant, bench
 from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.common.files import refuse_overwrites
+from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.graph.storage import load, save
-from tf2onnx_ctpad.passes.pipeline import RewriteOptions
+from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import sessions
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    settings = sessions.SessionSettings(sessions.choose_provider(args.provider), reproducible=False, tf32=args.tf32)
+    settings = sessions.SessionSettings(arguments.provider(args), reproducible=False, tf32=args.tf32)
     loaded = load(args.model)
-    arguments.protect(args, [*loaded.data_files()], in_place=args.model)
-    rewrite, tolerance = RewriteOptions(match=args.match, fold=args.fold), Tolerance(args.atol, args.rtol, args.tf32)
-    report, fastest = bench(
-        loaded, rewrite, settings, arguments.input_options(args), tolerance, args.runs, terminal.step
-    )
+    inputs = arguments.input_options(args)
+    reports = arguments.report_files(args)
+    loaded.protect(args.output, reports)
+    refuse_overwrites([args.output, *reports], inputs.files())
+    rewrite = fix_options(match=args.match, fold=args.fold)
+    tolerance = Tolerance(args.atol, args.rtol, args.tf32)
+    report, fastest = bench(loaded, rewrite, settings, inputs, tolerance, args.runs, terminal.step)
     if args.output:
         save(fastest, args.output)
     if not terminal.json(report.to_json()):
         _show(terminal, report)
-        terminal.say(f"Fastest: {report.fastest}." + f" Wrote {args.output}" * bool(args.output))
-    if sessions.uses_kernel(fastest):
+        written = f" Wrote {args.output}" if args.output else ""
+        terminal.say(f"Fastest: {report.fastest}.{written}")
+    if uses_kernel(fastest.model):
         terminal.note("The fastest variant has that speed only with the kernel library registered.")
     if not report.gpu and any(v.name == report.fastest and v.layers_off_gpu for v in report.variants):
         terminal.warn("the fastest variant on this CPU has layers that CUDA would drop. For a GPU, use --provider cuda")
@@ -42,7 +47,8 @@ def _show(terminal: Terminal, report: BenchReport) -> None:
 
 
 def _cells(variant: Variant, baseline: float) -> list[str]:
-    timing, times = variant.timing_ms, ["-"] * 3
+    timing = variant.timing_ms
+    times = ["-"] * 3
     if timing:
         times = [
             f"{timing.median:.3f} ms",

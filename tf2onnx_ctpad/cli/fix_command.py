@@ -5,39 +5,50 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from tf2onnx_ctpad.checking.references import BeforeModel, from_onnx
-from tf2onnx_ctpad.cli import arguments
-from tf2onnx_ctpad.cli.check_command import check_and_report, open_reference
+from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
+from tf2onnx_ctpad.checking.references import BeforeModel, Reference, from_onnx, open_reference
+from tf2onnx_ctpad.cli import arguments, check_command, flags
 from tf2onnx_ctpad.cli.reports import show_outcomes
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import load, save
-from tf2onnx_ctpad.passes.pipeline import RewriteOptions, repair
+from tf2onnx_ctpad.graph.storage import OnnxFile, load
+from tf2onnx_ctpad.passes.fixing import repair
+from tf2onnx_ctpad.passes.job import fix_options
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    check_options, given = arguments.optional_check(args), arguments.given_source(args)
+    check_options = arguments.optional_check(args)
+    given = arguments.given_source(args)
     if given and not check_options:
         raise CtpadError(f"the source {given[1]} is only used with --check")
     if check_options and not given and args.match != "ort":
         raise CtpadError(
             f"--match {args.match} changes the result on purpose, so --check needs a source or --reference"
         )
+    if not given:
+        arguments.warn_if_given(args, flags.SOURCE_FLAGS, "without a source to --check against")
+        check_options = check_options and replace(check_options, arguments={})
     terminal.step(f"Repairing {args.model}")
     loaded = load(args.model)
-    arguments.protect(args, [*loaded.data_files()], in_place=args.model)
-    reference = None
-    if check_options:  # opened before anything is written, since OUT may be IN
-        original = loaded.copy()
-        reference = open_reference(args, terminal, given, original) if given else from_onnx(original)
-        reference = replace(reference, before=BeforeModel("before fix", lambda: original))
+    # Opened before anything is written, since OUT may be IN.
+    reference = _reference(args, loaded.copy(), check_options) if check_options else None
 
-    outcomes = repair(loaded.model, RewriteOptions(args.strategy, args.match, args.fold), loaded.read_external)
-    terminal.step(f"Writing {args.output}")
-    save(loaded, args.output)
+    outcomes = repair(loaded, fix_options(args.strategy, args.match, args.fold), args.output)
     terminal.say(f"Wrote {args.output}")
-    show_outcomes(terminal, outcomes, args.strategy)
+    show_outcomes(terminal, outcomes)
     if reference is None or check_options is None:
         return 0
     terminal.say()
-    return check_and_report(args, terminal, load(args.output), reference, check_options)
+    return check_command.deliver(args, terminal, run_check(load(args.output), reference, check_options, terminal.step))
+
+
+def _reference(args: argparse.Namespace, original: OnnxFile, options: CheckOptions) -> Reference:
+    original.protect(args.output, options.outputs)
+    refuse_overwrites([args.output], options.inputs.files())
+    if given := arguments.given_source(args):
+        source = arguments.reference_source(args, *given)
+        reference = open_reference(source, original.model, options.arguments, [args.output, *options.outputs])
+    else:
+        reference = from_onnx(original)
+    return replace(reference, before=BeforeModel("before fix", lambda: original))

@@ -7,8 +7,14 @@ import json
 import re
 from typing import Any
 
-from tf2onnx_ctpad.common.constants import MATCHES, PROVIDERS, STRATEGY_NAMES
+from tf2onnx_ctpad.common.constants import MATCHES, PROVIDERS
+from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 
+SOURCE_FLAGS = [  # those of `add_source` that say how to read a source, not where it is
+    *("--inputs", "--outputs", "--tag", "--signature_def", "--concrete_function", "--use-graph-names", "--trust-model"),
+    *("--load_op_libraries", "--ignore_default", "--use_default", "--rename-inputs", "--rename-outputs"),
+    *("--inputs-as-nchw", "--outputs-as-nchw"),
+]
 _TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
 
 
@@ -108,7 +114,10 @@ def add_tf2onnx(parser: argparse.ArgumentParser) -> None:
 
 def add_strategy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--strategy", choices=STRATEGY_NAMES, default="crop", help="how to keep layers on the GPU (default: crop)"
+        "--strategy",
+        choices=list(STRATEGIES),
+        default=DEFAULT,
+        help=f"how to keep layers on the GPU (default: {DEFAULT})",
     )
 
 
@@ -120,8 +129,9 @@ def add_repair(parser: argparse.ArgumentParser) -> None:
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
+    """These have no defaults here, so that a command can tell whether they were given."""
     group = parser.add_argument_group("inputs and verdict")
-    group.add_argument("--provider", choices=PROVIDERS, default="auto", help="default: cuda when it works, else cpu")
+    group.add_argument("--provider", choices=PROVIDERS, help="default: cuda when it works, else cpu")
     group.add_argument("--tf32", action="store_true", help="let CUDA use TF32, and loosen the tolerances to match")
     group.add_argument("--data", metavar="FILE", help="your own inputs, as .npz or .npy")
     group.add_argument("--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[])
@@ -131,7 +141,7 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--value", metavar="NAME=VALUE", type=_value, action="append", default=[], help="as in training=false"
     )
-    group.add_argument("--seed", type=int, default=0)
+    group.add_argument("--seed", type=int, help="for the random values (default: 0)")
     group.add_argument("--atol", type=float, help="default: by dtype, scaled to the output")
     group.add_argument("--rtol", type=float, help="default: by dtype")
     add_json(parser)
@@ -146,7 +156,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_checking(parser: argparse.ArgumentParser) -> None:
     add_running(parser)
     group = parser.add_argument_group("check")
-    group.add_argument("--repeat", metavar="N", type=int, default=1, help="run N times and say if the bits are equal")
+    group.add_argument("--repeat", metavar="N", type=int, help="run N times and say if the bits are equal")
     group.add_argument("--html", metavar="FILE", help="write a page with error maps")
     group.add_argument("--save-reference", metavar="FILE.npz", help="store the inputs and the reference's outputs")
     group.add_argument("--no-before", action="store_true", help="leave out the row for stock tf2onnx")

@@ -6,29 +6,22 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
+from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.checking.report import CheckReport
-    from tf2onnx_ctpad.passes.pipeline import Outcome
 
 KERNEL_STATUS = "The kernel's CUDA half is compiled and emulated only: it has not yet run on a GPU."
 
 
-def layer_name(name: str, place: str) -> str:
-    return name if place == "main graph" else f"{name} (in {place})"
-
-
-def pads_text(pads: list[int] | None) -> str:
-    return "at run time" if pads is None else str(pads)
-
-
-def show_outcomes(terminal: Terminal, outcomes: Sequence[Outcome], strategy: str) -> None:
+def show_outcomes(terminal: Terminal, outcomes: Sequence[LayerOutcome]) -> None:
     if not outcomes:
         terminal.say("The model has no transposed convolution.")
         return
-    rows = ([layer_name(item.name, item.place), pads_text(item.pads), item.action] for item in outcomes)
+    rows = ([layer_text(item.name, item.place), pads_text(item.pads), action_text(item)] for item in outcomes)
     terminal.table(["layer", "pads", "what was done"], rows)
-    if strategy == "kernel":
+    if any(outcome.applied == "kernel" for outcome in outcomes):
         terminal.say(f"To use the kernel, run `tf2onnx-ctpad build-kernel` and register that library. {KERNEL_STATUS}")
 
 

@@ -35,7 +35,8 @@ def _plain(text: str, style: str = "") -> Text:
 
 class Terminal:
     def __init__(self, errors: TextIO, json_target: str | None) -> None:
-        self._json_target, self._errors = json_target, _console(errors)
+        self._json_target = json_target
+        self._errors = _console(errors)
         # When JSON goes to standard output, nothing else may.
         self._out = self._errors if json_target == "-" else _console(sys.stdout)
         self._status: Status | None = None

@@ -1,10 +1,10 @@
 """Names that both the command line and the library need. Importing this costs nothing."""
 
 DOMAIN = "ctpad"
-DOMAIN_VERSION = 1  # also the format version of models that hold our op
+PLUGIN_VERSION = 1  # of `--extra ctpad:1`, which only switches our handlers on and never reaches a file
+OP_VERSION = 1  # of our op's format, which models record as their `ctpad` opset import
 KERNEL_OP = "PaddedConvTranspose"
 
-STRATEGY_NAMES = ("crop", "grow", "subpixel", "kernel", "explicit")
 MATCHES = ("ort", "tensorflow", "ort-1.12")
 PROVIDERS = ("auto", "cpu", "cuda")
 

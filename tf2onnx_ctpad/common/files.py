@@ -49,11 +49,13 @@ def write_atomically(path: PathLike, content: bytes) -> None:
         stream.write(content)
 
 
-def refuse_overwrite(output: PathLike | None, inputs: Iterable[PathLike | None]) -> None:
-    """Raise if writing `output` would destroy one of `inputs`."""
-    for source in inputs:
-        if output and source and os.path.realpath(output) == os.path.realpath(source):
+def refuse_overwrites(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
+    """Raise if writing one of `outputs` would destroy one of `inputs`, or another output. None is passed over."""
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for output in filter(None, outputs):
+        if os.path.realpath(output) in taken:
             raise CtpadError(f"cannot write {output}: this command also reads or writes that file. Choose another name")
+        taken.add(os.path.realpath(output))
 
 
 def read_head(path: PathLike) -> bytes:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad.conv_transpose.geometry import Window
-from tf2onnx_ctpad.conv_transpose.layer import Layer, odd_comes_off_end
+from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.conv_transpose.strategies.interface import conv_transpose
-from tf2onnx_ctpad.conv_transpose.tail import RUN_TIME_ROLE, pass_quantizer, quantizer_after
+from tf2onnx_ctpad.conv_transpose.tail import pass_quantizer, quantizer_after
+from tf2onnx_ctpad.conv_transpose.windows import odd_comes_off_end
 
 
 def rewrite(layer: Layer, match: str) -> None:
     """The graph's form of `geometry.onnx_window`, taken from the longest output that any window can need."""
     assert layer.output_shape is not None
-    build, spatial = layer.scope.builder(layer.name), range(2, layer.rank + 2)
+    build = layer.scope.builder(layer.name)
+    spatial = range(2, layer.rank + 2)
     slack = [stride - 1 for stride in layer.strides]
     extras = (0,) * layer.rank if match == "tensorflow" else layer.output_padding
     conv_transpose(layer, build, list(layer.node.input), (Window(),) * layer.rank, slack, layer.kernel)
@@ -27,9 +29,9 @@ def rewrite(layer: Layer, match: str) -> None:
     begins = build.op("Div", build.op("Add", total, build.op("Abs", total)), build.integers([4]))
     if build.opset >= 10:
         ends = build.op("Add", begins, build.integers(layer.output_shape))
-        build.op("Slice", value, begins, ends, build.integers(spatial), role=RUN_TIME_ROLE)
+        build.op("Slice", value, begins, ends, build.integers(spatial), role="window")
     else:  # Slice takes only constant bounds
         for index, out in enumerate(layer.output_shape):
             positions = build.op("Add", build.slice(begins, [index], [index + 1], [0]), build.integers(range(out)))
-            value = build.op("Gather", value, positions, axis=index + 2, role=RUN_TIME_ROLE)
+            value = build.op("Gather", value, positions, axis=index + 2, role="window")
     layer.scope.replace(owner, build.finish(owner.output[0]))

@@ -33,8 +33,19 @@ class Window:
     def __add__(self, other: Window) -> Window:
         return Window(self.begin + other.begin, self.end + other.end)
 
+    def __sub__(self, other: Window) -> Window:
+        return Window(self.begin - other.begin, self.end - other.end)
+
     def output_size(self, axis: Axis, size: int) -> int:
         return axis.full(size) - self.begin - self.end
+
+
+Windows = tuple[Window, ...]
+
+
+def flat(windows: Windows) -> list[int]:
+    """In the order of ONNX's `pads`: every begin, then every end."""
+    return [window.begin for window in windows] + [window.end for window in windows]
 
 
 def tensorflow_input_size(axis: Axis, out: int, pads: Window | None) -> int:
@@ -75,6 +86,11 @@ class SymmetricPads:
     pad: int
     output_padding: int
     rest: Window
+
+    @property
+    def window(self) -> Window:
+        """Of the node alone."""
+        return Window(self.pad, self.pad - self.output_padding)
 
 
 def symmetric(window: Window, stride: int) -> SymmetricPads:

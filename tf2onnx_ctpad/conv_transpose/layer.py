@@ -1,4 +1,4 @@
-"""Reading a transposed convolution node, and resolving its spelling of padding to windows."""
+"""Reading a transposed convolution node."""
 
 from __future__ import annotations
 
@@ -7,23 +7,20 @@ from dataclasses import dataclass
 
 from onnx import AttributeProto, ModelProto, NodeProto
 
-from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
-from tf2onnx_ctpad.conv_transpose import geometry
-from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window
+from tf2onnx_ctpad.common.constants import DOMAIN, OP_VERSION
+from tf2onnx_ctpad.conv_transpose.dialect import is_layer
+from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, Windows
 from tf2onnx_ctpad.errors import CtpadError, LayerError
 from tf2onnx_ctpad.graph.nodes import (
     Shape,
     all_nodes,
     attribute,
-    is_layer,
     is_op,
     label,
     optional_input,
     standard_opset,
 )
 from tf2onnx_ctpad.graph.scope import Scope
-
-Windows = tuple[Window, ...]
 
 _LISTS = ("kernel_shape", "strides", "dilations", "pads", "output_padding", "output_shape")
 _ATTRIBUTE_TYPES = {
@@ -52,7 +49,12 @@ class Layer:
 
     @property
     def name(self) -> str:
-        return label(self.node)
+        return self.scope.name_of(self.node)
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """It stays the same from pass to pass, since whatever edits a layer gives its node this name."""
+        return self.scope.place, self.name
 
     @property
     def rank(self) -> int:
@@ -110,15 +112,9 @@ class Layer:
 
 def validate(model: ModelProto) -> None:
     """Refuse a model that we would misread. This runs before shape inference, which such nodes can crash."""
-    for item in model.opset_import:
-        if (
-            item.domain == DOMAIN
-            and item.version != DOMAIN_VERSION
-            and any(n.domain == DOMAIN for n in all_nodes(model))
-        ):
-            raise CtpadError(
-                f"the model needs {DOMAIN}:{item.version}, and this release reads {DOMAIN}:{DOMAIN_VERSION}"
-            )
+    later = {item.version for item in model.opset_import if item.domain == DOMAIN} - {OP_VERSION}
+    if later and any(node.domain == DOMAIN for node in all_nodes(model)):
+        raise CtpadError(f"the model needs {DOMAIN}:{max(later)}, and this release reads {DOMAIN}:{OP_VERSION}")
     for node in filter(is_layer, all_nodes(model)):
         _validate_node(node)
         if standard_opset(model) < 7:
@@ -136,7 +132,8 @@ def _validate_node(node: NodeProto) -> None:
         if item.ref_attr_name or item.name not in _ATTRIBUTE_TYPES or item.name in ("pads", "auto_pad"):
             continue
         values = [item.i] if item.name == "group" else list(item.ints)
-        values = values[2:] if item.name == "output_shape" and values[:1] in ([-1], [0]) and len(values) > 3 else values
+        if item.name == "output_shape" and values[:1] in ([-1], [0]) and len(values) > 3:
+            values = values[2:]  # it begins with an unknown batch and the channels
         least = 0 if item.name == "output_padding" else 1
         if any(value < least for value in values):
             raise LayerError(label(node), f"malformed attribute {item.name}={values}: values must be at least {least}")
@@ -148,7 +145,7 @@ def read_layers(root: Scope) -> Iterator[Layer]:
 
 def read_layer(scope: Scope, node: NodeProto) -> Layer:
     _validate_node(node)  # again, now that a function's attribute references are bound
-    name = label(node)
+    name = scope.name_of(node)
     lists = {key: tuple(attribute(node, key, ())) for key in _LISTS}
     data_shape, weight_shape = scope.shape(node.input[0]), scope.shape(node.input[1])
     rank = _spatial_rank(name, lists, weight_shape or data_shape)
@@ -197,78 +194,9 @@ def read_layer(scope: Scope, node: NodeProto) -> Layer:
 def _spatial_rank(name: str, lists: dict[str, tuple[int, ...]], shape: Shape | None) -> int:
     if shape is not None and len(shape) < 3:
         raise LayerError(name, f"its input and weights need rank 3 or more, not {len(shape)}")
-    ranks = (
-        [len(shape) - 2] if shape else [(len(v) + 1) // 2 if key == "pads" else len(v) for key, v in lists.items() if v]
-    )
-    return ranks[0] if ranks else 0  # with no attribute and no shape, there is nothing to resolve either
-
-
-def made_from_tensorflow(model: ModelProto) -> bool:
-    return model.producer_name in ("tf2onnx", "keras2onnx") or model.graph.name == "tf2onnx"
-
-
-def odd_comes_off_end(layer: Layer, match: str) -> bool:
-    """Which end loses the odd element when a runtime splits the padding itself."""
-    return match == "tensorflow" or (layer.auto_pad == "SAME_UPPER") == (match == "ort")
-
-
-def resolve(layer: Layer, match: str) -> Windows | None:
-    """The windows that `match` computes for `layer`, or None if they depend on the input size at run time."""
-    odd_off_end = odd_comes_off_end(layer, match)
-    extras = (0,) * layer.rank if match == "tensorflow" else layer.output_padding
-    if layer.output_shape:
-        sizes = [size for size in layer.sizes if size is not None]
-        if len(sizes) < layer.rank or layer.kernel is None:
-            return None
-        excess = [axis.full(size) - out for axis, size, out in zip(layer.axes, sizes, layer.output_shape, strict=True)]
-        if any(amount <= -stride for amount, stride in zip(excess, layer.strides, strict=True)):
-            raise LayerError(layer.name, f"output_shape={list(layer.output_shape)} is too large for input size {sizes}")
-    elif layer.is_same and match == "tensorflow":
-        return tuple(geometry.tensorflow_window(axis, 1, axis.stride, None) for axis in layer.axes)
-    elif layer.is_same:
-        excess = list(map(geometry.onnx_same_excess, layer.axes, extras))
-    else:
-        return _explicit_windows(layer, match)
-    return tuple(geometry.onnx_window(amount, extra, odd_off_end) for amount, extra in zip(excess, extras, strict=True))
-
-
-def _explicit_windows(layer: Layer, match: str) -> Windows:
-    # tf2onnx halves a negative total between the two ends, where TensorFlow extends the far end alone.
-    meant_tensorflow = match == "tensorflow" or (match == "ort" and made_from_tensorflow(layer.scope.document.model))
-    windows = []
-    for index, (pad, extra) in enumerate(zip(layer.pads, layer.output_padding, strict=True)):
-        if meant_tensorflow and pad.begin < 0 and pad.begin - pad.end in (0, 1):
-            pad = Window(0, pad.begin + pad.end)
-        windows.append(pad + Window(0, -extra))
-        size = layer.sizes[index]
-        if layer.kernel and size and windows[-1].output_size(layer.axes[index], size) < 1:
-            raise LayerError(layer.name, f"malformed attribute pads={flat(layer.pads)}: they leave no output")
-    return tuple(windows)
-
-
-def tensorflow_disagreement(layer: Layer) -> str | None:
-    """How today's onnxruntime departs from the TensorFlow layer that this node was converted from, if it does."""
-    if not made_from_tensorflow(layer.scope.document.model) or not (layer.output_shape or layer.is_same):
-        return None
-    spelling = "output_shape" if layer.output_shape else f"auto_pad={layer.auto_pad}"
-    if (today := resolve(layer, "ort")) is not None:
-        meant = resolve(layer, "tensorflow") or ()
-        if today == meant:
-            return None
-        return f"its {spelling} crops the other side from TensorFlow: pads {flat(today)}, not {flat(meant)}"
-    if layer.kernel and layer.output_shape and not layer.is_same and not any(layer.output_padding):
-        # VALID drops nothing, so only a SAME source can disagree, and SAME fixes the input size.
-        excess = (
-            axis.full(geometry.tensorflow_input_size(axis, out, None)) - out
-            for axis, out in zip(layer.axes, layer.output_shape, strict=True)
-        )
-        if not any(amount > 0 and amount % 2 for amount in excess):
-            return None
-    if odd_comes_off_end(layer, "ort") and not any(layer.output_padding):
-        return None
-    return f"its {spelling} may crop the other side from TensorFlow, depending on the input size"
-
-
-def flat(windows: Windows) -> list[int]:
-    """In the order of ONNX's `pads`: every begin, then every end."""
-    return [window.begin for window in windows] + [window.end for window in windows]
+    if shape:
+        return len(shape) - 2
+    for key, values in lists.items():
+        if values:
+            return (len(values) + 1) // 2 if key == "pads" else len(values)
+    return 0  # with no attribute and no shape, there is nothing to resolve either

@@ -1,4 +1,8 @@
-"""What follows a layer: the quantizer that must stay next to it, and the crops that can join its window."""
+"""What follows a layer: the quantizer that must stay next to it, and the crops that can join its window.
+
+Other tools rename nodes, so what we emitted earlier is known by its arithmetic alone: a Slice or Pad is ours if it is
+the one that `crop` would put behind that layer.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +10,12 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.conv_transpose.geometry import Window
-from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
+from tf2onnx_ctpad.conv_transpose import geometry
+from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows
+from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
-from tf2onnx_ctpad.graph.nodes import attribute, is_op
-from tf2onnx_ctpad.graph.operands import sliced_axes
-
-_ROLE = "crop"
-EXTEND_ROLE = "extend"
-RUN_TIME_ROLE = "window"  # in the name of the node that applies a window computed at run time
+from tf2onnx_ctpad.graph.nodes import attribute, is_op, optional_input
+from tf2onnx_ctpad.graph.operands import integers, sliced_axes
 
 
 @dataclass(frozen=True)
@@ -22,37 +23,75 @@ class Tail:
     quantizer: tuple[NodeProto, ...]  # an optional activation, then QuantizeLinear; our crop goes behind them
     slices: tuple[NodeProto, ...]
     windows: Windows  # the layer's own, plus what `slices` take
+    cropped: Windows  # what `slices` take
+    has_foreign_slice: bool  # `slices` are not just our crop
     is_cut_at_run_time: bool
-    is_extended: bool
-
-    @property
-    def has_foreign_slice(self) -> bool:
-        return not all(_has_role(node, _ROLE) for node in self.slices)
+    is_extended: bool  # by the Pad that `crop` adds where no output_padding reaches far enough
 
 
-def _has_role(node: NodeProto, role: str) -> bool:
-    return node.name.rpartition("/")[2].startswith(f"ctpad_{role}")
-
-
-def read_tail(layer: Layer, windows: Windows, any_slice: bool) -> Tail:
+def read_tail(layer: Layer, own: Windows, any_slice: bool) -> Tail:
     """Absorb our own crop, so that a repaired model can take another strategy, and others' too with `any_slice`."""
     quantizer = quantizer_after(layer)
     value = (quantizer or (layer.node,))[-1].output[0]
-    slices = []
-    while (node := layer.scope.sole_consumer(value)) is not None and (any_slice or _has_role(node, _ROLE)):
-        merged = _merged(layer, windows, node) if node.input[:1] == [value] else None
+    slices: list[NodeProto] = []
+    windows = own
+    has_foreign_slice = False
+    while (node := layer.scope.sole_consumer(value)) is not None and node.input[:1] == [value]:
+        merged = _merged(layer, windows, node)
         if merged is None:
             break
+        is_ours = not slices and _is_rest_of(layer, own, merged)
+        if not is_ours and not any_slice:
+            break
+        has_foreign_slice |= not is_ours
         slices.append(node)
-        windows, value = merged, node.output[0]
-    cut, extended = (
-        any(_has_role(node, role) for node in layer.scope.consumers(value)) for role in (RUN_TIME_ROLE, EXTEND_ROLE)
+        windows = merged
+        value = node.output[0]
+    return Tail(
+        quantizer,
+        tuple(slices),
+        windows,
+        cropped=tuple(whole - part for whole, part in zip(windows, own, strict=True)),
+        has_foreign_slice=has_foreign_slice,
+        is_cut_at_run_time=any(_cuts_at_run_time(layer, own, node) for node in layer.scope.consumers(value)),
+        is_extended=_is_extended(layer, own),
     )
-    return Tail(quantizer, tuple(slices), windows, cut, extended)
+
+
+def _is_rest_of(layer: Layer, own: Windows, whole: Windows) -> bool:
+    """Whether `crop`, asked for `whole`, would give the layer the windows `own` and leave the rest to another node."""
+    forms = map(geometry.symmetric, whole, layer.strides)
+    return whole != own and tuple(form.window for form in forms) == own
+
+
+def _is_extended(layer: Layer, own: Windows) -> bool:
+    node = layer.scope.sole_consumer(layer.node.output[0])
+    if layer.bias or node is None or not is_op(node, "Pad") or attribute(node, "mode", b"constant") != b"constant":
+        return False
+    pads, rank = integers(layer.scope, node, "pads", 1), layer.rank + 2
+    if not pads or len(pads) != 2 * rank or optional_input(node, 3) or min(pads) < 0:
+        return False
+    added = tuple(map(Window, pads[:rank], pads[rank:]))
+    whole = tuple(window - extra for window, extra in zip(own, added[2:], strict=True))
+    return added[:2] == (Window(), Window()) and _is_rest_of(layer, own, whole)
+
+
+def _cuts_at_run_time(layer: Layer, own: Windows, node: NodeProto) -> bool:
+    """Whether `node` takes a computed window from an axis on which the layer gives its longest output."""
+    if is_op(node, "Slice") and integers(layer.scope, node, "ends", 2) is None:
+        axes = integers(layer.scope, node, "axes", 3) or []
+    elif is_op(node, "Gather") and layer.scope.constant(node.input[1]) is None:  # the spelling before opset 10
+        axes = [attribute(node, "axis", 0)]
+    else:
+        return False
+    longest = {axis for axis, stride in enumerate(layer.strides, 2) if own[axis - 2] == Window(0, 1 - stride)}
+    return bool(axes) and {axis % (layer.rank + 2) for axis in axes} <= longest
 
 
 def quantizer_after(layer: Layer) -> tuple[NodeProto, ...]:
-    scope, chain, value = layer.scope, [], layer.node.output[0]
+    scope = layer.scope
+    chain = []
+    value = layer.node.output[0]
     for op_types in (("Relu", "Clip"), ("QuantizeLinear",)):
         node = scope.sole_consumer(value)
         if node is not None and is_op(node, *op_types) and node.input[0] == value:
@@ -99,15 +138,17 @@ def pass_quantizer(layer: Layer, quantizer: tuple[NodeProto, ...], build: Builde
 def attach_tail(layer: Layer, tail: Tail, build: Builder, rest: Windows) -> None:
     """Queue the replacement of the layer and its tail by the builder's nodes, the quantizer and a crop of `rest`."""
     scope = layer.scope
-    output = (layer.node, *tail.quantizer, *tail.slices)[-1].output[0]
     cropped = {axis: window for axis, window in enumerate(rest, 2) if window != Window()}
-    for node in tail.slices:
-        scope.replace(node, [])
-    if not cropped and not tail.slices:
+    old_crop_fits = not tail.has_foreign_slice and rest == tail.cropped
+    if old_crop_fits or not (cropped or tail.slices):
         scope.replace(layer.node, build.finish(layer.node.output[0]))
         return
+    output = (layer.node, *tail.quantizer, *tail.slices)[-1].output[0]
+    for node in tail.slices:
+        scope.replace(node, [])
     owner, build, value = pass_quantizer(layer, tail.quantizer, build)
     if cropped:
-        starts, ends = [w.begin for w in cropped.values()], [-w.end or TO_THE_END for w in cropped.values()]
-        build.slice(value, starts, ends, list(cropped), role=_ROLE)
+        starts = [window.begin for window in cropped.values()]
+        ends = [-window.end or TO_THE_END for window in cropped.values()]
+        build.slice(value, starts, ends, list(cropped), role="crop")
     scope.replace(owner, build.finish(output))

@@ -1,1 +1,1 @@
-"""Reading, indexing, editing and writing ONNX graphs. Nothing here knows about padding."""
+"""Reading, indexing, editing and writing ONNX graphs. What one op needs comes in as a `Dialect`."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from onnx import FunctionProto, ModelProto, NodeProto
 
-from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.graph.dialect import Dialect
 from tf2onnx_ctpad.graph.nodes import all_nodes, bodies, keep_only
 
 Key = tuple[str, str, str]
@@ -16,15 +14,15 @@ def key_of(item: NodeProto | FunctionProto) -> Key:
     return item.domain, item.op_type if isinstance(item, NodeProto) else item.name, getattr(item, "overload", "")
 
 
-def functions_holding(model: ModelProto, wanted: Callable[[NodeProto], bool]) -> dict[Key, FunctionProto]:
+def functions_holding(model: ModelProto, dialect: Dialect) -> dict[Key, FunctionProto]:
     """The user's functions that hold a wanted node, themselves or through the functions that they call."""
-    rest = {key_of(function): function for function in model.functions if function.domain != DOMAIN}
+    rest = {key_of(function): function for function in model.functions if function.domain not in dialect.op_domains}
     found: dict[Key, FunctionProto] = {}
     while True:
         new = [
             key
             for key, function in rest.items()
-            if any(wanted(node) or key_of(node) in found for body in bodies(function) for node in body.node)
+            if any(dialect.is_wanted(node) or key_of(node) in found for body in bodies(function) for node in body.node)
         ]
         if not new:
             return found

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from tf2onnx_ctpad.common.constants import DOMAIN, KERNEL_OP, MAX_NESTING
+from tf2onnx_ctpad.common.constants import MAX_NESTING
 from tf2onnx_ctpad.errors import CtpadError
 
 Array = npt.NDArray[Any]
@@ -73,10 +73,6 @@ def reads(node: NodeProto) -> Iterator[str]:
         yield from output_names(graph)
         for inner in graph.node:
             yield from reads(inner)
-
-
-def is_layer(node: NodeProto) -> bool:
-    return is_op(node, "ConvTranspose") or (node.domain, node.op_type) == (DOMAIN, KERNEL_OP)
 
 
 def check_depth(depth: int) -> None:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
-from tf2onnx_ctpad.common.constants import DOMAIN, DOMAIN_VERSION
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph import functions, shapes
 from tf2onnx_ctpad.graph.build import Builder, UniqueNames
+from tf2onnx_ctpad.graph.dialect import Dialect
 from tf2onnx_ctpad.graph.nodes import (
     Array,
     Body,
@@ -22,7 +22,6 @@ from tf2onnx_ctpad.graph.nodes import (
     attribute,
     bodies,
     check_depth,
-    is_layer,
     is_op,
     keep_only,
     label,
@@ -38,10 +37,11 @@ _MAX_CALLS = 20_000  # calls that nest multiply, so a small file could otherwise
 
 
 @dataclass
-class Document:
+class ModelIndex:
     """What all scopes of one model share."""
 
     model: ModelProto
+    dialect: Dialect
     read_external: ReadExternal | None
     functions: dict[functions.Key, FunctionProto]
     calls: Iterator[int] = field(default_factory=itertools.count)
@@ -52,42 +52,65 @@ class Scope:
     """Lookups describe the body as it was when the scope was opened, and see through to enclosing graphs."""
 
     def __init__(
-        self, document: Document, body: Body, twin: GraphProto, parent: Scope | None, path: tuple[str, ...]
+        self,
+        index: ModelIndex,
+        body: Body,
+        infer: Callable[[], GraphProto],
+        parent: Scope | None = None,
+        path: tuple[str, ...] = (),
     ) -> None:
         check_depth(len(path))
-        self.document, self.body, self.parent = document, body, parent
+        self.index = index
+        self.body = body
+        self.parent = parent
         self.place = " > ".join(path) or "main graph"
-        owner = body if isinstance(body, FunctionProto) else document.model
+        owner = body if isinstance(body, FunctionProto) else index.model
         self.opset: int = parent.opset if parent else standard_opset(owner)
         self.names: UniqueNames = parent.names if parent else UniqueNames(names_in(body))
         self.nodes = list(body.node)
         self.outputs = set(output_names(body))
         self.inputs = {value.name for value in body.input} if isinstance(body, GraphProto) else set(body.input)
-        self._types = shapes.types_in(twin)
+        self._twin = functools.cache(infer)  # inference waits for the first question about a type
         self._stored = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, GraphProto) else {}
         self._producers = {name: node for node in self.nodes for name in node.output if name}
+        self._node_names = {node.name for node in self.nodes}
         self._edits: dict[int, Sequence[NodeProto]] = {}
         self._declared: dict[str, TypeProto] = {}
         self._reshaped: set[str] = set()
         self._children: dict[int, list[Scope]] = defaultdict(list)
-        for node, node_twin in zip(self.nodes, twin.node, strict=True):
-            for (name, graph), (_, graph_twin) in zip(subgraphs(node), subgraphs(node_twin), strict=True):
-                self._children[id(node)].append(
-                    Scope(document, graph, graph_twin, self, (*path, f"{label(node)}.{name}"))
-                )
-            if function := document.functions.get(functions.key_of(node)):
-                self._children[id(node)].append(self._open_call(node, function, path))
         self._consumers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.nodes:
+        for position, node in enumerate(self.nodes):
+            for number, (name, graph) in enumerate(subgraphs(node)):
+                twin = functools.partial(self._subgraph_twin, position, number)
+                self._children[id(node)].append(Scope(index, graph, twin, self, (*path, f"{label(node)}.{name}")))
+            if function := index.functions.get(functions.key_of(node)):
+                self._children[id(node)].append(self._open_call(node, function, path))
             for name in reads(node):
                 self._consumers[name].append(node)
 
+    def _subgraph_twin(self, position: int, number: int) -> GraphProto:
+        return list(subgraphs(self._twin().node[position]))[number][1]
+
     def _open_call(self, call: NodeProto, function: FunctionProto, path: tuple[str, ...]) -> Scope:
-        if next(self.document.calls) > _MAX_CALLS:
+        if next(self.index.calls) > _MAX_CALLS:
             raise CtpadError(f"the model's local functions expand to more than the limit of {_MAX_CALLS} calls")
         body = functions.bound(function, call)
-        twin = shapes.infer(self.document.model, body, [self._type(name) for name in call.input])
-        return Scope(self.document, body, twin, None, (*path, f"{label(call)} (function {function.name})"))
+
+        def infer() -> GraphProto:
+            return shapes.infer(self.index.model, body, self.index.dialect, [self._type(name) for name in call.input])
+
+        return Scope(self.index, body, infer, None, (*path, f"{label(call)} (function {function.name})"))
+
+    @functools.cached_property
+    def _types(self) -> dict[str, TypeProto]:
+        return shapes.types_in(self._twin())
+
+    def name_of(self, node: NodeProto) -> str:
+        """The node's name. An unnamed node gets one from its output that it can keep when an edit renames that."""
+        name = label(node)
+        while not node.name and name in self._node_names:  # runtimes refuse two nodes of one name
+            name += "_"
+        return name
 
     def walk(self) -> Iterator[tuple[Scope, NodeProto]]:
         """Every node in running order, through subgraphs and function calls."""
@@ -131,7 +154,7 @@ class Scope:
         """The value of `name`, if it is fixed and we can read it."""
         home = self._home(name)
         tensor = home._stored.get(name)
-        if name in home.inputs and self.document.model.ir_version >= 4:
+        if name in home.inputs and self.index.model.ir_version >= 4:
             return None  # from IR 4 on, an initializer that is also an input is only a default
         if (node := home._producers.get(name)) is not None and is_op(node, "Constant"):
             if (integers := attribute(node, "value_ints")) is not None:
@@ -142,7 +165,7 @@ class Scope:
         try:
             if tensor.data_location != TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
-            return self.document.read_external(tensor) if self.document.read_external else None
+            return self.index.read_external(tensor) if self.index.read_external else None
         except (ValueError, TypeError, KeyError) as error:
             raise CtpadError(f"tensor {name!r} is malformed: {summary(error)}") from error
 
@@ -153,12 +176,11 @@ class Scope:
         """Give one consumer `value` in place of the constant `name`, which stays intact if anything else reads it."""
         if name not in self._stored or self.sole_consumer(name) is None:
             return build.constant(value, "weights")
-        tensor = self._stored[name]
-        if tuple(tensor.dims) != value.shape and name in self.inputs:
-            return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes
-        if tuple(tensor.dims) != value.shape:
+        if self.shape(name) != value.shape:  # asking also makes sure that inference has seen the old tensor
+            if name in self.inputs:
+                return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes
             self._reshaped.add(name)
-        tensor.CopyFrom(numpy_helper.from_array(value, name))
+        self._stored[name].CopyFrom(numpy_helper.from_array(value, name))
         return name
 
     def declare(self, name: str, value_type: TypeProto) -> None:
@@ -182,11 +204,13 @@ class Scope:
         return changed
 
     def _variant_name(self, function: FunctionProto) -> str:
-        uses_ours = any(node.domain == DOMAIN for body in bodies(function) for node in body.node)
-        if uses_ours and all(item.domain != DOMAIN for item in function.opset_import):
-            function.opset_import.add(domain=DOMAIN, version=DOMAIN_VERSION)
-        variants = self.document.variants
-        taken = [*(item.name for item in self.document.model.functions), *(name for name, _ in variants.values())]
+        used = {node.domain for body in bodies(function) for node in body.node}
+        imported = {item.domain for item in function.opset_import}
+        for domain, version in self.index.dialect.op_domains.items():
+            if domain in used and domain not in imported:
+                function.opset_import.add(domain=domain, version=version)
+        variants = self.index.variants
+        taken = [*(item.name for item in self.index.model.functions), *(name for name, _ in variants.values())]
         name = UniqueNames(set(taken)).fresh(f"{function.name}_ctpad")
         return variants.setdefault(function.SerializeToString(deterministic=True), (name, function))[0]
 
@@ -214,25 +238,10 @@ class Scope:
             for name, value_type in self._declared.items():
                 if name not in described:
                     body.value_info.add(name=name, type=value_type)
-            if self.document.model.ir_version >= 4:  # before that, an initializer would also have to be an input
+            if self.index.model.ir_version >= 4:  # before that, an initializer would also have to be an input
                 new = {id(node): node for node in kept if id(node) not in old and is_op(node, "Constant")}
                 body.initializer.extend(node.attribute[0].t for node in new.values())
                 kept = [node for node in kept if id(node) not in new]
         count = len(body.node)
         body.node.extend(kept)
         del body.node[:count]
-
-
-def open_scope(model: ModelProto, read_external: ReadExternal | None = None) -> Scope:
-    """Index `model`, entering the calls of those functions that hold a transposed convolution."""
-    document = Document(model, read_external, functions.functions_holding(model, is_layer))
-    return Scope(document, model.graph, shapes.infer(model, model.graph), None, ())
-
-
-@contextmanager
-def editing(model: ModelProto, read_external: ReadExternal | None = None) -> Iterator[Scope]:
-    """Open `model`, and apply the queued edits to it at the end."""
-    root = open_scope(model, read_external)
-    yield root
-    root.commit()
-    functions.install(model, dict(root.document.variants.values()))

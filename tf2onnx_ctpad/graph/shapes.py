@@ -8,10 +8,11 @@ from collections.abc import Iterable
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
-from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Body, Shape, attribute, is_op, subgraphs
+from tf2onnx_ctpad.graph.dialect import Dialect
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Body, Shape, is_op, subgraphs
 
 _SHAPE_SIZED = 64  # inference reads only tensors that describe shapes, and those are this small
+_NO_SCHEMA = "not.inferred"  # a domain from whose nodes nothing is inferred
 
 
 def shape_of(value_type: TypeProto | None) -> Shape | None:
@@ -28,39 +29,43 @@ def types_in(graph: GraphProto) -> dict[str, TypeProto]:
     return types
 
 
-def infer(model: ModelProto, body: Body, input_types: Iterable[TypeProto | None] = ()) -> GraphProto:
+def infer(model: ModelProto, body: Body, dialect: Dialect, input_types: Iterable[TypeProto | None] = ()) -> GraphProto:
     """A weightless twin of `body`, node for node, annotated with inferred types. A function takes `input_types`."""
     twin = ModelProto(ir_version=max(model.ir_version, 8))
     if isinstance(body, GraphProto):
         twin.opset_import.extend(model.opset_import)
-        twin.graph.CopyFrom(_twin_graph(body, inputs_override=model.ir_version >= 4))
+        twin.graph.CopyFrom(_twin_graph(body, dialect, inputs_override=model.ir_version >= 4))
     else:
         twin.opset_import.extend(body.opset_import)
-        twin.graph.node.extend(_twin_node(node, {}) for node in body.node)
+        twin.graph.node.extend(_twin_node(node, {}, dialect) for node in body.node)
         for name, value_type in zip(body.input, input_types, strict=False):
             twin.graph.input.append(ValueInfoProto(name=name, type=value_type))
-    if not any(item.domain == DOMAIN for item in twin.opset_import):
-        twin.opset_import.add(domain=DOMAIN, version=1)
+    imported = {item.domain for item in twin.opset_import}
+    for domain, version in {**dialect.op_domains, _NO_SCHEMA: 1}.items():
+        if domain not in imported:
+            twin.opset_import.add(domain=domain, version=version)
     for function in model.functions:
         copy = twin.functions.add()
         copy.CopyFrom(function)
-        del copy.node[:]
-        copy.node.extend(_twin_node(node, {}, our_own=function.domain == DOMAIN) for node in function.node)
-        copy.opset_import.add(domain=DOMAIN, version=1)
+        if function.domain not in dialect.op_domains:
+            del copy.node[:]
+            copy.node.extend(_twin_node(node, {}, dialect) for node in function.node)
+            copy.opset_import.add(domain=_NO_SCHEMA, version=1)
     try:
         return onnx.shape_inference.infer_shapes(twin).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
         return twin.graph  # every caller copes with unknown shapes
 
 
-def _twin_graph(graph: GraphProto, inputs_override: bool = True) -> GraphProto:
+def _twin_graph(graph: GraphProto, dialect: Dialect, inputs_override: bool = True) -> GraphProto:
     twin = GraphProto(name=graph.name, input=graph.input)
     fed = {value.name for value in graph.input} if inputs_override else set()
     twin.initializer.extend(_weightless(tensor) for tensor in graph.initializer if tensor.name not in fed)
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    twin.node.extend(_twin_node(node, stored) for node in graph.node)
+    twin.node.extend(_twin_node(node, stored, dialect) for node in graph.node)
     # Stored shapes go stale when someone edits a model's inputs, so they count only where nothing can infer them.
-    opaque = {name for node in graph.node if node.domain not in (*STANDARD_DOMAINS, DOMAIN) for name in node.output}
+    inferable = (*STANDARD_DOMAINS, *dialect.op_domains)
+    opaque = {name for node in graph.node if node.domain not in inferable for name in node.output}
     for source, target in ((graph.value_info, twin.value_info), (graph.output, twin.output)):
         for value in source:
             target.append(value)
@@ -69,31 +74,16 @@ def _twin_graph(graph: GraphProto, inputs_override: bool = True) -> GraphProto:
     return twin
 
 
-def _twin_node(node: NodeProto, stored: dict[str, TensorProto], our_own: bool = False) -> NodeProto:
-    twin = NodeProto()
+def _twin_node(node: NodeProto, stored: dict[str, TensorProto], dialect: Dialect) -> NodeProto:
     if is_op(node, "Constant") and len(node.attribute) == 1 and node.attribute[0].HasField("t"):
         return onnx.helper.make_node("Constant", [], node.output, value=_weightless(node.attribute[0].t))
+    twin = NodeProto()
     twin.CopyFrom(node)
     for (_, original), (_, graph) in zip(subgraphs(node), subgraphs(twin), strict=True):
-        graph.CopyFrom(_twin_graph(original))
-    if is_op(node, "ConvTranspose") and not our_own and not _inferred_rightly(node, stored):
-        twin.domain = DOMAIN  # no schema, so nothing is inferred from it
+        graph.CopyFrom(_twin_graph(original, dialect))
+    if dialect.is_misinferred(node, stored):
+        twin.domain = _NO_SCHEMA
     return twin
-
-
-def _inferred_rightly(node: NodeProto, stored: dict[str, TensorProto]) -> bool:
-    """False where ONNX's inference may disagree with a runtime: SAME with an output_padding or a short kernel."""
-    references = {item.name for item in node.attribute if item.ref_attr_name}
-    if "auto_pad" not in references and attribute(node, "auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER"):
-        return True
-    if references:
-        return False
-    weights = stored.get(node.input[1]) if len(node.input) > 1 else None
-    kernel = attribute(node, "kernel_shape") or (weights.dims[2:] if weights else [1])
-    try:
-        return not any(attribute(node, "output_padding", ())) and min(kernel) >= max(attribute(node, "strides", [1]))
-    except (TypeError, ValueError):
-        return False  # malformed attributes, which the layer's reader reports
 
 
 def _weightless(tensor: TensorProto) -> TensorProto:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import itertools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from tf2onnx_ctpad.common.constants import MAX_NESTING
-from tf2onnx_ctpad.common.files import PathLike, read_head, refuse_overwrite, scratch_beside, write_atomically
+from tf2onnx_ctpad.common.files import PathLike, read_head, refuse_overwrites, scratch_beside, write_atomically
 from tf2onnx_ctpad.common.formats import tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph import external
@@ -42,6 +43,17 @@ class OnnxFile:
         if self.path is None:
             return set()
         return {external.extent_of(tensor, self.path.parent).path for tensor in external.external_tensors(self.model)}
+
+    def files(self) -> list[Path]:
+        """Every file that the model is made of."""
+        if self.path is None:  # runtimes look for the external weights of such a model in the current folder
+            return [Path(external.location_of(tensor)) for tensor in external.external_tensors(self.model)]
+        return [self.path, *self.data_files()]
+
+    def protect(self, rewritten: PathLike | None, reports: Sequence[PathLike | None]) -> None:
+        """Raise if an output would damage this model. Only its `rewritten` form may take its place."""
+        refuse_overwrites([rewritten, *reports], self.data_files())
+        refuse_overwrites(reports, [self.path])
 
 
 def load(model: ModelLike | OnnxFile) -> OnnxFile:
@@ -80,9 +92,9 @@ def _require_complete(model: ModelProto, name: str) -> None:
 
 def save(loaded: OnnxFile, path: PathLike) -> None:
     """Write atomically. External weights go to one new file beside `path`, and `loaded` is changed to point there."""
-    model, target = loaded.model, Path(os.path.realpath(path))
-    for data_file in loaded.data_files():
-        refuse_overwrite(target, [data_file])
+    model = loaded.model
+    target = Path(os.path.realpath(path))
+    refuse_overwrites([target], loaded.data_files())
     in_place = loaded.path is not None and loaded.path.absolute().parent.resolve() / loaded.path.name == target
     on_disk = external.external_tensors(model)
     sizes = [(tensor, len(tensor.raw_data)) for tensor in all_tensors(model)]

@@ -9,11 +9,17 @@ from onnx import NodeProto
 
 from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.passes.layout import ELEMENTWISE
 from tf2onnx_ctpad.passes.views import View
 
 
-def absorb_transpose(scope: Scope, transpose: NodeProto) -> None:
+def absorb_transposes(root: Scope, job: Job) -> None:
+    for scope, node in root.walk():
+        _absorb(scope, node)
+
+
+def _absorb(scope: Scope, transpose: NodeProto) -> None:
     if not is_op(transpose, "Transpose") or (perm := attribute(transpose, "perm", []))[:1] != [0]:
         return
     after, reshape = _trace(scope, transpose)

@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_layer, is_op, label, optional_input
+from tf2onnx_ctpad.conv_transpose.dialect import is_layer
+from tf2onnx_ctpad.conv_transpose.layer import read_layers
+from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label, optional_input
 from tf2onnx_ctpad.graph.operands import sliced_axes
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.job import Job
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,22 @@ _FLOAT_TYPES: dict[int, Any] = {
 }
 
 
-def fold(scope: Scope, node: NodeProto) -> int:
+def fold_into_layers(root: Scope, job: Job) -> None:
+    for layer in read_layers(root):
+        job.folded_nodes[layer.identity] = _fold(layer.scope, layer.node)
+
+
+def fold_into_forward_convolutions(root: Scope, job: Job) -> None:
+    for scope, node in root.walk():
+        if is_op(node, "Conv"):
+            _fold(scope, node)
+
+
+def _fold(scope: Scope, node: NodeProto) -> int:
     """Fold what follows `node`, a transposed or forward convolution. Return how many nodes were folded away."""
     weights_name, bias_name = node.input[1], optional_input(node, 2)
-    shape, bias = scope.shape(weights_name), scope.constant(bias_name) if bias_name else np.zeros(1)
+    shape = scope.shape(weights_name)
+    bias = scope.constant(bias_name) if bias_name else np.zeros(1)
     dtype = _FLOAT_TYPES.get(scope.dtype(weights_name))
     if bias is None or dtype is None or not shape or len(shape) < 3 or not shape[0] or not shape[1]:
         return 0
@@ -50,7 +65,8 @@ def fold(scope: Scope, node: NodeProto) -> int:
     by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_layer(node))
     chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels) + bias), by_channel, dtype)
 
-    inputs, build = list(node.input[:2]), scope.builder(label(node))
+    inputs = list(node.input[:2])
+    build = scope.builder(label(node))
     if weights is not None and by_channel is not None and (total.scale != 1).any():
         scaled = by_channel * total.scale.reshape(len(by_channel), 1, -1, 1)
         inputs[1] = scope.store(build, weights_name, scaled.astype(dtype).reshape(weights.shape))
@@ -60,6 +76,7 @@ def fold(scope: Scope, node: NodeProto) -> int:
         return 0
 
     carrier = edited(node, inputs)
+    carrier.name = scope.name_of(node)
     scope.replace(node, [*build.nodes, carrier])
     for follower, step in chain:
         if step:

@@ -23,12 +23,18 @@ from tf2onnx_ctpad.graph.nodes import (
 )
 from tf2onnx_ctpad.graph.operands import integers
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.passes.views import View, Views
 
 _LAYOUT_OPS = ("Transpose", "Unsqueeze", "Squeeze")
 
 
-def simplify(scope: Scope) -> None:
+def cancel_transposes(root: Scope, job: Job) -> None:
+    for scope in root.scopes():
+        _simplify(scope)
+
+
+def _simplify(scope: Scope) -> None:
     views = Views(scope)
     for node in scope.nodes:
         if is_op(node, "Constant"):

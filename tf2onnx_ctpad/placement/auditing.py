@@ -11,17 +11,12 @@ from dataclasses import asdict, dataclass
 from onnx import ModelProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.conv_transpose.layer import (
-    Layer,
-    Windows,
-    flat,
-    read_layers,
-    resolve,
-    tensorflow_disagreement,
-    validate,
-)
+from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
+from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
+from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
-from tf2onnx_ctpad.graph.scope import open_scope
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.placement.rules import OPSET_GAPS, SAFE_OPSET, why_off_gpu
 
@@ -70,7 +65,7 @@ def audit(model: ModelLike | OnnxFile) -> AuditReport:
     command = f"tf2onnx-ctpad fix {shlex.quote(str(loaded.path or 'MODEL.onnx'))} -o fixed.onnx"
     layers: list[LayerAudit] = []
     findings: list[Finding] = []
-    for layer in read_layers(open_scope(loaded.model)):
+    for layer in read_layers(open_editor(loaded.model).root):
         windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
         reason = why_off_gpu(layer)
         moved = _transfer_bytes(layer, windows) if reason else 0
@@ -101,21 +96,22 @@ def _layer_findings(layer: Layer, windows: Windows | None, reason: str | None, c
 
 
 def _model_findings(model: ModelProto, command: str) -> Iterator[Finding]:
-    nodes = list(all_nodes(model))
-    opset, present = standard_opset(model), {node.op_type for node in nodes if node.domain in STANDARD_DOMAINS}
+    opset = standard_opset(model)
+    present = {node.op_type for node in all_nodes(model) if node.domain in STANDARD_DOMAINS}
     gaps = [f"{op} in {releases}" for op, (first, releases) in OPSET_GAPS.items() if opset >= first and op in present]
     if gaps:
         message = f"at opset {opset}, some onnxruntime releases have no CUDA kernel and use the CPU: {'; '.join(gaps)}"
         remedy = f"tf2onnx-ctpad convert SOURCE --opset {SAFE_OPSET}, or a newer onnxruntime-gpu"
         yield Finding("new-opset", "warning", None, message, remedy)
-    if any(item.domain == DOMAIN for item in model.opset_import) and all(node.domain != DOMAIN for node in nodes):
+    if any(item.domain == DOMAIN for item in model.opset_import) and not uses_kernel(model):
         message = f"the model imports {DOMAIN} and no node uses it: `--extra ctpad:1` ran without our package installed"
         yield Finding("leftover-import", "error", None, message, f"tf2onnx-ctpad convert SOURCE, or {command}")
 
 
 def _transfer_bytes(layer: Layer, windows: Windows | None) -> int | None:
     """A node on the CPU has its input copied to the host, and its output copied back."""
-    shape, weights = layer.scope.shape(layer.node.input[0]), layer.scope.shape(layer.node.input[1])
+    shape = layer.scope.shape(layer.node.input[0])
+    weights = layer.scope.shape(layer.node.input[1])
     sizes = [size for size in layer.sizes if size is not None]
     if not (shape and weights and weights[0] and layer.channels and layer.kernel and windows and layer.dtype):
         return None

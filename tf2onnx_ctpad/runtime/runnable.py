@@ -21,6 +21,11 @@ class InputSpec:
     optional: bool = False
     symbols: tuple[str, ...] = ()  # the model's names for its dynamic sizes, where it has them
 
+    @property
+    def is_flag(self) -> bool:
+        """Such as `training`."""
+        return self.shape == () and self.dtype == bool
+
     def describe(self) -> str:
         sizes = (
             "any shape" if self.shape is None else f"[{', '.join('?' if n is None else str(n) for n in self.shape)}]"

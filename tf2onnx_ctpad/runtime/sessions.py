@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from tf2onnx_ctpad.common.constants import DOMAIN, PROVIDERS
+from tf2onnx_ctpad.common.constants import PROVIDERS
+from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError, require, require_choice, summary, warn
 from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.nodes import Array, all_nodes
+from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.kernel import build
 from tf2onnx_ctpad.placement.auditing import audit
@@ -45,7 +46,8 @@ def session(model: ModelLike, provider: str = "auto", reproducible: bool = True,
     `provider` is "cuda", "cpu", or "auto" for CUDA when it works. `reproducible` sets the options that steady the
     output from run to run; docs/checking.md says what that promises. A model with our op gets the kernel library.
     """
-    loaded, settings = load(model), SessionSettings(choose_provider(provider), reproducible, tf32)
+    loaded = load(model)
+    settings = SessionSettings(choose_provider(provider), reproducible, tf32)
     if settings.provider == "cuda" and (dropped := [layer.name for layer in audit(loaded).layers if not layer.on_gpu]):
         warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix")
     return open_session(loaded, settings)
@@ -97,8 +99,8 @@ def gpu_name() -> str | None:
     return None
 
 
-def uses_kernel(loaded: OnnxFile) -> bool:
-    return any(node.domain == DOMAIN for node in all_nodes(loaded.model))
+def version() -> str:
+    return str(require("onnxruntime").__version__)
 
 
 def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = None) -> Any:
@@ -111,7 +113,7 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
     options.add_session_config_entry(KEEP_INT8, "1")
     if not settings.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if uses_kernel(loaded):
+    if uses_kernel(loaded.model):
         _register_kernel(options, settings.provider)
     providers: list[Any] = [CPU]
     if settings.provider == "cuda":
@@ -150,7 +152,8 @@ def _serialised(loaded: OnnxFile, options: Any) -> bytes:
             "session.model_external_initializers_file_folder_path", str(loaded.path.parent)
         )
     elif loaded.path and files:
-        folder, loaded = loaded.path.parent, loaded.copy()
+        folder = loaded.path.parent
+        loaded = loaded.copy()
         external.embed(loaded.model, folder)
     return loaded.model.SerializeToString()
 
@@ -166,7 +169,8 @@ def real_placement(loaded: OnnxFile, settings: SessionSettings, feed: dict[str, 
     """Where each node ran, from the profiler, which every release has. Host/GPU copies appear as Memcpy nodes."""
     options = require("onnxruntime").SessionOptions()
     with tempfile.TemporaryDirectory() as folder:
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        options.enable_profiling = True
+        options.profile_file_prefix = str(Path(folder, "profile"))
         profiled = open_session(loaded, settings, options)
         run(profiled, feed)
         events = json.loads(Path(profiled.end_profiling()).read_text(errors="replace"), strict=False)

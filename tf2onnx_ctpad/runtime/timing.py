@@ -26,7 +26,8 @@ def bound_run(session: Any, feed: Mapping[str, Any], provider: str) -> Callable[
     """One run with inputs and outputs left on the device, so that only the model is timed."""
     if any(value.dtype == object for value in feed.values()):  # strings cannot be bound
         return lambda: session.run(None, feed)
-    binding, make_value = session.io_binding(), require("onnxruntime").OrtValue.ortvalue_from_numpy
+    binding = session.io_binding()
+    make_value = require("onnxruntime").OrtValue.ortvalue_from_numpy
     for name, value in feed.items():
         binding.bind_ortvalue_input(name, make_value(value, provider, 0))
 
@@ -49,7 +50,9 @@ def interleaved(
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for call in list(calls.values()) * warm_up:
         call()
-    random, names, deadline = np.random.default_rng(0), list(calls), time.perf_counter() + seconds
+    random = np.random.default_rng(0)
+    names = list(calls)
+    deadline = time.perf_counter() + seconds
     for done in range(rounds):
         if done and time.perf_counter() > deadline:
             break

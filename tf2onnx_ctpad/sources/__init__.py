@@ -1,1 +1,4 @@
-"""Loading, freezing and running each kind of TensorFlow model. Only `spec` can be imported without TensorFlow."""
+"""Loading, freezing and running each kind of TensorFlow model.
+
+`spec`, `unused_options` and `startup` can be imported without TensorFlow.
+"""

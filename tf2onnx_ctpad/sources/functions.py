@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -11,35 +12,52 @@ from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
-from tf2onnx_ctpad.sources.spec import SourceSpec
+from tf2onnx_ctpad.sources.spec import SourceFile
 from tf2onnx_ctpad_handlers.freezing import freeze_function, freeze_saved_model
 
 
-def open_saved_model(source: SourceSpec) -> OpenedSource:
+def open_saved_model(source: SourceFile) -> OpenedSource:
+    options = source.options
     frozen, function, owner = freeze_saved_model(
         str(source.path),
-        source.inputs,
-        source.outputs,
-        tag=source.tag,
-        signatures=[source.signature_def] if source.signature_def else None,
-        concrete_function=source.concrete_function,
-        large_model=source.large_model,
-        use_graph_names=source.use_graph_names,
+        options.inputs,
+        options.outputs,
+        tag=options.tag,
+        signatures=[options.signature_def] if options.signature_def else None,
+        concrete_function=options.concrete_function,
+        large_model=options.large_model,
+        use_graph_names=options.use_graph_names,
     )
 
-    def call(*tensors: Any, _keep_alive: Any = owner) -> Any:
-        signature = function.structured_input_signature
-        if signature is None or not any(signature):
-            return function(*tensors)
-        given = iter(tensors)
-        args, kwargs = tf.nest.map_structure(lambda s: next(given) if isinstance(s, tf.TensorSpec) else s, signature)
-        return function(*args, **kwargs)
-
     def runnable() -> Runnable:
-        is_cut = source.inputs or source.outputs  # then only the graph has those ends
-        return graph_runnable(frozen) if is_cut else function_runnable(frozen, call)
+        is_cut = options.inputs or options.outputs  # then only the graph has those ends
+        return graph_runnable(frozen) if is_cut else function_runnable(frozen, _flat_call(function, owner))
 
     return OpenedSource(frozen, runnable)
+
+
+def open_function(function: Any, signature: Any, large_model: bool) -> OpenedSource:
+    signature = function.input_signature if signature is None else signature
+    if signature is None:
+        raise CtpadError("the tf.function needs an input_signature")
+    concrete = function.get_concrete_function(*signature)
+    frozen = freeze_function(concrete.name.decode(), function, concrete, None, large_model)
+    return OpenedSource(frozen, lambda: function_runnable(frozen, _flat_call(concrete, function)))
+
+
+def _flat_call(concrete: Any, owner: Any) -> Callable[..., Any]:
+    """`concrete` as a function of its tensors in order. It keeps `owner` alive, and with that the variables."""
+
+    def call(*tensors: Any) -> Any:
+        _ = owner
+        signature = concrete.structured_input_signature
+        if signature is None or not any(signature):
+            return concrete(*tensors)
+        given = iter(tensors)
+        args, kwargs = tf.nest.map_structure(lambda s: next(given) if isinstance(s, tf.TensorSpec) else s, signature)
+        return concrete(*args, **kwargs)
+
+    return call
 
 
 def open_keras(model: Any, signature: Any = None, large_model: bool = False) -> OpenedSource:
@@ -60,12 +78,11 @@ def open_keras(model: Any, signature: Any = None, large_model: bool = False) -> 
             inputs = dict(zip(keys, args, strict=True))
         return model(inputs, training=False)
 
-    output_names = getattr(model, "output_names", None) or [
-        layer.name
-        for layer in model.layers[-1:]
-        if known_inputs or hasattr(model, "add")  # a Sequential
-    ]
-    return _open_callable(model.name, model, call, signature, input_names, output_names, large_model)
+    output_names = getattr(model, "output_names", None) or []
+    is_sequential = known_inputs or hasattr(model, "add")
+    if not output_names and is_sequential:
+        output_names = [layer.name for layer in model.layers[-1:]]
+    return _trace_keras(model, call, signature, input_names, output_names, large_model)
 
 
 def _keras_inputs(model: Any) -> list[Any]:
@@ -76,23 +93,16 @@ def _keras_inputs(model: Any) -> list[Any]:
     return [tf.TensorSpec(tensor.shape, tensor.dtype, tensor._keras_history[0].name) for tensor in tensors]
 
 
-def open_function(function: Any) -> OpenedSource:
-    if not function.input_signature:
-        raise CtpadError("the tf.function needs an input_signature")
-    signature = list(function.input_signature)
-    names = [spec.name for spec in tf.nest.flatten(signature)]
-    return _open_callable("function", function, function, signature, names, [], False)
-
-
-def _open_callable(
-    name: str, owner: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], large_model: bool
+def _trace_keras(
+    model: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], large_model: bool
 ) -> OpenedSource:
     traced_names: list[str] = []
 
     def flat_call(*tensors: Any) -> list[Any]:
         result = call(*tf.nest.pack_sequence_as(signature, list(tensors)))
         if isinstance(result, dict) and not any(map(tf.nest.is_nested, result.values())):
-            traced_names[:], values = map(str, result), list(result.values())
+            traced_names[:] = map(str, result)
+            values = list(result.values())
         else:
             values = tf.nest.flatten(result)
             traced_names[:] = outputs if len(outputs) == len(values) else [f"output_{i}" for i in range(len(values))]
@@ -102,5 +112,6 @@ def _open_callable(
     concrete = tf.function(flat_call).get_concrete_function(*specs)
     names = UniqueNames(set())
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
-    frozen = freeze_function(name, owner, concrete, input_names, list(map(names.fresh, traced_names)), large_model)
+    output_names = list(map(names.fresh, traced_names))
+    frozen = freeze_function(model.name, model, concrete, (input_names, output_names), large_model)
     return OpenedSource(frozen, lambda: function_runnable(frozen, concrete))

@@ -15,7 +15,7 @@ from tf2onnx_ctpad.common.formats import tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import cpu_session, graph_runnable
-from tf2onnx_ctpad.sources.spec import SourceSpec
+from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject
 from tf2onnx_ctpad_handlers.freezing import FrozenGraph, freeze_variables, optimise
 
 _TRAINING = re.compile(
@@ -24,35 +24,48 @@ _TRAINING = re.compile(
 _NEVER_OUTPUTS = re.compile(r"Const|NoOp|Assert|Placeholder|Assign|Variable|Var(Handle|Is)|Apply|Summary|Switch|Shape")
 
 
-def open_graph(source: SourceSpec, hints: tuple[Sequence[str], Sequence[str]] = ((), ())) -> OpenedSource:
+NameHints = tuple[Sequence[str], Sequence[str]]
+
+
+def open_graph_file(source: SourceFile, hints: NameHints) -> OpenedSource:
     """`hints` are the input and output names to use where the source gives none, if the graph has them all."""
-    meta = _read(source)
-    inputs = _tensor_names(meta.graph_def, source.inputs, hints[0])
-    outputs = _tensor_names(meta.graph_def, source.outputs, hints[1])
+    checkpoint = str(source.path.with_suffix("")) if source.kind == "checkpoint" else None
+    return _open(source, _read(source), hints, checkpoint)
+
+
+def open_graph_def(source: SourceObject) -> OpenedSource:
+    return _open(source, tf.compat.v1.MetaGraphDef(graph_def=source.model), ((), ()), None)
+
+
+def _open(source: Source, meta: Any, hints: NameHints, checkpoint: str | None) -> OpenedSource:
+    inputs = _tensor_names(meta.graph_def, source.options.inputs, hints[0])
+    outputs = _tensor_names(meta.graph_def, source.options.outputs, hints[1])
     if not inputs or not outputs:
         likely_inputs, likely_outputs = _likely_names(meta.graph_def)
         raise CtpadError(
-            f"{source.path} does not say which tensors are its inputs and outputs. Choose from the likely ones: "
+            f"{source.name} does not say which tensors are its inputs and outputs. Choose from the likely ones: "
             f"--inputs {','.join(inputs or likely_inputs)} --outputs {','.join(outputs or likely_outputs)}"
         )
     try:
-        graph, saver = _import(source, meta)
+        graph, saver = _import(meta, bool(checkpoint))
     except ValueError:
         # Old checkpoints carry shape hints, mostly on gradient nodes, that today's shape functions contradict.
         for node in meta.graph_def.node:
             if not node.op.startswith("Placeholder"):
                 node.attr.pop("_output_shapes", None)
-        graph, saver = _import(source, meta)
+        graph, saver = _import(meta, bool(checkpoint))
+    inputs = [name for name in inputs if graph.get_tensor_by_name(name).dtype != tf.resource]
     with graph.as_default(), cpu_session(graph) as session:
         if saver is not None:
-            saver.restore(session, str(source.path.with_suffix("")))
+            saver.restore(session, checkpoint)
         graph_def = freeze_variables(session, inputs, outputs)
-    frozen = FrozenGraph(str(source.path), optimise(graph_def, inputs, outputs), inputs, outputs)
+    frozen = FrozenGraph(source.name, optimise(graph_def, inputs, outputs), inputs, outputs)
     return OpenedSource(frozen, lambda: graph_runnable(frozen, graph_def))
 
 
-def _read(source: SourceSpec) -> Any:
-    content, meta = source.path.read_bytes(), tf.compat.v1.MetaGraphDef()
+def _read(source: SourceFile) -> Any:
+    content = source.path.read_bytes()
+    meta = tf.compat.v1.MetaGraphDef()
     try:
         if source.kind == "checkpoint":
             meta.ParseFromString(content)
@@ -67,9 +80,9 @@ def _read(source: SourceSpec) -> Any:
     return meta
 
 
-def _import(source: SourceSpec, meta: Any) -> tuple[Any, Any]:
+def _import(meta: Any, is_checkpoint: bool) -> tuple[Any, Any]:
     with tf.Graph().as_default() as graph:
-        if source.kind == "checkpoint":
+        if is_checkpoint:
             return graph, tf.compat.v1.train.import_meta_graph(meta, clear_devices=True)
         tf.import_graph_def(meta.graph_def, name="")
         return graph, None
@@ -83,7 +96,8 @@ def _tensor_names(graph_def: Any, given: Sequence[str] | None, hint: Sequence[st
             if not given:
                 return []
             close = ", ".join(f"{match}:0" for match in difflib.get_close_matches(node, nodes))
-            raise CtpadError(f"the graph has no tensor {name!r}" + f". Did you mean {close}?" * bool(close))
+            advice = f". Did you mean {close}?" if close else ""
+            raise CtpadError(f"the graph has no tensor {name!r}{advice}")
     return names
 
 

@@ -12,27 +12,31 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
 from tf2onnx_ctpad.sources.opened import OpenedSource
-from tf2onnx_ctpad.sources.spec import SourceSpec
+from tf2onnx_ctpad.sources.spec import SourceFile
 from tf2onnx_ctpad_handlers.freezing import FrozenGraph, tflite_links
 
 _DATA_INPUT = {"TRANSPOSE_CONV": 2, "CONV_3D_TRANSPOSE": 2, "Convolution2DTransposeBias": 0}
 _FOLDABLE = {"ADD", "SUB", "MUL", "DIV", "SQUEEZE", "RESHAPE", "STRIDED_SLICE", "SLICE"}
 
 
-def open_tflite(source: SourceSpec) -> OpenedSource:
+def open_tflite(source: SourceFile) -> OpenedSource:
     frozen = FrozenGraph(
-        str(source.path), None, source.inputs, source.outputs, arguments={"tflite_path": str(source.path)}
+        source.path.stem,
+        None,
+        source.options.inputs,
+        source.options.outputs,
+        arguments={"tflite_path": str(source.path)},
     )
     return OpenedSource(frozen, lambda: _runnable(source))
 
 
-def _runnable(source: SourceSpec) -> Runnable:
+def _runnable(source: SourceFile) -> Runnable:
     content = source.path.read_bytes()
     probe = tf.lite.Interpreter(model_content=content)
     details = {item["name"]: item for item in probe.get_tensor_details()}
     inputs = {item["name"]: item for item in probe.get_input_details()}
     ends = [item["name"] for item in probe.get_output_details()]
-    if unknown := set(source.inputs or ()) - set(inputs) or set(source.outputs or ()) - set(details):
+    if unknown := set(source.options.inputs or ()) - set(inputs) or set(source.options.outputs or ()) - set(details):
         raise CtpadError(f"TFLite cannot run {source.path} from or to {', '.join(sorted(unknown))}")
 
     def fetch(names: list[str], feed: Feed) -> list[Array]:
@@ -65,7 +69,7 @@ def _runnable(source: SourceSpec) -> Runnable:
         )
         for name, item in inputs.items()
     ]
-    outputs = source.outputs or ends
+    outputs = source.options.outputs or ends
     return Runnable(f"TFLite {tf.__version__}", described, outputs, lambda feed: fetch(outputs, feed), trace)
 
 

@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import tensorflow as tf
 
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources import functions, graphs, keras_files, lite
 from tf2onnx_ctpad.sources.opened import OpenedSource
-from tf2onnx_ctpad.sources.spec import SourceSpec
+from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject
 from tf2onnx_ctpad_handlers.driver import calling_tf2onnx
 from tf2onnx_ctpad_handlers.freezing import FrozenGraph
 
 
-def open_source(source: SourceSpec, hints: tuple[Sequence[str], Sequence[str]] = ((), ())) -> OpenedSource:
+def load(source: Source, hints: graphs.NameHints) -> OpenedSource:
+    for library in source.options.load_op_libraries or ():
+        try:
+            tf.load_op_library(str(Path(library).resolve()))
+        except tf.errors.OpError as error:
+            raise CtpadError(f"cannot load the op library {library}: {summary(error)}") from error
+    if isinstance(source, SourceObject):
+        with calling_tf2onnx("trace the model"):
+            return _open_object(source)
     with calling_tf2onnx(f"load {source.path}"):
-        if source.kind == "saved-model":
-            return functions.open_saved_model(source)
-        if source.kind == "keras":
-            with tf.device("/cpu:0"):
-                model = keras_files.load(source.path, source.trust_model)
-            return functions.open_keras(model, large_model=source.large_model)
-        if source.kind == "tflite":
-            return lite.open_tflite(source)
-        if source.kind == "tfjs":
-            arguments = {"tfjs_path": str(source.path)}
-            return OpenedSource(
-                FrozenGraph(str(source.path), None, source.inputs, source.outputs, arguments=arguments), _no_tfjs
-            )
-        return graphs.open_graph(source, hints)
+        return _open_file(source, hints)
 
 
-def open_object(model: Any) -> OpenedSource:
-    """A Keras model or a `tf.function` that is already in memory."""
-    with calling_tf2onnx("trace the model"):
-        if hasattr(model, "layers"):
-            return functions.open_keras(model)
-        if hasattr(model, "input_signature"):
-            return functions.open_function(model)
-    raise CtpadError(f"expected a path, a ModelProto, a Keras model or a tf.function, not {type(model).__name__}")
+def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
+    options = source.options
+    if source.kind == "saved-model":
+        return functions.open_saved_model(source)
+    if source.kind == "keras":
+        with tf.device("/cpu:0"):
+            model = keras_files.load(source.path, options.trust_model)
+        return functions.open_keras(model, large_model=options.large_model)
+    if source.kind == "tflite":
+        return lite.open_tflite(source)
+    if source.kind == "tfjs":
+        frozen = FrozenGraph(source.name, None, options.inputs, options.outputs, arguments={"tfjs_path": source.name})
+        return OpenedSource(frozen, _no_tfjs)
+    return graphs.open_graph_file(source, hints)
+
+
+def _open_object(source: SourceObject) -> OpenedSource:
+    if source.kind == "keras object":
+        return functions.open_keras(source.model, source.signature, source.options.large_model)
+    if source.kind == "function":
+        return functions.open_function(source.model, source.signature, source.options.large_model)
+    return graphs.open_graph_def(source)
 
 
 def _no_tfjs() -> Runnable:

@@ -16,18 +16,9 @@ from tf2onnx_ctpad_handlers.freezing import FrozenGraph
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
 _FOLDABLE = {
-    "BiasAdd",
-    "Add",
-    "AddV2",
-    "Sub",
-    "Mul",
-    "RealDiv",
-    "Squeeze",
-    "Identity",
-    "BatchToSpaceND",
-    "StridedSlice",
+    *("BiasAdd", "Add", "AddV2", "Sub", "Mul", "RealDiv", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"),
+    *("Identity", "Squeeze", "Transpose", "BatchToSpaceND", "StridedSlice", "Slice"),
 }
-_FOLDABLE |= {"Slice", "Transpose", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
 
 
 def cpu_session(graph: Any) -> Any:
@@ -45,7 +36,7 @@ def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any]) -> list
                 results = compiled()
             except (tf.errors.OpError, ValueError):
                 raise refusal from None
-    return [np.asarray(result) for result in tf.nest.flatten(results)]
+    return [np.asarray(result) for result in tf.nest.flatten(results) if result is not None]
 
 
 def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:

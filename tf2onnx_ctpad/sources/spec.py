@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.common.formats import checkpoint_meta, tensorflow_format
@@ -17,34 +19,79 @@ KINDS = {
     "tflite": "a TFLite model",
     "tfjs": "a TensorFlow.js graph model",
 }
+_FOLDER_PARTS = (
+    *("saved_model.pb*", "fingerprint.pb", "keras_metadata.pb", "variables/*", "assets*/**/*"),  # a SavedModel
+    *("config.json", "metadata.json", "*.weights.h5"),  # Keras, unzipped
+)
 # Stock also takes a SavedModel under these flags.
 _STAND_INS = {("keras", "saved-model"): "saved-model", ("graphdef", "saved-model"): "graphdef"}
 
 
 @dataclass(frozen=True)
-class SourceSpec:
-    kind: str
-    path: Path
+class SourceOptions:
+    """How to read a source. `unused_options` says which kinds take each."""
+
     inputs: list[str] | None = None
     outputs: list[str] | None = None
     tag: str | None = None
     signature_def: str | None = None
     concrete_function: int | None = None
     use_graph_names: bool = False
-    large_model: bool = False
     trust_model: bool = False
+    load_op_libraries: list[str] | None = None
+    large_model: bool = False
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    kind: str  # one of KINDS, or for `check` also "onnx" or "reference"
+    path: Path
+    options: SourceOptions = SourceOptions()
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
 
     def files(self) -> list[Path]:
         """The files that make up the model, which no output may replace."""
+        libraries = map(Path, self.options.load_op_libraries or ())
+        return [*self._model_files(), *libraries]
+
+    def _model_files(self) -> list[Path]:
         if self.path.is_dir():
-            parts = ("saved_model.pb*", "fingerprint.pb", "variables/*", "assets/*", "*.json", "*.weights.h5")
-            return [file for part in parts for file in self.path.glob(part)]
-        shards = (f"{self.path.stem}.index", f"{self.path.stem}.data-", "group")
-        has_shards = self.kind in ("checkpoint", "tfjs")
-        return [
-            self.path,
-            *(file for file in self.path.parent.iterdir() if has_shards and file.name.startswith(shards)),
-        ]
+            return [file for pattern in _FOLDER_PARTS for file in self.path.glob(pattern)]
+        if self.kind == "checkpoint":
+            prefixes = (f"{self.path.stem}.index", f"{self.path.stem}.data-")
+            shards = [file for file in self.path.parent.iterdir() if file.name.startswith(prefixes)]
+            return [self.path, self.path.with_name("checkpoint"), *shards]
+        if self.kind == "tfjs":
+            return [self.path, *_tfjs_shards(self.path)]
+        return [self.path]
+
+
+@dataclass(frozen=True)
+class SourceObject:
+    """A model that is already in memory."""
+
+    kind: str  # "keras object", "function", "graphdef", or for `check` also "onnx"
+    model: Any
+    options: SourceOptions = SourceOptions()
+    signature: Any = None  # of a Keras model's or a function's inputs
+    name: str = "the model"
+
+    def files(self) -> list[Path]:
+        return []
+
+
+Source = SourceFile | SourceObject
+
+
+def _tfjs_shards(path: Path) -> list[Path]:
+    try:
+        groups = json.loads(path.read_bytes())["weightsManifest"]
+        return [path.parent / name for group in groups for name in group["paths"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []  # the loader will say what is wrong
 
 
 def locate(location: PathLike, kind: str | None = None) -> tuple[str, Path]:
@@ -65,4 +112,6 @@ def locate(location: PathLike, kind: str | None = None) -> tuple[str, Path]:
     kind = found or kind or ""
     if kind == "saved-model" and path.is_file():
         return kind, path.parent
-    return kind, (checkpoint_meta(path) or path) if kind == "checkpoint" else path
+    if kind == "checkpoint":
+        return kind, checkpoint_meta(path) or path
+    return kind, path

@@ -12,6 +12,7 @@ from lab.cases.layer_space import relative_error
 from lab.gpu.gpu_cases import Case
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
+from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
@@ -40,12 +41,13 @@ def faults(case: Case, strategy: str, provider: str) -> list[str]:
     strays = [node.op for node in nodes if node.provider != wanted or node.op.startswith("Memcpy")]
     if strays := [op for op in strays if case.all_on_gpu or op in _LAYER_OPS]:
         found.append(f"off the device: {', '.join(strays)}")
-    if sessions.uses_kernel(model):
+    if uses_kernel(model.model):
         if all(node.op != "PaddedConvTranspose" for node in nodes):
             found.append("the kernel did not run")
         elif case.layer:  # in a network, the other ops round differently on each provider
             on_cpu = sessions.run(sessions.open_session(model, sessions.SessionSettings("cpu")), case.feed)[0]
-            found += ["the bits differ from the CPU kernel's"] * (not np.array_equal(actual, on_cpu))
+            if not np.array_equal(actual, on_cpu):
+                found.append("the bits differ from the CPU kernel's")
     return found
 
 

@@ -101,7 +101,8 @@ def _kernel_call(library: Path, problem: Problem, device: str) -> Callable[[], A
 def _kernel_faults(library: Path, problem: Problem, expected: Array, limit: float, device: str) -> list[str]:
     actual = _kernel_call(library, problem, device)().cpu().numpy()
     same_bits = actual.tobytes() == run_on_cpu(library, problem).tobytes()
-    return _value_faults(actual, expected, limit) + ["the bits differ from the CPU kernel's"] * (not same_bits)
+    faults = _value_faults(actual, expected, limit)
+    return faults if same_bits else [*faults, "the bits differ from the CPU kernel's"]
 
 
 def kernel_faults(case: Case, library: Path, device: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""Graph rewrites: one file for each strategy, and the clean-ups around the layers."""
+"""The ways to write a layer, one a file. `registry` lists them."""

@@ -9,15 +9,17 @@ import itertools
 
 import numpy as np
 
-from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
-from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer
+from tf2onnx_ctpad.conv_transpose.geometry import Windows
+from tf2onnx_ctpad.conv_transpose.layer import Layer
+from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.subpixel import forward_convolution, interleave
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
 
 
 def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     forward = forward_convolution(layer, windows)
-    plans, spatial = forward.plans, range(1, layer.rank + 1)
+    plans = forward.plans
+    spatial = range(1, layer.rank + 1)
     # Channels go last here and not next to the MatMul, which onnxruntime 1.17 would fuse into an op without float64.
     value = build.transpose(layer.node.input[0], [0, *range(2, layer.rank + 2), 1])
     padded = build.pad(value, [0, *(p.pads.begin for p in plans), 0, 0, *(p.pads.end for p in plans), 0])
@@ -33,4 +35,7 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     if forward.bias is not None:
         value = build.op("Add", value, build.constant(forward.bias))
     interleave(layer, forward, build, build.transpose(value, [0, layer.rank + 1, *spatial]))
-    return EmittedLayer("float64, written as a MatMul", tuple(plan.rest for plan in plans))
+    return EmittedLayer(tuple(plan.rest for plan in plans))
+
+
+STRATEGY = Strategy("float64, written as a MatMul", emit)

@@ -9,8 +9,9 @@ from typing import Any
 from onnx import NodeProto, TypeProto
 
 from tf2onnx_ctpad.conv_transpose import geometry
-from tf2onnx_ctpad.conv_transpose.geometry import Window
-from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows, flat
+from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows, flat
+from tf2onnx_ctpad.conv_transpose.layer import Layer
+from tf2onnx_ctpad.conv_transpose.tail import Tail
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array
 
@@ -23,18 +24,25 @@ class Refusal(Exception):
 class EmittedLayer:
     """The builder's last node holds the layer's result, except that `rest` must still be cropped from it."""
 
-    form: str
     rest: Windows = ()
+    grown_kernel: tuple[int, ...] | None = None  # its size with zero taps, if any were added
+    is_extended: bool = False  # by a Pad
     result_type: TypeProto | None = None  # to be recorded, for a node that runtimes cannot infer
 
 
-Strategy = Callable[[Layer, Windows, Builder], EmittedLayer]
+@dataclass(frozen=True)
+class Strategy:
+    form: str  # what a layer has afterwards, in a few words for the report
+    emit: Callable[[Layer, Windows, Builder], EmittedLayer]
+    # Whether a layer has the form already. Leaving it alone is what makes a second run change nothing.
+    has_form: Callable[[Layer, Tail], bool] = lambda layer, tail: False
 
 
 def respell(layer: Layer, build: Builder, inputs: list[str], op_type: str, domain: str = "", **attributes: Any) -> str:
     """Add the layer's node as `op_type`, keeping its name and notes but only the attributes that we pass."""
     node = NodeProto()
     node.CopyFrom(layer.node)
+    node.name = layer.name
     node.op_type, node.domain = op_type, domain
     del node.attribute[:]
     return build.like(node, inputs[:2] + [name for name in inputs[2:] if name], group=layer.group, **attributes)

@@ -7,13 +7,15 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import NodeProto
 
 from tf2onnx_ctpad.conv_transpose import geometry
-from tf2onnx_ctpad.conv_transpose.geometry import Polyphase
-from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows, flat
-from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, float_weights, respell
+from tf2onnx_ctpad.conv_transpose.geometry import Polyphase, Windows, flat
+from tf2onnx_ctpad.conv_transpose.layer import Layer
+from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, Strategy, float_weights, respell
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.graph.nodes import Array, attribute, is_op
+from tf2onnx_ctpad.graph.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class ForwardConvolution:
 
 def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     forward = forward_convolution(layer, windows)
-    weights, bias, phases = forward.weights, forward.bias, math.prod(layer.strides)
+    weights, bias = forward.weights, forward.bias
+    phases = math.prod(layer.strides)
     square = layer.rank == 2 and layer.strides[0] == layer.strides[1] > 1
     phase_major = square and layer.group == 1  # DepthToSpace's default order, which every opset and runtime has
     if phase_major:
@@ -43,7 +46,7 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
         build.op("DepthToSpace", value, blocksize=layer.strides[0], mode=None if phase_major else "CRD")
     else:
         interleave(layer, forward, build, value)
-    return EmittedLayer("forward Conv, phases interleaved", tuple(plan.rest for plan in forward.plans))
+    return EmittedLayer(tuple(plan.rest for plan in forward.plans))
 
 
 def forward_convolution(layer: Layer, windows: Windows) -> ForwardConvolution:
@@ -85,3 +88,16 @@ def interleave(layer: Layer, forward: ForwardConvolution, build: Builder, value:
     for axis in reversed(range(rank)):  # one Reshape can infer only one size
         value = build.reshape(value, [0, 0, *[0, 0] * axis, -1, 1, *[0, 0] * (rank - 1 - axis)])
     build.squeeze(value, range(3, 2 + 2 * rank, 2))
+
+
+def is_forward_form(scope: Scope, node: NodeProto) -> bool:
+    """Whether `node` is a Conv whose channels are then interleaved, as this strategy leaves a layer."""
+    if not is_op(node, "Conv") or max(attribute(node, "strides", [1])) > 1:
+        return False
+    follower = scope.sole_consumer(node.output[0])
+    if follower is not None and is_op(follower, "Unsqueeze"):
+        return is_op(scope.sole_consumer(follower.output[0]), "Reshape")
+    return is_op(follower, "DepthToSpace")
+
+
+STRATEGY = Strategy("forward Conv, phases interleaved", emit)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tf2onnx_ctpad.conv_transpose import geometry
-from tf2onnx_ctpad.conv_transpose.layer import Layer, Windows
+from tf2onnx_ctpad.conv_transpose.geometry import Windows
+from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.conv_transpose.strategies.interface import (
     EmittedLayer,
     Refusal,
@@ -14,29 +15,47 @@ from tf2onnx_ctpad.conv_transpose.strategies.interface import (
     symmetric_form,
 )
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, edited, optional_input
+from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, optional_input
 
 Taps = list[tuple[int, int]]
 
 
 def emit_with_zero_taps(layer: Layer, windows: Windows, build: Builder, taps: Taps) -> EmittedLayer:
-    inputs, kernel, form = list(layer.node.input), layer.kernel, "symmetric pads"
+    inputs = list(layer.node.input)
+    grown = None
     if any(map(any, taps)):
         if layer.is_quantized:
             inputs[1] = _grow_quantized(layer, build, taps)
         else:
             inputs[1] = layer.scope.store(build, inputs[1], np.pad(float_weights(layer), [(0, 0), (0, 0), *taps]))
-        kernel = tuple(axis.kernel + sum(added) for axis, added in zip(layer.axes, taps, strict=True))
-        form = f"kernel grown to {'x'.join(map(str, kernel))}"
+        grown = tuple(axis.kernel + sum(added) for axis, added in zip(layer.axes, taps, strict=True))
     pads, extras, rest = symmetric_form(layer, tuple(map(geometry.with_taps, windows, layer.dilations, taps)))
-    conv_transpose(layer, build, inputs, pads, extras, kernel)
-    return EmittedLayer(form, rest)
+    conv_transpose(layer, build, inputs, pads, extras, grown or layer.kernel)
+    return EmittedLayer(rest, grown)
 
 
-def _grow_quantized(layer: Layer, build: Builder, taps: Taps) -> str:
-    scope, dequantize = layer.scope, layer.scope.producer(layer.node.input[1])
+def has_zero_taps(layer: Layer) -> bool:
+    """Whether the kernel begins or ends with taps that are all zero."""
+    weights = layer.scope.constant(layer.node.input[1])
+    zero: Array | None = np.array(0)
+    if layer.is_quantized:
+        try:
+            weights, zero = _quantized_weights(layer)
+        except Refusal:
+            return False
+    if weights is None or not weights.size:
+        return False
+    is_zero = weights == zero
+    return any(is_zero.take(end, axis).all() for axis in range(2, weights.ndim) for end in (0, -1))
+
+
+def _quantized_weights(layer: Layer) -> tuple[Array, Array]:
+    """The stored integers, and their zero point in a shape that broadcasts against them."""
+    scope = layer.scope
+    dequantize = scope.producer(layer.node.input[1])
     assert dequantize is not None
-    weights, zero_name = scope.constant(dequantize.input[0]), optional_input(dequantize, 2)
+    weights = scope.constant(dequantize.input[0])
+    zero_name = optional_input(dequantize, 2)
     zero = scope.constant(zero_name) if zero_name else np.array(0)
     if weights is None or zero is None or weights.dtype.kind not in "iu":
         raise Refusal("its quantized weights are not constant integers")
@@ -44,9 +63,16 @@ def _grow_quantized(layer: Layer, build: Builder, taps: Taps) -> str:
     scale_shape = scope.shape(dequantize.input[1])
     if scale_shape not in ((), (1,)) and (axis > 1 or attribute(dequantize, "block_size", 0)):
         raise Refusal("its weights are quantized in blocks or along a kernel axis")
+    return weights, zero.reshape([-1 if index == axis else 1 for index in range(weights.ndim)])
+
+
+def _grow_quantized(layer: Layer, build: Builder, taps: Taps) -> str:
+    weights, zero = _quantized_weights(layer)
     widths = [(0, 0), (0, 0), *taps]
-    zero = zero.reshape([-1 if index == axis else 1 for index in range(weights.ndim)])
-    grown = np.where(np.pad(np.ones(weights.shape, bool), widths), np.pad(weights, widths), zero).astype(weights.dtype)
+    is_original = np.pad(np.ones(weights.shape, bool), widths)
+    grown = np.where(is_original, np.pad(weights, widths), zero).astype(weights.dtype)
+    dequantize = layer.scope.producer(layer.node.input[1])
+    assert dequantize is not None
     copy = edited(dequantize)
     copy.name = build.name("dequantize")
     return build.like(copy, [build.constant(grown, "weights"), *dequantize.input[1:]])

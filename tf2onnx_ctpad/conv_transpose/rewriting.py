@@ -1,0 +1,50 @@
+"""Giving one layer the form of one strategy."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tf2onnx_ctpad.conv_transpose.geometry import Window, flat
+from tf2onnx_ctpad.conv_transpose.layer import Layer
+from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
+from tf2onnx_ctpad.conv_transpose.strategies.interface import Refusal, Strategy
+from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.conv_transpose.tail import Tail, attach_tail
+from tf2onnx_ctpad.graph.nodes import attribute
+
+
+def rewrite(layer: Layer, tail: Tail, name: str, strategy: Strategy) -> LayerOutcome:
+    """Queue the edits. A layer that `strategy` refuses gets the default one."""
+    try:
+        return _apply(layer, tail, name, strategy)
+    except Refusal as refusal:
+        return replace(_apply(layer, tail, DEFAULT, STRATEGIES[DEFAULT]()), asked=name, refusal=str(refusal))
+
+
+def _apply(layer: Layer, tail: Tail, name: str, strategy: Strategy) -> LayerOutcome:
+    pads = None if tail.is_cut_at_run_time else flat(tail.windows)
+    outcome = LayerOutcome(layer.name, layer.scope.place, pads, asked=name, applied=name, form=strategy.form)
+    if not tail.has_foreign_slice and strategy.has_form(layer, tail):
+        return replace(
+            outcome,
+            was_rewritten=False,
+            has_slice=bool(tail.slices),
+            has_output_padding=any(layer.output_padding),
+            is_extended=tail.is_extended,
+        )
+    if tail.is_extended and name != DEFAULT:  # or a second run would take the layer that the first one refused
+        raise Refusal("a Pad extends its output")
+
+    build = layer.scope.builder(layer.name)
+    emitted = strategy.emit(layer, tail.windows, build)
+    has_output_padding = any(any(attribute(node, "output_padding", ())) for node in build.nodes)
+    attach_tail(layer, tail, build, emitted.rest)
+    if emitted.result_type:
+        layer.scope.declare(build.nodes[-1].output[0], emitted.result_type)
+    return replace(
+        outcome,
+        has_slice=any(rest != Window() for rest in emitted.rest),
+        has_output_padding=has_output_padding,
+        is_extended=emitted.is_extended,
+        grown_kernel=emitted.grown_kernel,
+    )

@@ -1,0 +1,82 @@
+"""From a source to a written model."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
+from tf2onnx_ctpad.common.progress import Progress, quietly
+from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.errors import CtpadError, require_choice
+from tf2onnx_ctpad.sources.spec import Source
+from tf2onnx_ctpad.sources.startup import open_source
+from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
+
+if TYPE_CHECKING:
+    from tf2onnx_ctpad.sources.opened import OpenedSource
+    from tf2onnx_ctpad_handlers.driver import ConvertedModel
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    arguments: dict[str, Any] = field(default_factory=dict)  # tf2onnx's own
+    strategy: str = DEFAULT
+    output: PathLike | None = None
+    output_frozen_graph: PathLike | None = None
+    renames: Mapping[str, str] = field(default_factory=dict)  # by tensor name
+    rename_inputs: Sequence[str] = ()  # by position
+    rename_outputs: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_choice("strategy", self.strategy, STRATEGIES)
+
+    @property
+    def outputs(self) -> list[PathLike | None]:
+        return [self.output, self.output_frozen_graph]
+
+
+@dataclass(frozen=True)
+class ConversionResult:
+    source: OpenedSource
+    converted: ConvertedModel
+
+
+def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
+    if options.arguments.get("dequantize") and source.kind != "tflite":
+        raise CtpadError("--dequantize is only for TFLite models")
+    refuse_overwrites(options.outputs, source.files())
+    warn_of_unused_options(source, options.arguments | {"output_frozen_graph": options.output_frozen_graph})
+
+    progress(f"Loading {source.name}")
+    if any(opset.domain == "ai.onnx.contrib" for opset in options.arguments.get("extra_opset") or ()):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("tensorflow_text")  # as stock does: it registers the text ops
+    opened = _renamed(open_source(source), options)
+    from tf2onnx_ctpad_handlers import driver  # TensorFlow is known to be there by now
+
+    progress("Converting")
+    converted = driver.run(opened.frozen, options.arguments, options.strategy)
+    if options.output:
+        converted.save(options.output)
+    if options.output_frozen_graph and opened.frozen.graph_def is not None:
+        write_atomically(options.output_frozen_graph, opened.frozen.graph_def.SerializeToString())
+    return ConversionResult(opened, converted)
+
+
+def _renamed(opened: OpenedSource, options: ConvertOptions) -> OpenedSource:
+    frozen = opened.frozen
+    renames = {**frozen.renames, **options.renames}
+    for side, tensors, names in (
+        ("inputs", frozen.inputs or [], options.rename_inputs),
+        ("outputs", frozen.outputs or [], options.rename_outputs),
+    ):
+        if len(names) > len(tensors):
+            raise CtpadError(
+                f"--rename-{side} has {len(names)} name(s) for these {side}: {tensors or f'(give --{side})'}"
+            )
+        renames.update(zip(tensors, names, strict=False))
+    return replace(opened, frozen=replace(frozen, renames=renames))

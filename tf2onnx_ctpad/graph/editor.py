@@ -1,0 +1,34 @@
+"""A model together with its index, which is rebuilt only after an edit."""
+
+from __future__ import annotations
+
+from onnx import ModelProto
+
+from tf2onnx_ctpad.graph import functions, shapes
+from tf2onnx_ctpad.graph.dialect import Dialect
+from tf2onnx_ctpad.graph.scope import ModelIndex, ReadExternal, Scope
+
+
+class ModelEditor:
+    def __init__(self, model: ModelProto, dialect: Dialect, read_external: ReadExternal | None = None) -> None:
+        self.model = model
+        self._dialect = dialect
+        self._read_external = read_external
+        self._root: Scope | None = None
+
+    @property
+    def root(self) -> Scope:
+        """The main graph's scope, on which edits are queued."""
+        if self._root is None:
+            model, dialect = self.model, self._dialect
+            index = ModelIndex(model, dialect, self._read_external, functions.functions_holding(model, dialect))
+            self._root = Scope(index, model.graph, lambda: shapes.infer(model, model.graph, dialect))
+        return self._root
+
+    def commit(self) -> bool:
+        """Apply the queued edits to the model. Return whether there were any."""
+        if self._root is None or not self._root.commit():
+            return False
+        functions.install(self.model, dict(self._root.index.variants.values()))
+        self._root = None
+        return True

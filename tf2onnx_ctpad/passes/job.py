@@ -1,0 +1,47 @@
+"""What a run of the pipeline was asked for, and what its passes tell each other."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tf2onnx_ctpad.common.constants import MATCHES
+from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
+from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
+from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.errors import require_choice
+
+
+class Goal(enum.Flag):
+    """It decides how much of the model is ours to change."""
+
+    FIX = enum.auto()  # the layers alone
+    FIX_AND_FOLD = enum.auto()  # also what follows them
+    CONVERT = enum.auto()  # every node, since the model is new
+
+
+@dataclass(frozen=True)
+class RewriteOptions:
+    goal: Goal
+    strategy: str = DEFAULT
+    match: str = "ort"
+
+    def __post_init__(self) -> None:
+        require_choice("strategy", self.strategy, STRATEGIES)
+        require_choice("match", self.match, MATCHES)
+
+
+def fix_options(strategy: str = DEFAULT, match: str = "ort", fold: bool = False) -> RewriteOptions:
+    return RewriteOptions(Goal.FIX_AND_FOLD if fold else Goal.FIX, strategy, match)
+
+
+@dataclass
+class Job:
+    """Layers are keyed by their `identity`."""
+
+    options: RewriteOptions
+    folded_nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # Named strategies for the layers that must not get the one in `options`.
+    special_strategies: dict[tuple[str, str], tuple[str, Strategy]] = field(default_factory=dict)
+    outcomes: list[LayerOutcome] = field(default_factory=list)
