@@ -20,7 +20,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, label, standard_opset
 from tf2onnx_ctpad_handlers import large_model, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
-from tf2onnx_ctpad_handlers.freezing import FrozenGraph
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.patches.installing import during_our_call
 
 

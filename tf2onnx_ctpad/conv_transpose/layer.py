@@ -11,15 +11,7 @@ from tf2onnx_ctpad.common.constants import DOMAIN, OP_VERSION
 from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, Windows
 from tf2onnx_ctpad.errors import CtpadError, LayerError
-from tf2onnx_ctpad.graph.nodes import (
-    Shape,
-    all_nodes,
-    attribute,
-    is_op,
-    label,
-    optional_input,
-    standard_opset,
-)
+from tf2onnx_ctpad.graph.nodes import Shape, all_nodes, attribute, is_op, label, optional_input, standard_opset
 from tf2onnx_ctpad.graph.scope import Scope
 
 _LISTS = ("kernel_shape", "strides", "dilations", "pads", "output_padding", "output_shape")

@@ -15,22 +15,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph import functions, shapes
 from tf2onnx_ctpad.graph.build import Builder, UniqueNames
 from tf2onnx_ctpad.graph.dialect import Dialect
-from tf2onnx_ctpad.graph.nodes import (
-    Array,
-    Body,
-    Shape,
-    attribute,
-    bodies,
-    check_depth,
-    is_op,
-    keep_only,
-    label,
-    names_in,
-    output_names,
-    reads,
-    standard_opset,
-    subgraphs,
-)
+from tf2onnx_ctpad.graph.nodes import Array, Body, Shape, attribute, bodies, check_depth, is_op, keep_only, label, names_in, output_names, reads, standard_opset, subgraphs
 
 ReadExternal = Callable[[TensorProto], Array | None]
 _MAX_CALLS = 20_000  # calls that nest multiply, so a small file could otherwise keep us busy for ever

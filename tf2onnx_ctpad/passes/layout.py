@@ -10,17 +10,7 @@ from collections.abc import Callable
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.nodes import (
-    STANDARD_DOMAINS,
-    Array,
-    attribute,
-    edited,
-    is_op,
-    label,
-    optional_input,
-    reads,
-    subgraphs,
-)
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute, edited, is_op, label, optional_input, reads, subgraphs
 from tf2onnx_ctpad.graph.operands import integers
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job

@@ -13,7 +13,7 @@ from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
 from tf2onnx_ctpad.sources.spec import SourceFile
-from tf2onnx_ctpad_handlers.freezing import freeze_function, freeze_saved_model
+from tf2onnx_ctpad_handlers.freezing.loaders import freeze_function, freeze_saved_model
 
 
 def open_saved_model(source: SourceFile) -> OpenedSource:

@@ -16,7 +16,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import cpu_session, graph_runnable
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject
-from tf2onnx_ctpad_handlers.freezing import FrozenGraph, freeze_variables, optimise
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, freeze_variables, optimise
 
 _TRAINING = re.compile(
     r"(?i)(^|/)(gradients|gradient_tape|save|train|init|adam|momentum|rmsprop|beta\d_power)(_\d+)?(/|$)"

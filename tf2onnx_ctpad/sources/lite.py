@@ -13,7 +13,7 @@ from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import SourceFile
-from tf2onnx_ctpad_handlers.freezing import FrozenGraph, tflite_links
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, tflite_links
 
 _DATA_INPUT = {"TRANSPOSE_CONV": 2, "CONV_3D_TRANSPOSE": 2, "Convolution2DTransposeBias": 0}
 _FOLDABLE = {"ADD", "SUB", "MUL", "DIV", "SQUEEZE", "RESHAPE", "STRIDED_SLICE", "SLICE"}

@@ -12,7 +12,7 @@ from tf2onnx_ctpad.sources import functions, graphs, keras_files, lite
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject
 from tf2onnx_ctpad_handlers.driver import calling_tf2onnx
-from tf2onnx_ctpad_handlers.freezing import FrozenGraph
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 
 
 def load(source: Source, hints: graphs.NameHints) -> OpenedSource:

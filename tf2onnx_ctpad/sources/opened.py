@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tf2onnx_ctpad.runtime.runnable import Runnable
-from tf2onnx_ctpad_handlers.freezing import FrozenGraph
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
-from tf2onnx_ctpad_handlers.freezing import FrozenGraph
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
 _FOLDABLE = {

@@ -7,13 +7,7 @@ import numpy as np
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
-from tf2onnx_ctpad.conv_transpose.strategies.interface import (
-    EmittedLayer,
-    Refusal,
-    conv_transpose,
-    float_weights,
-    symmetric_form,
-)
+from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, conv_transpose, float_weights, symmetric_form
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, optional_input
 
