@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnx import NodeProto, numpy_helper
-
 from tf2onnx_ctpad_handlers import Graph, Node
 
 
@@ -17,17 +15,26 @@ def graphs_in(graph: Graph) -> Iterator[Graph]:
             yield from graphs_in(body)
 
 
-def replace_node(ctx: Graph, node: Node, nodes: list[NodeProto]) -> None:
-    """Put ONNX `nodes`, which produce the same outputs, in the place of `node`."""
-    outputs = {name: (ctx.get_shape(name), ctx.get_dtype(name)) for name in node.output}
-    ctx.remove_node(node.name)
-    for new in nodes:
-        if new.op_type == "Constant":
-            ctx.make_const(new.output[0], numpy_helper.to_array(new.attribute[0].t))
-            continue
-        attributes = {item.name: item for item in new.attribute}
-        ctx.make_node(new.op_type, list(new.input), attributes, outputs=list(new.output), name=new.name)
-    for name, (shape, dtype) in outputs.items():
-        ctx.set_dtype(name, dtype)
-        if shape is not None:
-            ctx.set_shape(name, shape)
+def sole_consumer(graph: Graph, node: Node, *op_types: str) -> Node:
+    """The only node that reads `node`'s result, as its first input, looking through Identity nodes; or None."""
+    consumers = graph.find_output_consumers(node.output[0])
+    if len(consumers) != 1 or node.output[0] in graph.outputs or consumers[0].graph is not graph:
+        return None
+    if consumers[0].type == "Identity":
+        return sole_consumer(graph, consumers[0], *op_types)
+    return consumers[0] if consumers[0].type in op_types and consumers[0].input[0] == node.output[0] else None
+
+
+def producer(graph: Graph, tensor: str) -> Node:
+    """The node that computes `tensor`, looking through Identity nodes. None if there is none."""
+    node = graph.get_node_by_output(tensor)
+    while node is not None and node.type in ("Identity", "StopGradient"):
+        node = node.inputs[0]
+    return node
+
+
+def bypass(graph: Graph, node: Node, tensor: str) -> None:
+    """Make `node` pass `tensor` on."""
+    graph.replace_inputs(node, [tensor])
+    node.type = "Identity"
+    node.attr.clear()

@@ -6,12 +6,14 @@ import zipfile
 from typing import Any
 
 from onnx import ModelProto, TensorProto
+from tf2onnx.graph import ExternalTensorStorage
 
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied
 from tf2onnx_ctpad.graph.scope import ReadExternal
+from tf2onnx_ctpad.graph.weights import WeightStore
 
 MODEL_ENTRY = "__MODEL_PROTO.onnx"
 _INLINE_BYTES = 4096
@@ -35,6 +37,14 @@ def update_storage(model: ModelProto, storage: Any) -> None:
             external.point_at(tensor, location=location)
     for unused in set(table) - set(map(external.location_of, external.external_tensors(model))):
         del table[unused]
+
+
+def from_store(model: ModelProto, weights: WeightStore) -> Any:
+    storage = ExternalTensorStorage()
+    for tensor, content in weights.release(model):
+        storage.name_to_tensor_data[external.location_of(tensor)] = content
+    update_storage(model, storage)
+    return storage
 
 
 def embedded(model: ModelProto, storage: Any) -> ModelProto:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,8 +11,10 @@ from weakref import WeakKeyDictionary
 
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
+from tf2onnx_ctpad.graph.weights import WeightStore
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.compatibility import moved
+from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad_handlers.patterns.layer_plan import LayerPlan
@@ -21,6 +25,9 @@ class Conversion:
     is_our_call: bool = False  # and not a stock call, which at most has our opset
     strategy: str = DEFAULT
     is_strict: bool = False  # a node that fails to convert is an error, where stock's Python API carries on
+    runs_passes: bool = True
+    frozen: FrozenValues = field(default_factory=FrozenValues)
+    weights: WeightStore | None = None  # only in our own calls, since a stock caller may look at its graph's tensors
     tflite_path: str | None = None
     ops_of_the_user: set[str] = field(default_factory=set)  # their own handlers convert these, so patterns keep off
     bfloat16_layers: set[str] = field(default_factory=set)
@@ -31,12 +38,25 @@ class Conversion:
 running: ContextVar[Conversion | None] = ContextVar("ctpad_conversion", default=None)
 
 
+@contextmanager
+def our_call(conversion: Conversion) -> Iterator[Conversion]:
+    conversion.is_our_call = True
+    token = running.set(conversion)
+    try:
+        yield conversion
+    finally:
+        running.reset(token)
+
+
+def of_our_call() -> Conversion | None:
+    conversion = running.get()
+    return conversion if conversion and conversion.is_our_call else None
+
+
 def begin_reading() -> Conversion:
     """Our own calls bring their state. A stock call gets its own here, where we first see it."""
-    conversion = running.get()
-    if conversion is None or not conversion.is_our_call:
-        conversion = Conversion()
-        running.set(conversion)
+    conversion = of_our_call() or Conversion()
+    running.set(conversion)
     return conversion
 
 

@@ -11,7 +11,7 @@ from tf2onnx_ctpad.cli.main import main
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CTPAD_CACHE", str(Path(__file__).parents[1] / ".cache" / "kernel"))
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "tf_support")
 
 Result = namedtuple("Result", "code out err")
 

@@ -1,4 +1,4 @@
-"""Turning a loaded TensorFlow model into the frozen graph that tf2onnx converts, with tf2onnx's own loaders."""
+"""Calling tf2onnx's loaders, whose freezing step is patched to be ours."""
 
 from __future__ import annotations
 
@@ -9,22 +9,27 @@ import tensorflow as tf
 import tf2onnx.convert
 from tf2onnx import tf_loader, tflite_utils
 
+from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.compatibility import internal
+from tf2onnx_ctpad_handlers.freezing import stand_ins, variables
+from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, freeze_graph
 
 
 @dataclass(frozen=True)
 class FrozenGraph:
     name: str
-    graph_def: Any  # None for the formats that tf2onnx parses by itself
+    graph_def: Any  # with stand-ins for its large weights; None for the formats that tf2onnx parses by itself
     inputs: list[str] | None
     outputs: list[str] | None
     renames: dict[str, str] = field(default_factory=dict)  # from tensor names to the names that users know
     arguments: dict[str, Any] = field(default_factory=dict)
+    values: FrozenValues = field(default_factory=FrozenValues)
+
+    def whole_graph_def(self) -> Any:
+        return self.graph_def and stand_ins.with_weights(self.graph_def, self.values.weights)
 
 
-def freeze_function(
-    name: str, owner: Any, function: Any, names: tuple[list[str], list[str]] | None, large_model: bool
-) -> FrozenGraph:
+def freeze_function(name: str, owner: Any, function: Any, names: tuple[list[str], list[str]] | None) -> FrozenGraph:
     """`function` is concrete. `names` are for its inputs and outputs, which otherwise get those that stock gives."""
     given = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     inputs = [tensor.name for tensor in given if tensor.dtype != tf.resource]
@@ -34,9 +39,9 @@ def freeze_function(
     else:
         outputs = outputs[: len(names[1])]
         renames = dict(zip([*inputs, *outputs], [*names[0], *names[1]], strict=True))
-    with tf.device("/cpu:0"):
-        graph_def, tables = internal(tf_loader, "from_trackable")(owner, function, inputs, outputs, large_model)
-    return FrozenGraph(name, graph_def, inputs, outputs, renames, {"initialized_tables": tables})
+    with state.our_call(state.Conversion()) as conversion, tf.device("/cpu:0"):
+        graph_def, tables = internal(tf_loader, "from_trackable")(owner, function, inputs, outputs, False)
+    return FrozenGraph(name, graph_def, inputs, outputs, renames, {"initialized_tables": tables}, conversion.frozen)
 
 
 def freeze_saved_model(
@@ -45,17 +50,19 @@ def freeze_saved_model(
     """Also return the loaded function, and the object that keeps its variables alive."""
     extras = dict.fromkeys(("return_concrete_func", "return_initialized_tables", "return_tensors_to_rename"), True)
     loader = internal(tf_loader, "from_saved_model", *extras, *choice)
-    graph_def, inputs, outputs, function, owner, tables, renames = loader(path, inputs, outputs, **choice, **extras)
-    return FrozenGraph(path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}), function, owner
+    with state.our_call(state.Conversion()) as conversion:
+        loaded = loader(path, inputs and list(inputs), outputs, **choice, **extras)
+    graph_def, inputs, outputs, function, owner, tables, renames = loaded
+    frozen = FrozenGraph(path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}, conversion.frozen)
+    return frozen, function, owner
 
 
-def freeze_variables(session: Any, inputs: list[str], outputs: list[str]) -> Any:
-    return internal(tf_loader, "freeze_session")(session, input_names=list(inputs), output_names=list(outputs))
-
-
-def optimise(graph_def: Any, inputs: list[str], outputs: list[str]) -> Any:
-    with tf.Graph().as_default():
-        return internal(tf_loader, "tf_optimize")(list(inputs), list(outputs), graph_def)
+def freeze_session(name: str, session: Any, inputs: list[str], outputs: list[str]) -> tuple[FrozenGraph, Any]:
+    """Also return the graph with nothing changed but its variables."""
+    carriers = variables.assigned_in_graph(session.graph_def, outputs)
+    plain = internal(tf_loader, "freeze_session")(session, input_names=list(inputs), output_names=list(outputs))
+    graph_def, weights = freeze_graph(plain, inputs, outputs)
+    return FrozenGraph(name, graph_def, inputs, outputs, values=FrozenValues(weights, state=carriers)), plain
 
 
 def tflite_links(path: str) -> list[tuple[str, list[str], str]]:

@@ -1,34 +1,60 @@
-"""Every op handler of ours, and which handler a conversion has chosen."""
+"""Every op handler of ours, and which handler a conversion gets for each of those ops."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
-from tf2onnx import constants, handler
+from tf2onnx import constants, handler, onnx_opset
 
 from tf2onnx_ctpad_handlers.compatibility import moved
-from tf2onnx_ctpad_handlers.ops.conv_transpose import ConvTranspose
-from tf2onnx_ctpad_handlers.ops.shape_n import ShapeN
+from tf2onnx_ctpad_handlers.ops import batch_norm, conv_transpose, convolution, draws, pooling, resize, select, shape_n
+from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
-# Each class has tf2onnx's `version_1`, in which the number is our plugin's and not ONNX's opset.
-HANDLERS: list[tuple[type, list[str]]] = [
-    (ConvTranspose, list(SPATIAL_RANKS)),
-    (ShapeN, ["ShapeN"]),
+_FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
+    (conv_transpose.conv_transpose, list(SPATIAL_RANKS)),
+    (convolution.convolution, ["Conv2D", "Conv3D", "DepthwiseConv2dNative"]),
+    (convolution.bias_add, ["BiasAdd"]),
+    (convolution.extract_patches, ["ExtractImagePatches"]),
+    (pooling.pooling, ["MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D"]),
+    (batch_norm.fused_batch_norm, ["FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"]),
+    (resize.nearest, ["ResizeNearestNeighbor"]),
+    (resize.interpolate, ["ResizeBilinear", "ResizeBicubic"]),
+    (resize.area, ["ResizeArea"]),
+    (draws.uniform, ["RandomUniform"]),
+    (draws.uniform_integers, ["RandomUniformInt"]),
+    (draws.normal, ["RandomStandardNormal"]),
+    (draws.truncated_normal, ["TruncatedNormal"]),
+    (select.select, ["Select", "SelectV2"]),
+    (shape_n.shape_n, ["ShapeN"]),
 ]
+HANDLERS = {op_type: as_stock_handler(convert) for convert, op_types in _FAMILIES for op_type in op_types}
 
 
-def ops_of_the_user(ops_mapping: Mapping[str, Any]) -> set[str]:
-    """The ops that we handle, but for which this conversion brings a handler of its own."""
-    stock = handler.tf_op.get_opsets()[constants.ONNX_DOMAIN]
-    brought = set()
-    for owner, op_types in HANDLERS:
-        for op_type in op_types:
-            chosen = inspect.unwrap(ops_mapping[op_type][0]) if op_type in ops_mapping else None
-            if chosen is None or any(chosen == handlers[op_type][0] for handlers in stock if op_type in handlers):
-                raise moved(f"it does not choose our handler for {op_type}")
-            if getattr(chosen, "__self__", None) is not owner:
-                brought.add(op_type)
-    return brought
+def chosen_handlers(ops_mapping: dict[str, Any], opset: int) -> tuple[dict[str, Any], set[str]]:
+    """`ops_mapping` with the user's own handlers ahead of ours, and the ops that have such a handler."""
+    standard = {}
+    for handlers in handler.tf_op.get_opsets()[constants.ONNX_DOMAIN][: opset + 1]:
+        standard.update(handlers)
+    # Registering with @tf_op and no domain puts a handler among stock's, where ours would shadow it.
+    chosen = ops_mapping | {
+        op_type: entry
+        for op_type, entry in standard.items()
+        if op_type not in SPATIAL_RANKS and _is_ours(ops_mapping, op_type) and not _is_stocks(entry[0])
+    }
+    for op_type in SPATIAL_RANKS:
+        if op_type not in chosen or _is_stocks(chosen[op_type][0]):
+            raise moved(f"it does not choose our handler for {op_type}")
+    brought = {op for op, (function, _) in chosen.items() if not _is_ours(chosen, op) and not _is_stocks(function)}
+    return chosen, brought
+
+
+def _is_ours(ops_mapping: dict[str, Any], op_type: str) -> bool:
+    return op_type in ops_mapping and inspect.unwrap(ops_mapping[op_type][0]) is HANDLERS.get(op_type)
+
+
+def _is_stocks(function: Callable[..., Any]) -> bool:
+    module = inspect.getmodule(inspect.unwrap(function))
+    return module is not None and bool(module.__package__ == onnx_opset.__package__)

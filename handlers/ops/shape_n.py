@@ -2,20 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from tf2onnx import utils
-
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.editing import replace_node
+from tf2onnx_ctpad_handlers.ops.op import Op
 
 
-class ShapeN:
-    @classmethod
-    def version_1(cls, ctx: Graph, node: Node, **kwargs: Any) -> None:
-        build = Builder(ctx.opset, utils.make_name, node.name)
-        for measured, output in zip(node.input, node.output, strict=True):
-            build.op("Cast", build.op("Shape", measured), to=ctx.get_dtype(output))
-            build.finish(output)
-        replace_node(ctx, node, build.nodes)
+def shape_n(op: Op) -> None:
+    op.finish(*(op.build.cast(op.build.op("Shape", measured), op.result_dtype) for measured in op.inputs))

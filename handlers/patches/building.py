@@ -28,12 +28,17 @@ def make_model(original: Any, graph: Graph, *args: Any, **kwargs: Any) -> ModelP
         model: ModelProto = original(graph, *args, **kwargs)
     keep_only(model.opset_import, lambda item: item.domain != DOMAIN)  # it has the plugin's version, not our op's
     for node in all_nodes(model):
+        if is_op(node, "Identity"):
+            del node.input[1:]  # some handlers leave the others, and count on an optimiser to drop the node
         if is_op(node, *SPATIAL_RANKS):
             raise LayerError(label(node), "tf2onnx left it unconverted: its log has the reason")
 
     conversion = state.running.get() or state.Conversion()  # a stock user may build the model on another thread
-    options = RewriteOptions(Goal.CONVERT, conversion.strategy)
-    conversion.outcomes = run_passes(model, options, large_model.reader(storage))
+    options = RewriteOptions(Goal.CONVERT if conversion.runs_passes else Goal.FIX, conversion.strategy)
+    if conversion.weights:
+        conversion.outcomes = run_passes(model, options, conversion.weights.read, conversion.weights.tensor)
+    else:
+        conversion.outcomes = run_passes(model, options, large_model.reader(storage))
     if storage is not None:
         large_model.update_storage(model, storage)
     _logger.info("tf2onnx-ctpad %s converted %d transposed convolution(s)", __version__, len(conversion.outcomes))

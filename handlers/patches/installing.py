@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import tf2onnx.onnx_opset  # noqa: F401  (the domain registered last wins, so stock's must come first)
 from tf2onnx import handler
 
-from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION
 from tf2onnx_ctpad_handlers.compatibility import internal, warn_if_untested
 from tf2onnx_ctpad_handlers.ops.registry import HANDLERS
 from tf2onnx_ctpad_handlers.patches.patch import Guard
@@ -28,9 +28,9 @@ def install() -> None:
 @functools.cache
 def _install_once() -> None:
     originals = [internal(patch.owner, patch.name, *patch.parameters) for patch in PATCHES]  # all of them, or none
-    register = internal(handler, "tf_op", "domain")
-    for owner, op_types in HANDLERS:
-        register(op_types, domain=DOMAIN)(owner)
+    register = internal(handler.tf_op, "register_handler", "func", "version", "names", "domain")
+    for op_type, convert in HANDLERS.items():
+        register(convert, PLUGIN_VERSION, [op_type], DOMAIN, {})
     for patch, original in zip(PATCHES, originals, strict=True):
         if patch.guard is not Guard.OUR_CALL:
             setattr(patch.owner, patch.name, patch.around(original))

@@ -11,15 +11,9 @@ from tf2onnx import tfonnx
 from tf2onnx_ctpad.errors import CtpadError, LayerError, summary
 from tf2onnx_ctpad_handlers import Graph, Node, state
 from tf2onnx_ctpad_handlers.editing import graphs_in
-from tf2onnx_ctpad_handlers.ops.registry import ops_of_the_user
+from tf2onnx_ctpad_handlers.ops.registry import chosen_handlers
 from tf2onnx_ctpad_handlers.patches.patch import argument
-from tf2onnx_ctpad_handlers.patterns import bias
 from tf2onnx_ctpad_handlers.patterns.registry import PATTERNS, TFLITE_PATTERNS, Pattern
-
-
-def keep_bias_separate(original: Any, g: Graph, ops: list[Node]) -> Any:
-    with bias.hidden_from_fusion(ops):
-        return original(g, ops)
 
 
 def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +21,7 @@ def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, 
     if argument("is_tflite", original, g, ops_mapping, *args, **kwargs):
         _run_patterns(TFLITE_PATTERNS, g)
     else:
-        conversion.ops_of_the_user = ops_of_the_user(ops_mapping)
+        ops_mapping, conversion.ops_of_the_user = chosen_handlers(ops_mapping, g.opset)
         if _run_patterns(PATTERNS, g):
             g.delete_unused_nodes(g.outputs)  # dead shape arithmetic could still fail to convert
             tfonnx.topological_sort(g, True)  # deleting loses the order that the handlers count on

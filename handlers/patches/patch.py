@@ -6,20 +6,18 @@ import enum
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad_handlers import Graph
+from tf2onnx_ctpad_handlers import Graph, state
 
 
 class Guard(enum.Enum):
-    # While a model is being read, its graphs do not know their opsets yet. Outside our own calls, such a patch only
-    # takes notes.
-    NOTES_ONLY = enum.auto()
-    OUR_OPSET = enum.auto()  # its first argument belongs to a conversion that has `ctpad:1`
+    OUR_OPSET = enum.auto()  # its first argument is a graph that has `ctpad:1`
+    ASKED_FOR = enum.auto()  # there is no such graph yet, but the conversion that is under way was given `ctpad:1`
     OUR_CALL = enum.auto()  # it is in place only while one of our own functions runs, and acts only on that thread
 
 
@@ -38,7 +36,9 @@ class Patch:
         def acts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
             if self.guard is Guard.OUR_OPSET:
                 return has_our_opset(args[0] if args else next(iter(kwargs.values())))
-            return self.guard is Guard.NOTES_ONLY or threading.get_ident() == installer
+            if self.guard is Guard.ASKED_FOR:
+                return _was_asked_for()
+            return threading.get_ident() == installer
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -47,12 +47,30 @@ class Patch:
         return patched
 
 
-def has_our_opset(subject: Graph) -> bool:
-    """`subject` is a graph, or an optimiser that is working on one."""
-    graph: Graph = getattr(subject, "_g", subject)
+def has_our_opset(graph: Graph) -> bool:
     while graph.parent_graph:
         graph = graph.parent_graph
-    versions = {opset.version for opset in graph.extra_opset or () if opset.domain == DOMAIN}
+    return _includes_ours(graph.extra_opset)
+
+
+def _was_asked_for() -> bool:
+    """Stock loads a model before it passes `extra_opset` on, so we look at the function that was given it.
+
+    Wrapping that function would come too late: in `from_keras(..., extra_opset=[register()])`, Python has looked it up
+    before `register` runs.
+    """
+    if state.of_our_call():
+        return True
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__package__") == "tf2onnx" and "extra_opset" in frame.f_code.co_varnames:
+            return _includes_ours(frame.f_locals.get("extra_opset"))
+        frame = frame.f_back
+    return False
+
+
+def _includes_ours(opsets: Iterable[Any] | None) -> bool:
+    versions = {opset.version for opset in opsets or () if opset.domain == DOMAIN}
     if unknown := versions - {PLUGIN_VERSION}:
         raise CtpadError(f"there is no opset {DOMAIN}:{unknown.pop()}. Use {DOMAIN}:{PLUGIN_VERSION}")
     return bool(versions)

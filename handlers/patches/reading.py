@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
 
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad_handlers import state
+from tf2onnx_ctpad_handlers.freezing import draws, functions, stand_ins
+from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
+from tf2onnx_ctpad_handlers.patches.weights import replace_stand_ins
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
+
+
+def freeze_function(
+    original: Any, func: Any, input_names: list[str], output_names: list[str], large_model: bool = False
+) -> Any:
+    if not functions.can_freeze(func):
+        return original(func, input_names, output_names, large_model)
+    captured = {inner.name for _, inner in func.graph.captures}
+    input_names[:] = [name for name in input_names if name not in captured]  # the caller goes on with this list
+    graph_def, values = functions.freeze(func, input_names, output_names)
+    if conversion := state.of_our_call():
+        conversion.frozen = values
+        return graph_def
+    functions.warn_of_frozen_state(values.state)
+    return stand_ins.with_weights(graph_def, values.weights)
+
+
+def fold_no_draws(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    operations = [op for op in graph.get_operations() if not draws.is_draw(op.type)]
+    return original(SimpleNamespace(get_operations=lambda: operations), *args, **kwargs)
 
 
 def read_tensorflow(
@@ -18,15 +41,19 @@ def read_tensorflow(
 ) -> Any:
     conversion = state.begin_reading()
     conversion.bfloat16_layers = _bfloat16_layers(graph)
+    for name, quirk in quirks_in(graph).items():
+        warn(f"{name!r} is converted as XLA computes it. TensorFlow's plain CPU kernel {quirk}")
     rankless = _rankless_inputs(graph) if conversion.is_our_call else {}
     shapes = {name: shape for name, shape in rankless.items() if shape} | (shapes or {})
     try:
-        return original(graph, inputs, outputs, shapes, *args, **kwargs)
+        main, others = original(graph, inputs, outputs, shapes, *args, **kwargs)
     except ValueError as error:
         if unknown := sorted(set(rankless) - set(shapes)):
             example = f"--inputs '{unknown[0]}[-1,-1,-1,3]'"
             raise CtpadError(f"input {unknown[0]!r} has an unknown rank. Give its shape, as in {example}") from error
         raise
+    replace_stand_ins(main, conversion)
+    return main, others
 
 
 def read_tflite(original: Any, tflite_path: str, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +62,8 @@ def read_tflite(original: Any, tflite_path: str, *args: Any, **kwargs: Any) -> A
 
 
 def read_tfjs(original: Any, *args: Any, **kwargs: Any) -> Any:
-    with numpy_product() if state.begin_reading().is_our_call else nullcontext():
+    state.begin_reading()
+    with numpy_product():
         return original(*args, **kwargs)
 
 

@@ -2,38 +2,65 @@
 
 from __future__ import annotations
 
-from tf2onnx import graph, tfonnx
-from tf2onnx.optimizer.transpose_optimizer import TransposeOptimizer
+from tf2onnx import graph, optimizer, tf_loader, tfonnx
 
-from tf2onnx_ctpad_handlers.patches import building, mapping, reading, workarounds
+from tf2onnx_ctpad_handlers.patches import building, ends, mapping, optimisers, reading, weights, workarounds
 from tf2onnx_ctpad_handlers.patches.patch import Guard, Patch
+
+
+def _switched_off(rewriter: str, reason: str) -> Patch:
+    return Patch(tfonnx, rewriter, ("g", "ops"), Guard.OUR_OPSET, workarounds.rewrite_nothing, reason)
+
 
 # fmt: off
 PATCHES = [
+    Patch(tf_loader, "from_function", ("func", "input_names", "output_names"),
+          Guard.ASKED_FOR, reading.freeze_function,
+          "It drops assignments, freezes random seeds, turns captured tensors into inputs, and copies every weight"),
     Patch(tfonnx, "graphs_from_tf", ("tf_graph", "input_names", "output_names", "shape_override"),
-          Guard.NOTES_ONLY, reading.read_tensorflow,
+          Guard.ASKED_FOR, reading.read_tensorflow,
           "It takes an input of unknown rank for a scalar, and bfloat16 for float16"),
+    Patch(tfonnx, "compute_const_folding_using_tf", ("g",),
+          Guard.ASKED_FOR, reading.fold_no_draws,
+          "It computes TruncatedNormal and Multinomial once, as if they were constants"),
     Patch(tfonnx, "graphs_from_tflite", ("tflite_path",),
-          Guard.NOTES_ONLY, reading.read_tflite,
+          Guard.ASKED_FOR, reading.read_tflite,
           "It drops a custom op's options, so we must know which file to read them from"),
     Patch(tfonnx, "graphs_from_tfjs", (),
-          Guard.NOTES_ONLY, reading.read_tfjs,
+          Guard.ASKED_FOR, reading.read_tfjs,
           "It calls numpy.product, which NumPy 2 removed"),
     Patch(tfonnx, "process_graphs", (),
           Guard.OUR_CALL, workarounds.keep_custom_ops_private,
           "It registers one call's custom ops for good, so a later conversion would silently use them"),
-    Patch(tfonnx, "rewrite_biasadd_with_conv2d", ("g", "ops"),
-          Guard.OUR_OPSET, mapping.keep_bias_separate,
-          "It forgets the BiasAdd's layout, and renames the layer"),
+    Patch(tfonnx, "transpose_inputs", ("ctx",),
+          Guard.OUR_OPSET, ends.inputs_channels_first,
+          "It takes only rank 4, and passes over a name that matches nothing"),
+    Patch(tfonnx, "transpose_outputs", ("ctx",),
+          Guard.OUR_OPSET, ends.outputs_channels_first,
+          "The same for outputs"),
+    _switched_off("rewrite_biasadd_with_conv2d", "It forgets the BiasAdd's layout, and renames the layer"),
+    _switched_off("rewrite_conv2d_with_pad", "It overwrites the pads that the convolution has"),
+    _switched_off("rewrite_conv_dilations", "It guesses the pads at dynamic sizes, and edits nodes that others read"),
+    _switched_off("rewrite_dropout", "It writes a Dropout that does nothing"),
+    _switched_off("rewrite_flatten", "It does not check whose batch size the Reshape takes"),
+    _switched_off("rewrite_random_normal", "It gives every draw the seed 0, so that two draws are equal"),
+    _switched_off("rewrite_random_uniform", "It does not check what is added to the draw"),
+    _switched_off("rewrite_random_uniform_fold_const", "It takes a constant of any shape for the draw's limit"),
     Patch(tfonnx, "tensorflow_onnx_mapping", ("g", "ops_mapping", "is_tflite"),
           Guard.OUR_OPSET, mapping.map_nodes,
           "Our patterns must run before any node is converted, and it swallows the errors of handlers"),
-    Patch(TransposeOptimizer, "post_optimize_action", (),
-          Guard.OUR_OPSET, workarounds.skip,
-          "It respells Transposes as Reshapes, which hides them from our layout pass and can use stale shapes"),
+    Patch(optimizer, "optimize_graph", ("graph", "catch_errors", "optimizers"),
+          Guard.OUR_OPSET, optimisers.run_the_safe_ones,
+          "Its optimisers change results and take quadratic time. Our passes do their work"),
+    Patch(graph.Node, "get_tensor_value", ("as_list",),
+          Guard.OUR_CALL, weights.read,
+          "A large constant only refers to its value"),
+    Patch(graph.Node, "set_tensor_value", ("new_val",),
+          Guard.OUR_CALL, weights.write,
+          "It would copy a large constant into the graph"),
     Patch(graph.Node, "update_proto", (),
           Guard.OUR_CALL, workarounds.leave_constants_alone,
-          "After each optimiser it copies every weight into a message that is never read, and never freed"),
+          "It copies every constant into a message that is never read, and never freed"),
     Patch(graph.Graph, "make_model", ("external_tensor_storage",),
           Guard.OUR_OPSET, building.make_model,
           "Our passes run on the finished model"),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tf2onnx import constants, graph, handler, tfjs_utils
 
-from tf2onnx_ctpad_handlers import Node
+from tf2onnx_ctpad_handlers import Graph, Node
 
 # tf2onnx keeps its handler mapping and its converted functions in globals, so conversions must take turns.
 one_at_a_time = threading.RLock()
@@ -35,8 +35,8 @@ def numpy_product() -> Iterator[None]:
             graph.np, tfjs_utils.np = before
 
 
-def skip(original: Any, *args: Any, **kwargs: Any) -> None:
-    """Do nothing in the original's place."""
+def rewrite_nothing(original: Any, g: Graph, ops: list[Node]) -> list[Node]:
+    return ops
 
 
 def leave_constants_alone(original: Any, node: Node, *args: Any, **kwargs: Any) -> None:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from onnx import TensorProto
 
 from tf2onnx_ctpad.conv_transpose import geometry
-from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window
-from tf2onnx_ctpad.errors import LayerError, warn
+from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, flat
+from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad_handlers import Graph, Node
+from tf2onnx_ctpad_handlers.editing import bypass, sole_consumer
+from tf2onnx_ctpad_handlers.patterns.dilated import dilation_between
 from tf2onnx_ctpad_handlers.patterns.sizes import Linear, SymbolicSizes, static_size
 from tf2onnx_ctpad_handlers.state import Conversion
 
@@ -58,7 +60,7 @@ def _plan_and_rewire(graph: Graph, node: Node, sizes: SymbolicSizes) -> LayerPla
     plan = _plan(graph, node, sizes)
     if not bias and (collapsed := _collapse_dilation(graph, node, plan, sizes)):
         plan, data = collapsed
-    if not bias and (follower := _sole_consumer(graph, node, "BiasAdd")) and _adds_per_channel(graph, follower, plan):
+    if not bias and (follower := sole_consumer(graph, node, "BiasAdd")) and _adds_per_channel(graph, follower, plan):
         bias = [follower.input[1]]
         _bypass(graph, follower, node)
     plan = replace(plan, has_bias=bool(bias))
@@ -90,8 +92,6 @@ def _plan(graph: Graph, node: Node, sizes: SymbolicSizes) -> LayerPlan:
 
     strides, dilations = (_spatial_attribute(node, name, spatial) for name in ("strides", "dilations"))
     axes = tuple(map(Axis, filter_shape[:rank], strides, dilations))
-    if node.type == DEPTHWISE and max(dilations) > 1:
-        warn(f"layer {node.name!r} is dilated here, as under XLA; TensorFlow's plain depthwise kernel ignores dilation")
     pads = _forward_pads(node, spatial)
 
     wanted = sizes.evaluate(requested)
@@ -158,16 +158,6 @@ def _window(name: str, axis: Axis, size: Linear, out: Linear, pads: Window | Non
     return geometry.tensorflow_window(axis, example_size, example_out, pads)
 
 
-def _sole_consumer(graph: Graph, node: Node, op_type: str) -> Node | None:
-    """The only node that reads `node`'s result, looking through the Identity nodes that `_bypass` leaves."""
-    consumers = graph.find_output_consumers(node.output[0])
-    if len(consumers) != 1 or node.output[0] in graph.outputs or consumers[0].graph is not graph:
-        return None
-    if consumers[0].type == "Identity":
-        return _sole_consumer(graph, consumers[0], op_type)
-    return consumers[0] if consumers[0].type == op_type and consumers[0].input[0] == node.output[0] else None
-
-
 def _adds_per_channel(graph: Graph, bias_add: Node, plan: LayerPlan) -> bool:
     same_layout = bias_add.data_format.startswith("NC") != plan.channels_last
     return same_layout and graph.get_shape(bias_add.input[1]) in ([plan.channels], [-1])
@@ -175,26 +165,21 @@ def _adds_per_channel(graph: Graph, bias_add: Node, plan: LayerPlan) -> bool:
 
 def _bypass(graph: Graph, follower: Node, node: Node) -> None:
     """`node` now does `follower`'s work too."""
-    graph.replace_inputs(follower, follower.input[:1])
-    follower.type = "Identity"
-    follower.attr.clear()
+    bypass(graph, follower, follower.input[0])
     for tensor in {node.output[0], follower.input[0]}:
         graph.set_shape(tensor, graph.get_shape(follower.output[0]))
 
 
 def _collapse_dilation(graph: Graph, node: Node, plan: LayerPlan, sizes: SymbolicSizes) -> tuple[LayerPlan, str] | None:
     """Keras 2 writes a dilated layer as SpaceToBatchND, a plain VALID layer and BatchToSpaceND."""
-    spread, gather = node.inputs[2], _sole_consumer(graph, node, "BatchToSpaceND")
+    spread, gather = node.inputs[2], sole_consumer(graph, node, "BatchToSpaceND")
     if gather is None or spread is None or spread.type != "SpaceToBatchND" or not plan.channels_last:
         return None
     if set(plan.pads) != {Window()} or any(axis != Axis(axis.kernel) for axis in plan.axes) or not plan.groups_proved:
         return None
-    block, padding, block_again, crops = (sizes.evaluate(name) for name in (*spread.input[1:], *gather.input[1:]))
-    if block is None or padding is None or block_again is None or crops is None or list(block) != list(block_again):
-        return None
-    rates, trims = [item.value for item in block], [item.value for item in (crops - padding).ravel()]
-    if len(rates) != len(plan.axes) or None in rates or None in trims or min(trims) < 0:
+    found = dilation_between(spread, gather, sizes)
+    if found is None or len(found.rates) != len(plan.axes) or max(flat(found.pads)) > 0:
         return None
     _bypass(graph, gather, node)
-    axes = tuple(Axis(axis.kernel, 1, rate) for axis, rate in zip(plan.axes, rates, strict=True))
-    return replace(plan, axes=axes, windows=tuple(map(Window, trims[::2], trims[1::2]))), spread.input[0]
+    axes = tuple(Axis(axis.kernel, 1, rate) for axis, rate in zip(plan.axes, found.rates, strict=True))
+    return replace(plan, axes=axes, windows=tuple(Window() - pads for pads in found.pads)), spread.input[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tf2onnx_ctpad_handlers import Graph
-from tf2onnx_ctpad_handlers.patterns import bias, layer_plan, tflite
+from tf2onnx_ctpad_handlers.patterns import dilated, layer_plan, reshape, scaled_resize, tflite
 from tf2onnx_ctpad_handlers.state import Conversion
 
 Pattern = Callable[[Graph, Conversion], bool]
@@ -18,5 +18,7 @@ TFLITE_PATTERNS: list[Pattern] = [
 # After stock's own rewriters, and before any node is converted.
 PATTERNS: list[Pattern] = [
     layer_plan.plan_layers,
-    bias.broadcast_computed_biases,
+    dilated.collapse_dilations,
+    scaled_resize.prove_resize_factors,
+    reshape.fix_reshape_targets,  # last, since it leaves targets in the spelling of ONNX
 ]

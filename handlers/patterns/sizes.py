@@ -1,9 +1,10 @@
-"""Proving what a layer's output size is, by evaluating TensorFlow's shape arithmetic on symbols."""
+"""Proving what a size is, by evaluating TensorFlow's shape arithmetic on symbols."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+import operator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,12 @@ class Linear:
 
     def times(self, factor: int) -> Linear:
         return Linear(self.constant * factor, frozenset((key, n * factor) for key, n in self.terms if factor))
+
+    def is_multiple_of(self, divisor: int) -> bool:
+        return all(number % divisor == 0 for number in (self.constant, *(count for _, count in self.terms)))
+
+    def divided(self, divisor: int) -> Linear:
+        return Linear(self.constant // divisor, frozenset((key, count // divisor) for key, count in self.terms))
 
     def __add__(self, other: Linear) -> Linear:
         total = dict(self.terms)
@@ -105,6 +112,13 @@ class SymbolicSizes:
                 self._known[tensor] = None if unknowns is None else np.array(unknowns, object).reshape(shape)
         return self._known[tensor]
 
+    def integers(self, tensor: str) -> list[int] | None:
+        """Its values, if all of them are proved."""
+        try:
+            return self._integers(tensor, 0)
+        except _Unproved:
+            return None
+
     def _operand(self, tensor: str, depth: int) -> Array:
         value = self.evaluate(tensor, depth)
         if value is None:
@@ -129,7 +143,7 @@ class SymbolicSizes:
             if graph.get_rank(measured) is None:
                 raise _Unproved
             return [self.dimension(measured, axis) for axis in range(graph.get_rank(measured))]
-        if node.type not in _OPERATIONS:
+        if node.type not in _OPERATIONS or (node.type == "Reshape" and node.need_skip()):
             raise _Unproved
         arrays = [self._operand(name, depth) for name in node.input]
         return _OPERATIONS[node.type](node, arrays, lambda index: self._integers(node.input[index], depth), tensor)
@@ -161,11 +175,38 @@ def _unpack(node: Node, arrays: list[Array], _: Any, tensor: str) -> Any:
     return np.take(arrays[0], node.output.index(tensor), node.get_attr_value("axis", 0))
 
 
+def _opaque(function: Callable[[int, int], int]) -> Any:
+    """An operation that is computed on constants. On unknowns it gives a new one, the same for the same operands."""
+
+    def apply(left: Linear, right: Linear) -> Linear:
+        if left.value is not None and right.value:
+            return Linear(function(left.value, right.value))
+        if function is operator.floordiv and right.value and left.is_multiple_of(right.value):
+            return left.divided(right.value)
+        return Linear.unknown((function, left, right))
+
+    return lambda node, arrays, *_: np.frompyfunc(apply, 2, 1)(*arrays)
+
+
+def _product(node: Node, arrays: list[Array], *_: Any) -> Any:
+    if arrays[0].ndim != 1 or arrays[1].size != 1:
+        raise _Unproved
+    result = math.prod(arrays[0], start=Linear(1))
+    return [result] if node.get_attr_value("keep_dims", 0) else result
+
+
 _OPERATIONS: dict[str, Any] = {
     **dict.fromkeys(("Identity", "StopGradient", "Cast"), lambda node, arrays, *_: arrays[0]),
     **dict.fromkeys(("Add", "AddV2"), lambda node, arrays, *_: arrays[0] + arrays[1]),
     "Sub": lambda node, arrays, *_: arrays[0] - arrays[1],
     "Mul": lambda node, arrays, *_: arrays[0] * arrays[1],
+    "FloorMod": _opaque(operator.mod),
+    "FloorDiv": _opaque(operator.floordiv),
+    "Maximum": _opaque(max),
+    "Minimum": _opaque(min),
+    "Prod": _product,
+    "Transpose": lambda node, arrays, integers, _: arrays[0].transpose(node.get_attr_value("perm") or integers(1)),
+    "Squeeze": lambda node, arrays, *_: arrays[0].squeeze(tuple(node.get_attr_value("squeeze_dims") or ()) or None),
     "Pack": lambda node, arrays, *_: np.stack(arrays, node.get_attr_value("axis", 0)),
     "ConcatV2": lambda node, arrays, integers, _: np.concatenate(arrays[:-1], integers(-1)[0]),
     "TFL_CONCATENATION": lambda node, arrays, *_: np.concatenate(arrays, node.get_attr_value("axis", 0)),

@@ -53,7 +53,7 @@ def test_crops_of_release_0_1_0_are_recognised(disguise, cli, tmp_path):
     for strategy, op in (("grow", "ConvTranspose"), ("explicit", "ConvTranspose"), ("kernel", "PaddedConvTranspose")):
         assert ops(fix(cropped, strategy=strategy)) == [op]
         assert_close(run(fix(cropped, strategy=strategy), X), run(cropped, X))
-    assert fix(extended, strategy="kernel") == extended
+    assert_close(run(fix(extended, strategy="kernel"), X), run(extended, X))
     onnx.save(cut, tmp_path / "m.onnx")
     assert "cut to size at run time" in cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "m.onnx").out
 
@@ -82,6 +82,20 @@ def test_an_unnamed_layer_has_one_name_throughout(strategy, spelling, cli, tmp_p
     report = cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "out.onnx", "--fold", "--strategy", strategy).out
     assert re.search(r"(?m)^up .*1 following node folded in", report)
     assert [audit(item).layers[0].name for item in (model, tmp_path / "out.onnx")] == ["up", "up"]
+
+
+@pytest.mark.parametrize("edge", [0, -1])
+def test_pruned_weights_are_not_taken_for_grown_ones(edge):
+    weights = W.copy()
+    weights[:, :, edge] = 0
+    cropped = fix(layer_model(X.shape, weights, strides=[2, 2], pads=[0, 0, 1, 1]))
+    assert ops(fix(cropped, strategy="grow")) == ["ConvTranspose"]
+
+
+def test_a_pad_behind_a_layer_keeps_no_strategy_from_it():
+    graph = [helper.make_node("ConvTranspose", ["x", "w"], ["h"]), helper.make_node("Pad", ["h", "pads"], ["y"])]
+    model = make_model(graph, {"x": X.shape}, {"y": 4}, {"w": W, "pads": np.array([0, 0, 1, 1] * 2)})
+    assert ops(fix(model, strategy="kernel")) == ["PaddedConvTranspose", "Pad"]
 
 
 def test_an_unnamed_layer_does_not_take_another_nodes_name():

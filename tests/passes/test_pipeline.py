@@ -71,8 +71,9 @@ def test_a_conversion_without_a_layer_is_tidied_too():
 @pytest.mark.parametrize(
     "model, indexed, inferred",
     [
-        (MODEL, 1, 1),
-        (layer_model([1, 2, "h", "w"], W, strides=[2, 2], output_shape=[6, 8]), 2, 2),  # one edit before the last pass
+        (MODEL, 2, 1),
+        (layer_model([1, 2, "h", "w"], W, strides=[2, 2], output_shape=[6, 8]), 2, 2),  # its window is respelled first
+        (fix(MODEL), 1, 1),
         (make_model([helper.make_node("Neg", ["x"], ["y"])], {"x": [2]}, {"y": 1}, {}), 1, 0),
     ],
 )

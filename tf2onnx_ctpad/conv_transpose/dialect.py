@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN, KERNEL_OP, OP_VERSION
+from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.dialect import Dialect
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import attribute, is_op
@@ -17,8 +18,10 @@ def is_layer(node: NodeProto) -> bool:
     return is_op(node, "ConvTranspose") or (node.domain, node.op_type) == (DOMAIN, KERNEL_OP)
 
 
-def open_editor(model: ModelProto, read_external: ReadExternal | None = None) -> ModelEditor:
-    return ModelEditor(model, Dialect(is_layer, _is_misinferred, {DOMAIN: OP_VERSION}), read_external)
+def open_editor(
+    model: ModelProto, read_external: ReadExternal | None = None, make_tensor: MakeTensor = numpy_helper.from_array
+) -> ModelEditor:
+    return ModelEditor(model, Dialect(is_layer, _is_misinferred, {DOMAIN: OP_VERSION}), read_external, make_tensor)
 
 
 def _is_misinferred(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:

@@ -30,10 +30,7 @@ def _apply(layer: Layer, tail: Tail, name: str, strategy: Strategy) -> LayerOutc
             was_rewritten=False,
             has_slice=bool(tail.slices),
             has_output_padding=any(layer.output_padding),
-            is_extended=tail.is_extended,
         )
-    if tail.is_extended and name != DEFAULT:  # or a second run would take the layer that the first one refused
-        raise Refusal("a Pad extends its output")
 
     build = layer.scope.builder(layer.name)
     emitted = strategy.emit(layer, tail.windows, build)

@@ -1,6 +1,6 @@
 """What follows a layer: the quantizer that must stay next to it, and the crops that can join its window.
 
-Other tools rename nodes, so what we emitted earlier is known by its arithmetic alone: a Slice or Pad is ours if it is
+Other tools rename nodes, so what we emitted earlier is known by its arithmetic alone: a Slice is ours if it is
 the one that `crop` would put behind that layer.
 """
 
@@ -14,7 +14,7 @@ from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
-from tf2onnx_ctpad.graph.nodes import attribute, is_op, optional_input
+from tf2onnx_ctpad.graph.nodes import attribute, is_op
 from tf2onnx_ctpad.graph.operands import integers, sliced_axes
 
 
@@ -26,7 +26,6 @@ class Tail:
     cropped: Windows  # what `slices` take
     has_foreign_slice: bool  # `slices` are not just our crop
     is_cut_at_run_time: bool
-    is_extended: bool  # by the Pad that `crop` adds where no output_padding reaches far enough
 
 
 def read_tail(layer: Layer, own: Windows, any_slice: bool) -> Tail:
@@ -54,7 +53,6 @@ def read_tail(layer: Layer, own: Windows, any_slice: bool) -> Tail:
         cropped=tuple(whole - part for whole, part in zip(windows, own, strict=True)),
         has_foreign_slice=has_foreign_slice,
         is_cut_at_run_time=any(_cuts_at_run_time(layer, own, node) for node in layer.scope.consumers(value)),
-        is_extended=_is_extended(layer, own),
     )
 
 
@@ -62,18 +60,6 @@ def _is_rest_of(layer: Layer, own: Windows, whole: Windows) -> bool:
     """Whether `crop`, asked for `whole`, would give the layer the windows `own` and leave the rest to another node."""
     forms = map(geometry.symmetric, whole, layer.strides)
     return whole != own and tuple(form.window for form in forms) == own
-
-
-def _is_extended(layer: Layer, own: Windows) -> bool:
-    node = layer.scope.sole_consumer(layer.node.output[0])
-    if layer.bias or node is None or not is_op(node, "Pad") or attribute(node, "mode", b"constant") != b"constant":
-        return False
-    pads, rank = integers(layer.scope, node, "pads", 1), layer.rank + 2
-    if not pads or len(pads) != 2 * rank or optional_input(node, 3) or min(pads) < 0:
-        return False
-    added = tuple(map(Window, pads[:rank], pads[rank:]))
-    whole = tuple(window - extra for window, extra in zip(own, added[2:], strict=True))
-    return added[:2] == (Window(), Window()) and _is_rest_of(layer, own, whole)
 
 
 def _cuts_at_run_time(layer: Layer, own: Windows, node: NodeProto) -> bool:
@@ -109,7 +95,8 @@ def _merged(layer: Layer, windows: Windows, node: NodeProto) -> Windows | None:
         return None
     merged = list(windows)
     for axis, bounds in changed.items():
-        index, size = axis - 2, layer.sizes[axis - 2]
+        index = axis - 2
+        size = layer.sizes[index]
         if bounds is None:
             return None
         if size is not None and layer.kernel:
@@ -120,6 +107,8 @@ def _merged(layer: Layer, windows: Windows, node: NodeProto) -> Windows | None:
             merged[index] += Window(start, length - stop)
         elif bounds.start >= 0 and (bounds.end is None or bounds.end < 0):
             merged[index] += Window(bounds.start, -(bounds.end or 0))
+            if not layer.kernel or merged[index].output_size(layer.axes[index], 1) < 1:
+                return None  # nor may it have one at some input size
         else:
             return None
     return tuple(merged)
@@ -127,10 +116,12 @@ def _merged(layer: Layer, windows: Windows, node: NodeProto) -> Windows | None:
 
 def pass_quantizer(layer: Layer, quantizer: tuple[NodeProto, ...], build: Builder) -> tuple[NodeProto, Builder, str]:
     """Feed the builder's result through `quantizer`. Return its last node, that node's builder and its value."""
-    owner, value = layer.node, build.nodes[-1].output[0]
+    owner = layer.node
+    value = build.nodes[-1].output[0]
     for node in quantizer:  # each stays in its place, since its other inputs may be computed just before it
         layer.scope.replace(owner, build.nodes)
-        owner, build = node, layer.scope.builder(layer.name)
+        owner = node
+        build = layer.scope.builder(layer.name)
         value = build.like(node, [value, *node.input[1:]])
     return owner, build, value
 

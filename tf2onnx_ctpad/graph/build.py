@@ -12,6 +12,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from tf2onnx_ctpad.graph.nodes import Array, edited
 
 TO_THE_END = 2**63 - 1
+MakeTensor = Callable[[Array, str], TensorProto]
 
 
 class UniqueNames:
@@ -31,10 +32,14 @@ class UniqueNames:
 class Builder:
     """Collects nodes in running order. Each method returns the name of the value that it made."""
 
-    def __init__(self, opset: int, fresh: Callable[[str], str], prefix: str) -> None:
+    def __init__(
+        self, opset: int, fresh: Callable[[str], str], prefix: str, make_tensor: MakeTensor = numpy_helper.from_array
+    ) -> None:
         self.opset = opset
         self.nodes: list[NodeProto] = []
-        self._fresh, self._prefix = fresh, prefix
+        self._fresh = fresh
+        self._prefix = prefix
+        self._make_tensor = make_tensor
 
     def name(self, role: str) -> str:
         return self._fresh(f"{self._prefix}/ctpad_{role}")
@@ -60,14 +65,36 @@ class Builder:
                 "Cast", self.constant(value.astype(np.float64)), to=helper.np_dtype_to_tensor_dtype(value.dtype)
             )
         name = self.name(role)
-        self.nodes.append(helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(value, name)))
+        self.nodes.append(helper.make_node("Constant", [], [name], name, value=self._make_tensor(value, name)))
         return name
 
     def integers(self, values: Iterable[int]) -> str:
         return self.constant(np.array(list(values), np.int64))
 
+    def number(self, value: float, dtype: int = TensorProto.FLOAT) -> str:
+        return self.constant(np.array(value, helper.tensor_dtype_to_np_dtype(dtype)))
+
+    def cast(self, value: str, dtype: int) -> str:
+        return self.op("Cast", value, to=dtype)
+
     def as_int64(self, value: str) -> str:
-        return self.op("Cast", value, to=TensorProto.INT64)
+        return self.cast(value, TensorProto.INT64)
+
+    def size(self, value: str, axis: int) -> str:
+        """One size of `value`, as a scalar."""
+        return self.op("Gather", self.op("Shape", value), self.number(axis, TensorProto.INT64))
+
+    def count_to(self, limit: str) -> str:
+        """0, 1, ... below the int64 scalar `limit`."""
+        if self.opset >= 11:
+            return self.op("Range", self.number(0, TensorProto.INT64), limit, self.number(1, TensorProto.INT64))
+        ones = self.op("ConstantOfShape", self.unsqueeze(limit, [0]), value=numpy_helper.from_array(np.ones(1, bool)))
+        return self.squeeze(self.op("NonZero", ones), [0])
+
+    def reduce(self, op_type: str, value: str, axes: Sequence[int], keepdims: bool = True) -> str:
+        if self.opset >= (13 if op_type == "ReduceSum" else 18):
+            return self.op(op_type, value, self.integers(axes), keepdims=int(keepdims))
+        return self.op(op_type, value, axes=axes, keepdims=int(keepdims))
 
     def slice(self, value: str, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int], role: str = "") -> str:
         if self.opset < 10:

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto
 
 @dataclass(frozen=True)
 class Dialect:
-    # Calls of a local function are entered only if it holds such a node.
+    # Calls of a local function are entered only if it holds such a node. Each must keep its first input's rank.
     is_wanted: Callable[[NodeProto], bool]
     # Whether ONNX's shape inference may disagree with a runtime on this node. It also gets the graph's initializers.
     is_misinferred: Callable[[NodeProto, Mapping[str, TensorProto]], bool]

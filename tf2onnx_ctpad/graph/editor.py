@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto
+from onnx import ModelProto, numpy_helper
 
 from tf2onnx_ctpad.graph import functions, shapes
+from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.dialect import Dialect
 from tf2onnx_ctpad.graph.scope import ModelIndex, ReadExternal, Scope
 
 
 class ModelEditor:
-    def __init__(self, model: ModelProto, dialect: Dialect, read_external: ReadExternal | None = None) -> None:
+    def __init__(
+        self,
+        model: ModelProto,
+        dialect: Dialect,
+        read_external: ReadExternal | None = None,
+        make_tensor: MakeTensor = numpy_helper.from_array,
+    ) -> None:
         self.model = model
         self._dialect = dialect
         self._read_external = read_external
+        self._make_tensor = make_tensor
         self._root: Scope | None = None
 
     @property
@@ -21,7 +29,8 @@ class ModelEditor:
         """The main graph's scope, on which edits are queued."""
         if self._root is None:
             model, dialect = self.model, self._dialect
-            index = ModelIndex(model, dialect, self._read_external, functions.functions_holding(model, dialect))
+            entered = functions.functions_holding(model, dialect)
+            index = ModelIndex(model, dialect, self._read_external, self._make_tensor, entered)
             self._root = Scope(index, model.graph, lambda: shapes.infer(model, model.graph, dialect))
         return self._root
 

@@ -57,7 +57,7 @@ def extent_of(tensor: TensorProto, folder: Path) -> Extent:
     size = path.stat().st_size
     try:
         offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", 0)) or _byte_count(tensor, size - offset)
+        length = int(entries.get("length", 0)) or byte_count(tensor, size - offset)
     except ValueError:
         raise CtpadError(f"{subject} has a malformed offset or length") from None
     if offset < 0 or length < 0 or offset + length > size:
@@ -67,9 +67,9 @@ def extent_of(tensor: TensorProto, folder: Path) -> Extent:
     return Extent(path, offset, length)
 
 
-def _byte_count(tensor: TensorProto, rest_of_file: int) -> int:
+def byte_count(tensor: TensorProto, otherwise: int = 0) -> int:
     if not TensorProto.FLOAT <= tensor.data_type < TensorProto.BFLOAT16:
-        return rest_of_file  # newer types may pack several elements into a byte
+        return otherwise  # newer types may pack several elements into a byte
     return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 

@@ -27,6 +27,15 @@ def is_op(node: NodeProto | None, *op_types: str) -> bool:
     return node.domain in STANDARD_DOMAINS or is_twin
 
 
+def channels_first(rank: int) -> list[int]:
+    """The permutation from TensorFlow's usual layout to ONNX's."""
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
 def label(node: NodeProto) -> str:
     """What to call a node in a message: many producers leave nodes unnamed."""
     return node.name or next(iter(node.output), node.op_type)

@@ -13,9 +13,24 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph import functions, shapes
-from tf2onnx_ctpad.graph.build import Builder, UniqueNames
+from tf2onnx_ctpad.graph.build import Builder, MakeTensor, UniqueNames
 from tf2onnx_ctpad.graph.dialect import Dialect
-from tf2onnx_ctpad.graph.nodes import Array, Body, Shape, attribute, bodies, check_depth, is_op, keep_only, label, names_in, output_names, reads, standard_opset, subgraphs
+from tf2onnx_ctpad.graph.nodes import (
+    Array,
+    Body,
+    Shape,
+    attribute,
+    bodies,
+    check_depth,
+    is_op,
+    keep_only,
+    label,
+    names_in,
+    output_names,
+    reads,
+    standard_opset,
+    subgraphs,
+)
 
 ReadExternal = Callable[[TensorProto], Array | None]
 _MAX_CALLS = 20_000  # calls that nest multiply, so a small file could otherwise keep us busy for ever
@@ -28,6 +43,7 @@ class ModelIndex:
     model: ModelProto
     dialect: Dialect
     read_external: ReadExternal | None
+    make_tensor: MakeTensor
     functions: dict[functions.Key, FunctionProto]
     calls: Iterator[int] = field(default_factory=itertools.count)
     variants: dict[bytes, tuple[str, FunctionProto]] = field(default_factory=dict)
@@ -155,7 +171,7 @@ class Scope:
             raise CtpadError(f"tensor {name!r} is malformed: {summary(error)}") from error
 
     def builder(self, prefix: str) -> Builder:
-        return Builder(self.opset, self.names.fresh, prefix)
+        return Builder(self.opset, self.names.fresh, prefix, self.index.make_tensor)
 
     def store(self, build: Builder, name: str, value: Array) -> str:
         """Give one consumer `value` in place of the constant `name`, which stays intact if anything else reads it."""
@@ -165,7 +181,7 @@ class Scope:
             if name in self.inputs:
                 return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes
             self._reshaped.add(name)
-        self._stored[name].CopyFrom(numpy_helper.from_array(value, name))
+        self._stored[name].CopyFrom(self.index.make_tensor(value, name))
         return name
 
     def declare(self, name: str, value_type: TypeProto) -> None:
@@ -199,6 +215,9 @@ class Scope:
         name = UniqueNames(set(taken)).fresh(f"{function.name}_ctpad")
         return variants.setdefault(function.SerializeToString(deterministic=True), (name, function))[0]
 
+    def _is_storable(self, node: NodeProto) -> bool:
+        return is_op(node, "Constant") and node.attribute[0].HasField("t") and node.output[0] not in self.outputs
+
     def _rebuild(self, nodes: list[NodeProto]) -> None:
         uses = Counter(name for node in nodes for name in reads(node)) + Counter(self.outputs)
         old = {id(node) for node in self.nodes}
@@ -224,8 +243,10 @@ class Scope:
                 if name not in described:
                     body.value_info.add(name=name, type=value_type)
             if self.index.model.ir_version >= 4:  # before that, an initializer would also have to be an input
-                new = {id(node): node for node in kept if id(node) not in old and is_op(node, "Constant")}
-                body.initializer.extend(node.attribute[0].t for node in new.values())
+                new = {id(node): node for node in kept if id(node) not in old and self._is_storable(node)}
+                for node in new.values():
+                    body.initializer.append(node.attribute[0].t)
+                    body.initializer[-1].name = node.output[0]
                 kept = [node for node in kept if id(node) not in new]
         count = len(body.node)
         body.node.extend(kept)

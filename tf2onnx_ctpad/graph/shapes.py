@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import cast
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
 from tf2onnx_ctpad.graph.dialect import Dialect
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Body, Shape, is_op, subgraphs
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Body, Shape, bodies, is_op, subgraphs
 
 _SHAPE_SIZED = 64  # inference reads only tensors that describe shapes, and those are this small
 _NO_SCHEMA = "not.inferred"  # a domain from whose nodes nothing is inferred
@@ -51,10 +52,25 @@ def infer(model: ModelProto, body: Body, dialect: Dialect, input_types: Iterable
             del copy.node[:]
             copy.node.extend(_twin_node(node, {}, dialect) for node in function.node)
             copy.opset_import.add(domain=_NO_SCHEMA, version=1)
-    try:
-        return onnx.shape_inference.infer_shapes(twin).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
-        return twin.graph  # every caller copes with unknown shapes
+    while True:
+        try:
+            inferred = onnx.shape_inference.infer_shapes(twin).graph
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+            return twin.graph  # every caller copes with unknown shapes
+        if not _distrust_wrong_ranks(twin.graph, inferred, dialect):
+            return inferred
+
+
+def _distrust_wrong_ranks(twin: GraphProto, inferred: GraphProto, dialect: Dialect) -> bool:
+    """Mark the nodes at which inference gave up halfway, and return whether there are any."""
+    types = {name: value for body in bodies(inferred) for name, value in types_in(cast(GraphProto, body)).items()}
+    found = False
+    for node in (node for body in bodies(twin) for node in body.node if dialect.is_wanted(node)):
+        result, source = (shape_of(types.get(names[0])) for names in (node.output, node.input))
+        if result is not None and source is not None and len(result) != len(source):
+            node.domain = _NO_SCHEMA
+            found = True
+    return found
 
 
 def _twin_graph(graph: GraphProto, dialect: Dialect, inputs_override: bool = True) -> GraphProto:

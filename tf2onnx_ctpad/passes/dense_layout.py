@@ -33,7 +33,7 @@ def _absorb(scope: Scope, transpose: NodeProto) -> None:
     if weights is None or weights.ndim != 2 or target is None or (bias and scope.constant(bias) is None):
         return
     sizes = [int(size) for size in target[1:]]
-    if min(sizes, default=0) < 1 or math.prod(sizes) != weights.shape[1]:
+    if len(target) != len(perm) or min(sizes, default=0) < 1 or math.prod(sizes) != weights.shape[1]:
         return
 
     columns = np.arange(weights.shape[1]).reshape(1, *sizes).transpose(perm).ravel()
@@ -43,7 +43,7 @@ def _absorb(scope: Scope, transpose: NodeProto) -> None:
         for name in node.input[1:] if node is dense else node.input:
             if (value := scope.constant(name)) is not None and value.size > 1:
                 moved = permuted.to_base(value) if any(node is other for other in after) else value
-                if moved is None:
+                if moved is None or (moved is value and value.ndim > 2):  # more axes would change the Reshape's input
                     return
                 is_flat = moved is value and value.shape[-1] == len(columns)
                 operands[id(node), name] = value[..., columns] if is_flat else moved

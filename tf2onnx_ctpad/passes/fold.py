@@ -60,7 +60,8 @@ def _fold(scope: Scope, node: NodeProto) -> int:
         return 0
     channels = shape[1] * attribute(node, "group", 1) if is_layer(node) else shape[0]
     quantized = is_op(scope.producer(weights_name), "DequantizeLinear")
-    chain = [] if quantized else _chain(scope, node.output[0], channels, len(shape))
+    # A quantized forward convolution may take a bias, and nothing more: its weights are not constant to us.
+    chain = [] if quantized and (is_layer(node) or bias_name) else _chain(scope, node.output[0], channels, len(shape))
     weights = scope.constant(weights_name) if any(step for _, step in chain) else None  # read only when needed
     by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_layer(node))
     chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels) + bias), by_channel, dtype)
@@ -70,7 +71,7 @@ def _fold(scope: Scope, node: NodeProto) -> int:
     if weights is not None and by_channel is not None and (total.scale != 1).any():
         scaled = by_channel * total.scale.reshape(len(by_channel), 1, -1, 1)
         inputs[1] = scope.store(build, weights_name, scaled.astype(dtype).reshape(weights.shape))
-    if total.shift.any():  # the handlers give every layer a bias, and a zero one only costs time
+    if total.shift.any():  # a zero bias only costs time
         inputs.append(scope.store(build, bias_name, total.shift.astype(dtype)) if chain else bias_name)
     if not chain and inputs == list(node.input):
         return 0
@@ -97,7 +98,8 @@ def _part_that_fits(chain: Chain, total: Affine, by_channel: Array | None, dtype
             with np.errstate(all="ignore"):
                 if not _fits(total.then(step), peaks, dtype):
                     break
-            total, length = total.then(step), index + 1
+            total = total.then(step)
+            length = index + 1
     return chain[:length], total
 
 

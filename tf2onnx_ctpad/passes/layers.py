@@ -7,9 +7,10 @@ from dataclasses import replace
 from onnx import TensorProto
 
 from tf2onnx_ctpad.conv_transpose import dynamic_window
-from tf2onnx_ctpad.conv_transpose.layer import read_layers
+from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers
+from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.rewriting import rewrite
-from tf2onnx_ctpad.conv_transpose.strategies import float64
+from tf2onnx_ctpad.conv_transpose.strategies import explicit, float64
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.conv_transpose.tail import read_tail
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
@@ -18,17 +19,31 @@ from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Goal, Job
 
 
+def spell_out_pads(root: Scope, job: Job) -> None:
+    """Replace `auto_pad` and `output_shape`. Each time, more of the sizes behind such a layer can be inferred."""
+    for layer in read_layers(root):
+        if (layer.is_same or layer.output_shape) and (windows := resolve(layer, job.options.match)) is not None:
+            _note_respelling(layer, job)
+            build = layer.scope.builder(layer.name)
+            explicit.emit(layer, windows, build)
+            layer.scope.replace(layer.node, build.finish(layer.node.output[0]))
+
+
 def resolve_run_time_windows(root: Scope, job: Job) -> None:
     """Give constant pads to the layers whose window depends on the input size, so that any strategy can take them."""
-    match = job.options.match
     for layer in read_layers(root):
-        if match == "ort" and (disagreement := tensorflow_disagreement(layer)):
-            warn(
-                f"layer {layer.name!r}: {disagreement}. Today's onnxruntime result was kept, so the model can "
-                "differ from TensorFlow. To restore TensorFlow's, repair the original file with --match tensorflow"
-            )
-        if resolve(layer, match) is None:
-            dynamic_window.rewrite(layer, match)
+        if layer.output_shape:
+            _note_respelling(layer, job)
+            dynamic_window.rewrite(layer, job.options.match)
+
+
+def _note_respelling(layer: Layer, job: Job) -> None:
+    job.respelled.add(layer.identity)
+    if job.options.match == "ort" and (disagreement := tensorflow_disagreement(layer)):
+        warn(
+            f"layer {layer.name!r}: {disagreement}. Today's onnxruntime result was kept, so the model can "
+            "differ from TensorFlow. To restore TensorFlow's, repair the original file with --match tensorflow"
+        )
 
 
 def choose_matmul_for_float64(root: Scope, job: Job) -> None:
@@ -40,11 +55,32 @@ def choose_matmul_for_float64(root: Scope, job: Job) -> None:
 
 
 def apply_strategy(root: Scope, job: Job) -> None:
+    job.outcomes = [_apply(layer, job) for layer in read_layers(root)]
+
+
+def apply_strategy_inside_extensions(root: Scope, job: Job) -> None:
+    """A layer that was refused for its reach now leaves that to a Pad, so a second run would no longer refuse it."""
+    refused = {
+        (outcome.place, outcome.name): index
+        for index, outcome in enumerate(job.outcomes)
+        if outcome.refusal and outcome.is_extended
+    }
+    for layer in read_layers(root) if refused else ():
+        if layer.identity in refused:
+            first = job.outcomes[refused[layer.identity]]
+            second = _apply(layer, job)
+            if second.refusal is None:
+                job.outcomes[refused[layer.identity]] = replace(
+                    second, pads=first.pads, is_extended=True, has_slice=first.has_slice
+                )
+
+
+def _apply(layer: Layer, job: Job) -> LayerOutcome:
     options = job.options
     chosen = options.strategy, STRATEGIES[options.strategy]()
-    for layer in read_layers(root):
-        windows = resolve(layer, options.match)
-        assert windows is not None  # resolve_run_time_windows has respelled the others
-        tail = read_tail(layer, windows, any_slice=options.goal != Goal.FIX)
-        outcome = rewrite(layer, tail, *job.special_strategies.get(layer.identity, chosen))
-        job.outcomes.append(replace(outcome, folded_nodes=job.folded_nodes[layer.identity]))
+    windows = resolve(layer, options.match)
+    assert windows is not None  # resolve_run_time_windows has respelled the others
+    tail = read_tail(layer, windows, any_slice=options.goal != Goal.FIX)
+    outcome = rewrite(layer, tail, *job.special_strategies.get(layer.identity, chosen))
+    was_rewritten = outcome.was_rewritten or layer.identity in job.respelled
+    return replace(outcome, was_rewritten=was_rewritten, folded_nodes=job.folded_nodes[layer.identity])

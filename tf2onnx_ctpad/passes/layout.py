@@ -8,9 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx import NodeProto
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
 
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute, edited, is_op, label, optional_input, reads, subgraphs
+from tf2onnx_ctpad.graph.nodes import (
+    STANDARD_DOMAINS,
+    Array,
+    attribute,
+    edited,
+    is_op,
+    label,
+    optional_input,
+    reads,
+    subgraphs,
+)
 from tf2onnx_ctpad.graph.operands import integers
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
@@ -38,8 +49,8 @@ def _simplify(scope: Scope) -> None:
         for name in node.output:
             if name in scope.outputs:
                 views.publish(name)
-    # Moving a view past a fork can multiply it, so the result is kept only if it is better.
-    if _cost([new for _, build in views.edits for new in build.nodes]) < _cost(scope.nodes):
+    # Moving a view past a fork can multiply it, so the result is kept only if it is no worse.
+    if views.pending and _cost([new for _, build in views.edits for new in build.nodes]) <= _cost(scope.nodes):
         views.apply()
 
 
@@ -57,20 +68,26 @@ def _transpose(views: Views, node: NodeProto) -> bool:
 
 
 def _unsqueeze(views: Views, node: NodeProto) -> bool:
-    view, axes = views.view(node.input[0]), integers(views.scope, node, "axes", 1)
+    view = views.view(node.input[0])
+    axes = integers(views.scope, node, "axes", 1)
     if view is None or not axes:
         return False
-    rank, kept = len(view.axes) + len(axes), iter(view.axes)
+    rank = len(view.axes) + len(axes)
+    kept = iter(view.axes)
     added = {axis % rank for axis in axes}
     views.pending[node.output[0]] = View(view.base, tuple(None if i in added else next(kept) for i in range(rank)))
     return True
 
 
 def _squeeze(views: Views, node: NodeProto) -> bool:
-    view, axes = views.pending.get(node.input[0]), integers(views.scope, node, "axes", 1)
-    if view is None or not axes or any(view.axes[axis] is not None for axis in axes):
+    view = views.pending.get(node.input[0])
+    axes = integers(views.scope, node, "axes", 1)
+    if view is None or not axes:
         return False
-    views.pending[node.output[0]] = view.without([axis % len(view.axes) for axis in axes])
+    axes = [axis % len(view.axes) for axis in axes]
+    real = [axis for index in axes if (axis := view.axes[index]) is not None]
+    base = views.build.squeeze(view.base, sorted(real))
+    views.pending[node.output[0]] = View(base, view.after_dropping(axes))
     return True
 
 
@@ -94,10 +111,13 @@ def _operands_like(views: Views, names: list[str], lead: View) -> list[str] | No
             plans.append(wanted)
         else:
             return None
-    return [
-        plan if isinstance(plan, str) else views.realise(plan) if isinstance(plan, View) else views.build.constant(plan)
-        for plan in plans
-    ]
+    return [_realised(views, plan) for plan in plans]
+
+
+def _realised(views: Views, plan: str | View | Array) -> str:
+    if isinstance(plan, str):
+        return plan
+    return views.realise(plan) if isinstance(plan, View) else views.build.constant(plan)
 
 
 def _elementwise(views: Views, node: NodeProto) -> bool:
@@ -119,37 +139,93 @@ def _concat(views: Views, node: NodeProto) -> bool:
 
 
 def _along_axis(views: Views, node: NodeProto) -> bool:
-    """Split and Softmax."""
-    view, is_split = _lead(views, [node.input[0]]), node.op_type == "Split"
-    if view is None or (not is_split and views.scope.opset < 13):  # Softmax flattened its input before opset 13
+    """Ops that keep the rank, and work along the one `axis`."""
+    view = _lead(views, [node.input[0]])
+    is_softmax = "Softmax" in node.op_type
+    if view is None or (is_softmax and views.scope.opset < 13):  # Softmax flattened its input before opset 13
         return False
-    axis = view.axes[attribute(node, "axis", 0 if is_split else -1)]
+    if node.op_type == "Gather" and len(views.scope.shape(node.input[1]) or ()) != 1:
+        return False
+    axis = view.axes[attribute(node, "axis", -1 if is_softmax else 0)]
     if axis is not None:
         views.run_on_base(node, [view.base, *map(views.actual, node.input[1:])], view.axes, axis=axis)
     return axis is not None
+
+
+def _quantizer(views: Views, node: NodeProto) -> bool:
+    view = _lead(views, [node.input[0]])
+    if view is None or views.scope.shape(node.input[1]) not in ((), (1,)):
+        return False
+    views.run_on_base(node, [view.base, *map(views.actual, node.input[1:])], view.axes, axis=None)
+    return True
 
 
 def _with_list(views: Views, node: NodeProto, view: View, name: str, index: int, values: list[int]) -> bool:
     """Run `node` on the base, with a new list for the operand that is the attribute `name` or the input `index`."""
     inputs = [view.base, *map(views.actual, node.input[1:])]
     if optional_input(node, index):
-        inputs[index] = views.build.integers(values)
+        dtype = helper.tensor_dtype_to_np_dtype(views.scope.dtype(node.input[index]) or TensorProto.INT64)
+        inputs[index] = views.build.constant(np.array(values, dtype))  # a Slice's lists must all be of one type
         views.run_on_base(node, inputs, view.axes)
     else:
         views.run_on_base(node, inputs, view.axes, **{name: values})
     return True
 
 
-def _over_axes(views: Views, node: NodeProto) -> bool:
-    """Slice, and reductions that keep their axes."""
-    index = 3 if node.op_type == "Slice" else 1
-    view, axes = _lead(views, [node.input[0]]), integers(views.scope, node, "axes", index)
-    mapped = view.base_axes(axes) if view and axes and attribute(node, "keepdims", 1) else None
-    return bool(view and mapped and _with_list(views, node, view, "axes", index, mapped))
+def _slice(views: Views, node: NodeProto) -> bool:
+    view = _lead(views, [node.input[0]])
+    axes = integers(views.scope, node, "axes", 3)
+    if view is None or axes is None:
+        return False
+    if not axes and len(node.input) > 1:  # then they are the first ones
+        count = (views.scope.shape(node.input[1]) or (None,))[0]
+        mapped = view.base_axes(range(count)) if count else None
+        dtype = views.scope.dtype(node.input[1])
+        if mapped is None or not dtype:
+            return False
+        listed = views.build.constant(np.array(mapped, helper.tensor_dtype_to_np_dtype(dtype)))
+        inputs = [view.base, *map(views.actual, node.input[1:3]), listed, *map(views.actual, node.input[4:])]
+        views.run_on_base(node, inputs, view.axes)
+        return True
+    mapped = view.base_axes(axes or range(len(attribute(node, "starts"))))
+    return mapped is not None and _with_list(views, node, view, "axes", 3, mapped)
+
+
+def _reduction(views: Views, node: NodeProto) -> bool:
+    view = _lead(views, [node.input[0]])
+    axes = integers(views.scope, node, "axes", 1)
+    mapped = view.base_axes(axes) if view and axes else None
+    if view is None or not axes or mapped is None:
+        return False
+    return _with_list(views, node, _reduced(view, node, axes), "axes", 1, sorted(mapped))
+
+
+def _arg_reduction(views: Views, node: NodeProto) -> bool:
+    view = _lead(views, [node.input[0]])
+    axis = attribute(node, "axis", 0)
+    if view is None or view.axes[axis] is None:
+        return False
+    views.run_on_base(node, [view.base], _reduced(view, node, [axis]).axes, axis=view.axes[axis])
+    return True
+
+
+def _reduced(view: View, node: NodeProto, axes: list[int]) -> View:
+    if attribute(node, "keepdims", 1):
+        return view
+    return View(view.base, view.after_dropping([axis % len(view.axes) for axis in axes]))
+
+
+def _tile(views: Views, node: NodeProto) -> bool:
+    view = _lead(views, [node.input[0]])
+    repeats = integers(views.scope, node, "repeats", 1)
+    if view is None or not repeats or any(repeats[index] != 1 for index in view.units):
+        return False
+    return _with_list(views, node, view, "repeats", 1, [repeats[index] for index in view.order])
 
 
 def _pad(views: Views, node: NodeProto) -> bool:
-    view, pads = _lead(views, [node.input[0]]), integers(views.scope, node, "pads", 1)
+    view = _lead(views, [node.input[0]])
+    pads = integers(views.scope, node, "pads", 1)
     if view is None or not pads or optional_input(node, 3):
         return False
     sides = (0, len(view.axes))
@@ -173,13 +249,16 @@ def _shape(views: Views, node: NodeProto) -> bool:
 
 def _drop_unit_axis(views: Views, node: NodeProto) -> bool:
     """A 2D convolution, pooling or normalisation of an input with an added axis is a 1D one."""
-    scope, view = views.scope, views.pending.get(node.input[0])
+    scope = views.scope
+    view = views.pending.get(node.input[0])
     if view is None or len(view.axes) != 4 or view.units not in ([2], [3]) or len(node.output) != 1:
         return False
-    unit, other = view.units[0] - 2, 3 - view.units[0]
+    unit = view.units[0] - 2
+    other = 3 - view.units[0]
     has_weights = is_op(node, "Conv", "ConvTranspose")
     kernel = (scope.shape(node.input[1]) or ())[2:] if has_weights else attribute(node, "kernel_shape", (1, 1))
-    pads, extras = attribute(node, "pads", [0] * 4), attribute(node, "output_padding", [0, 0])
+    pads = attribute(node, "pads", [0] * 4)
+    extras = attribute(node, "output_padding", [0, 0])
     if len(kernel) != 2 or kernel[unit] != 1 or pads[unit] or pads[unit + 2] or attribute(node, "output_shape"):
         return False
     if extras[unit] or (has_weights and is_op(scope.producer(node.input[1]), "DequantizeLinear")):
@@ -204,13 +283,14 @@ def _without_axis(views: Views, name: str, axis: int) -> str:
     return views.build.squeeze(views.actual(name), [axis])
 
 
-# QuantizeLinear and DequantizeLinear are left out on purpose: a view moved past one would split a quantized group.
 ELEMENTWISE = (
     *("Abs", "Cast", "Ceil", "Celu", "Clip", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish"),
     *("Identity", "LeakyRelu", "Log", "Mish", "Neg", "Not", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign"),
     *("Sin", "Softplus", "Softsign", "Sqrt", "Tanh", "ThresholdedRelu", "Add", "And", "Div", "Equal", "Greater"),
     *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where"),
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "IsInf", "IsNaN", "Mod", "Sinh", "Tan", "Xor"),
 )
+_REDUCTIONS = [f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "Prod", "SumSquare", "L1", "L2", "LogSumExp")]
 _RULES: dict[str, Callable[[Views, NodeProto], bool]] = {
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
@@ -219,7 +299,11 @@ _RULES: dict[str, Callable[[Views, NodeProto], bool]] = {
     "Pad": _pad,
     "Shape": _shape,
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(("Split", "Softmax", "LogSoftmax"), _along_axis),
-    **dict.fromkeys(("Slice", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceSumSquare"), _over_axes),
+    **dict.fromkeys(("Split", "Softmax", "LogSoftmax", "Gather"), _along_axis),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantizer),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(("ArgMax", "ArgMin"), _arg_reduction),
+    "Slice": _slice,
+    "Tile": _tile,
     **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNormalization"), _drop_unit_axis),
 }

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnx import ModelProto
+from onnx import ModelProto, numpy_helper
 
 from tf2onnx_ctpad.conv_transpose import kernel_op
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.layer import validate
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
+from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
-from tf2onnx_ctpad.passes import dense_layout, fold, layers, layout
+from tf2onnx_ctpad.passes import dense_layout, fold, layers, layout, pads, quantized_layout, stored_shapes, tidy
 from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
 
 
@@ -20,31 +21,43 @@ from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
 class Pass:
     run: Callable[[Scope, Job], None]  # it queues edits on the main graph's scope, or on those inside it
     goals: Goal
+    until_settled: bool = False  # it runs again for as long as it edits
 
 
 ALWAYS = Goal.FIX | Goal.FIX_AND_FOLD | Goal.CONVERT
 
 PASSES = [
+    Pass(tidy.tidy, Goal.CONVERT),
     Pass(layout.cancel_transposes, Goal.CONVERT),
+    Pass(quantized_layout.transpose_before_dequantizing, Goal.CONVERT),
+    Pass(tidy.tidy, Goal.CONVERT),
+    Pass(pads.fold_pads_into_convolutions, Goal.CONVERT),
     Pass(dense_layout.absorb_transposes, Goal.CONVERT),
     Pass(fold.fold_into_forward_convolutions, Goal.CONVERT),
+    Pass(layers.spell_out_pads, ALWAYS, until_settled=True),
     Pass(fold.fold_into_layers, Goal.CONVERT | Goal.FIX_AND_FOLD),
     Pass(layers.resolve_run_time_windows, ALWAYS),
+    Pass(stored_shapes.correct_stored_shapes, ALWAYS),
     Pass(layers.choose_matmul_for_float64, Goal.CONVERT),
     Pass(layers.apply_strategy, ALWAYS),
+    Pass(layers.apply_strategy_inside_extensions, ALWAYS),
 ]
 
 
 def run_passes(
-    model: ModelProto, options: RewriteOptions, read_external: ReadExternal | None = None
+    model: ModelProto,
+    options: RewriteOptions,
+    read_external: ReadExternal | None = None,
+    make_tensor: MakeTensor = numpy_helper.from_array,
 ) -> list[LayerOutcome]:
     """Rewrite `model` in place."""
     validate(model)
-    editor = open_editor(model, read_external)
+    editor = open_editor(model, read_external, make_tensor)
     job = Job(options)
     for step in PASSES:
-        if options.goal in step.goals:
+        while options.goal in step.goals:
             step.run(editor.root, job)
-            editor.commit()
+            if not (editor.commit() and step.until_settled):
+                break
     kernel_op.update_imports(model)
     return job.outcomes

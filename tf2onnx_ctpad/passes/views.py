@@ -38,6 +38,12 @@ class View:
     def without(self, indices: Sequence[int]) -> View:
         return self.select([index for index in range(len(self.axes)) if index not in indices])
 
+    def after_dropping(self, indices: Sequence[int]) -> tuple[int | None, ...]:
+        """The axes of the value without `indices`, on a base that has lost them too."""
+        kept = self.without(indices).axes
+        remaining = sorted(axis for axis in kept if axis is not None)
+        return tuple(None if axis is None else remaining.index(axis) for axis in kept)
+
     def base_axes(self, axes: Sequence[int]) -> list[int] | None:
         """`axes` of the value as axes of the base, unless one of them is an added axis."""
         mapped = [mapped for axis in axes if (mapped := self.axes[axis]) is not None]

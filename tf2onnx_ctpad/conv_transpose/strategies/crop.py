@@ -7,7 +7,13 @@ from contextlib import suppress
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
-from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, Strategy, conv_transpose, symmetric_form
+from tf2onnx_ctpad.conv_transpose.strategies.interface import (
+    EmittedLayer,
+    Refusal,
+    Strategy,
+    conv_transpose,
+    symmetric_form,
+)
 from tf2onnx_ctpad.conv_transpose.strategies.zero_taps import emit_with_zero_taps
 from tf2onnx_ctpad.conv_transpose.tail import Tail
 from tf2onnx_ctpad.graph.build import Builder

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tf2onnx_ctpad.conv_transpose import geometry
-from tf2onnx_ctpad.conv_transpose.geometry import Windows
+from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.conv_transpose.strategies import crop
 from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, Strategy
-from tf2onnx_ctpad.conv_transpose.strategies.zero_taps import emit_with_zero_taps, has_zero_taps
+from tf2onnx_ctpad.conv_transpose.strategies.zero_taps import emit_with_zero_taps, zero_taps_at_the_ends
 from tf2onnx_ctpad.conv_transpose.tail import Tail
 from tf2onnx_ctpad.graph.build import Builder
 
@@ -21,7 +23,19 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
 
 def has_form(layer: Layer, tail: Tail) -> bool:
     # A Slice behind a kernel that we grew is the model's own, however much it looks like our crop.
-    return crop.has_form(layer, tail) and (not tail.slices or has_zero_taps(layer))
+    return crop.has_form(layer, tail) and (not tail.slices or _was_grown(layer, tail))
+
+
+def _was_grown(layer: Layer, tail: Tail) -> bool:
+    """Whether the kernel has just the zero taps that this strategy would add if they were taken away."""
+    for index, (leading, trailing) in enumerate(zero_taps_at_the_ends(layer)):
+        stride, dilation = layer.strides[index], layer.dilations[index]
+        own = tail.windows[index] - tail.cropped[index]
+        for taps in itertools.product(range(leading + 1), range(trailing + 1)):
+            before = own - Window(taps[0] * dilation, taps[1] * dilation)
+            if any(taps) and before.begin >= 0 and geometry.taps_to_balance(before, stride, dilation) == taps:
+                return True
+    return False
 
 
 STRATEGY = Strategy("symmetric pads", emit, has_form)

@@ -9,7 +9,14 @@ from tf2onnx_ctpad.common.constants import DOMAIN, KERNEL_OP
 from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
 from tf2onnx_ctpad.conv_transpose.kernel_op import CROP_BOUNDS
 from tf2onnx_ctpad.conv_transpose.layer import Layer
-from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, Strategy, explicit_form, respell, symmetric_form
+from tf2onnx_ctpad.conv_transpose.strategies.interface import (
+    EmittedLayer,
+    Refusal,
+    Strategy,
+    explicit_form,
+    respell,
+    symmetric_form,
+)
 from tf2onnx_ctpad.conv_transpose.tail import Tail
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
 from tf2onnx_ctpad.graph.nodes import standard_opset

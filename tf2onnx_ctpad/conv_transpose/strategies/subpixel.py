@@ -7,15 +7,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
 
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Polyphase, Windows, flat
 from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, Strategy, float_weights, respell
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array, attribute, is_op
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.graph.nodes import Array
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,8 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     phase_major = square and layer.group == 1  # DepthToSpace's default order, which every opset and runtime has
     if phase_major:
         order = np.arange(len(weights)).reshape(-1, phases).T.ravel()
-        weights, bias = weights[order], None if bias is None else bias[order]
+        weights = weights[order]
+        bias = None if bias is None else bias[order]
 
     inputs = [layer.node.input[0], layer.scope.store(build, layer.node.input[1], weights)]
     if bias is not None:
@@ -71,7 +70,8 @@ def forward_convolution(layer: Layer, windows: Windows) -> ForwardConvolution:
 
 def interleave(layer: Layer, forward: ForwardConvolution, build: Builder, value: str) -> None:
     """DepthToSpace for any rank and strides. Reshape's 0 and -1 stand in for dynamic sizes, so no Shape is needed."""
-    rank, phases = layer.rank, math.prod(layer.strides)
+    rank = layer.rank
+    phases = math.prod(layer.strides)
     if phases == 1:
         return
     channels = len(forward.weights) // phases
@@ -88,16 +88,6 @@ def interleave(layer: Layer, forward: ForwardConvolution, build: Builder, value:
     for axis in reversed(range(rank)):  # one Reshape can infer only one size
         value = build.reshape(value, [0, 0, *[0, 0] * axis, -1, 1, *[0, 0] * (rank - 1 - axis)])
     build.squeeze(value, range(3, 2 + 2 * rank, 2))
-
-
-def is_forward_form(scope: Scope, node: NodeProto) -> bool:
-    """Whether `node` is a Conv whose channels are then interleaved, as this strategy leaves a layer."""
-    if not is_op(node, "Conv") or max(attribute(node, "strides", [1])) > 1:
-        return False
-    follower = scope.sole_consumer(node.output[0])
-    if follower is not None and is_op(follower, "Unsqueeze"):
-        return is_op(scope.sole_consumer(follower.output[0]), "Reshape")
-    return is_op(follower, "DepthToSpace")
 
 
 STRATEGY = Strategy("forward Conv, phases interleaved", emit)

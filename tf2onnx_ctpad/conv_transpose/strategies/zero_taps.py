@@ -7,7 +7,13 @@ import numpy as np
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
-from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, conv_transpose, float_weights, symmetric_form
+from tf2onnx_ctpad.conv_transpose.strategies.interface import (
+    EmittedLayer,
+    Refusal,
+    conv_transpose,
+    float_weights,
+    symmetric_form,
+)
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, optional_input
 
@@ -28,19 +34,16 @@ def emit_with_zero_taps(layer: Layer, windows: Windows, build: Builder, taps: Ta
     return EmittedLayer(rest, grown)
 
 
-def has_zero_taps(layer: Layer) -> bool:
-    """Whether the kernel begins or ends with taps that are all zero."""
-    weights = layer.scope.constant(layer.node.input[1])
-    zero: Array | None = np.array(0)
-    if layer.is_quantized:
-        try:
-            weights, zero = _quantized_weights(layer)
-        except Refusal:
-            return False
-    if weights is None or not weights.size:
-        return False
-    is_zero = weights == zero
-    return any(is_zero.take(end, axis).all() for axis in range(2, weights.ndim) for end in (0, -1))
+def zero_taps_at_the_ends(layer: Layer) -> Taps:
+    """For each axis, how many all-zero taps the kernel begins and ends with. Empty if its weights cannot be read."""
+    try:
+        weights, zero = _quantized_weights(layer) if layer.is_quantized else (float_weights(layer), np.array(0))
+    except Refusal:
+        return []
+    used = np.argwhere((weights != zero).any(axis=(0, 1)))
+    if not used.size:
+        return []
+    return [(int(taps.min()), size - 1 - int(taps.max())) for taps, size in zip(used.T, weights.shape[2:], strict=True)]
 
 
 def _quantized_weights(layer: Layer) -> tuple[Array, Array]:

@@ -1,0 +1,65 @@
+"""Random draws whose seed is a variable, as Keras 3 and tf.random.Generator make them.
+
+Freezing the seed would freeze the draw. So each becomes the op that keeps a state of its own, as ONNX's do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from tf2onnx_ctpad.errors import LayerError
+from tf2onnx_ctpad_handlers.freezing import graph_defs
+from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, become, data_inputs, node_of
+
+# For each stateless op: its stateful twin, and the positions of its seed among its inputs.
+_TWINS = {
+    "StatelessRandomUniform": ("RandomUniform", (1,)),
+    "StatelessRandomUniformV2": ("RandomUniform", (1, 2, 3)),
+    "StatelessRandomNormal": ("RandomStandardNormal", (1,)),
+    "StatelessRandomNormalV2": ("RandomStandardNormal", (1, 2, 3)),
+    "StatelessTruncatedNormal": ("TruncatedNormal", (1,)),
+    "StatelessTruncatedNormalV2": ("TruncatedNormal", (1, 2, 3)),
+    "StatelessRandomUniformInt": ("RandomUniformInt", (1,)),
+    "StatelessRandomUniformIntV2": ("RandomUniformInt", (1, 2, 3)),
+    "StatelessMultinomial": ("Multinomial", (2,)),
+}
+_FLOAT32, _INT32 = tf.float32.as_datatype_enum, tf.int32.as_datatype_enum
+_STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
+
+
+def is_draw(op_type: str) -> bool:
+    return op_type.startswith(_STATEFUL)
+
+
+def draw_anew(graph_def: GraphDef, changing: Collection[str], outputs: list[str]) -> None:
+    """`changing` are the nodes whose values differ from call to call."""
+    nodes = graph_defs.by_name(graph_def)
+    varying = set(changing)
+    for node in graph_defs.in_running_order(graph_def):
+        if is_draw(node.op) or any(node_of(name) in varying for name in _value_inputs(node)):
+            varying.add(node.name)
+        if node.op in _TWINS and any(node_of(node.input[index]) in varying for index in _TWINS[node.op][1]):
+            _make_stateful(node)
+    for name in sorted(graph_defs.upstream(nodes, outputs)):
+        node = nodes[name]
+        is_other_draw = node.op.startswith(("StatelessRandom", "StatelessShuffle", "StatelessParameterized"))
+        if is_other_draw and node.op not in _TWINS and "GetKey" not in node.op and name in varying:
+            raise LayerError(name, f"ONNX has no random op like {node.op}. Draw the values outside, and feed them in")
+
+
+def _value_inputs(node: NodeDef) -> list[str]:
+    return [] if node.op == "Shape" else data_inputs(node)
+
+
+def _make_stateful(node: NodeDef) -> None:
+    twin, seeds = _TWINS[node.op]
+    inputs = [name for index, name in enumerate(data_inputs(node)) if index not in seeds]
+    types = {key: value.type for key, value in node.attr.items() if value.type}
+    if twin == "Multinomial":
+        become(node, twin, inputs, **{key: types[key] for key in ("T", "output_dtype") if key in types})
+        return
+    shape_type = types.get("Tshape") or types.get("T") or _INT32
+    result_type = {"Tout" if twin == "RandomUniformInt" else "dtype": types.get("dtype", _FLOAT32)}
+    become(node, twin, inputs, T=shape_type, **result_type)

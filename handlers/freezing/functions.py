@@ -1,0 +1,89 @@
+"""Freezing a concrete function, in the place of tf2onnx's `tf_loader.from_function`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import convert_to_constants
+from tf2onnx import tf_loader
+
+from tf2onnx_ctpad.errors import warn
+from tf2onnx_ctpad_handlers.compatibility import internal
+from tf2onnx_ctpad_handlers.freezing import draws, graph_defs, grappler, stand_ins, variables
+from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, node_of
+from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
+
+
+@dataclass(frozen=True)
+class FrozenValues:
+    """What freezing took out of a graph, or fixed in it."""
+
+    weights: Weights = field(default_factory=dict)  # of the stand-ins
+    assigned: list[Any] = field(default_factory=list)  # the tf.Variables that running the source changes
+    state: list[str] = field(default_factory=list)  # the names of those that a later call's outputs depend on
+
+
+def warn_of_frozen_state(names: list[str]) -> None:
+    if names:
+        warn(
+            f"the model assigns these variables, and its outputs depend on them: {', '.join(names)}. They are frozen "
+            "at their present values, so only the first call equals TensorFlow's"
+        )
+
+
+def can_freeze(function: Any) -> bool:
+    """TensorFlow 1's variables can be read only through a session, which stock's freezing sets up."""
+    has_old_variables = any(op.type in ("Variable", "VariableV2") for op in function.graph.get_operations())
+    return bool(tf.executing_eagerly()) and not has_old_variables
+
+
+def freeze(function: Any, inputs: list[str], outputs: list[str]) -> tuple[GraphDef, FrozenValues]:
+    weights: Weights = {}
+    graph_def = function.graph.as_graph_def()
+    set_aside = stand_ins.set_constants_aside(graph_def)
+    graph_def = grappler.inlined(graph_def, [tensor.name for tensor in (*function.inputs, *function.outputs)])
+    stand_ins.take_back(graph_def, set_aside, weights)
+
+    by_handle = {id(variable.handle): variable for variable in function.graph.variables}
+    captured_variables = {}
+    values = {}
+    for outer, inner in function.graph.captures:
+        if id(outer) in by_handle:
+            captured_variables[node_of(inner.name)] = by_handle[id(outer)]
+        elif outer.dtype != tf.resource:
+            values[node_of(inner.name)] = outer
+    rewritten, assigned = variables.to_values(graph_def, captured_variables)
+    values |= {name: captured_variables.pop(name).read_value() for name in rewritten}
+    nodes = graph_defs.by_name(graph_def)
+    for name, value in values.items():
+        stand_ins.hold(nodes[name], np.asarray(value), weights)  # no copy: a later assignment gets a buffer of its own
+    draws.draw_anew(graph_def, [item.first for item in assigned], outputs)
+    state = variables.carrying_state(graph_def, assigned, outputs)
+
+    if captured_variables:
+        graph_def = _freeze_into_functions(graph_def, captured_variables)
+    graph_def = grappler.simplified(graph_def, weights, [*inputs, *outputs])
+    return graph_def, FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state])
+
+
+def _freeze_into_functions(graph_def: GraphDef, by_node: dict[str, Any]) -> GraphDef:
+    """For variables that a loop or a branch reads, since its function's signature must change as well."""
+    data = convert_to_constants._ConverterData(graph_def)
+    for name, variable in by_node.items():
+        dtype = variable.dtype.as_datatype_enum
+        data.tensor_data[name] = convert_to_constants._TensorData(np.asarray(variable.numpy()), dtype, None)
+    frozen, _ = convert_to_constants._replace_variables_by_constants(data)
+    return internal(tf_loader, "fix_freezing_errors_part2")(frozen)
+
+
+def freeze_graph(graph_def: GraphDef, inputs: list[str], outputs: list[str]) -> tuple[GraphDef, Weights]:
+    """The same for a graph whose variables are constants already. `graph_def` is left as it is."""
+    weights: Weights = {}
+    graph_def = graph_defs.pruned(graph_def, [*inputs, *outputs])
+    set_aside = stand_ins.set_constants_aside(graph_def)
+    graph_def = grappler.inlined(graph_def, [*inputs, *outputs])
+    stand_ins.take_back(graph_def, set_aside, weights)
+    return grappler.simplified(graph_def, weights, [*inputs, *outputs]), weights

@@ -1,0 +1,199 @@
+"""Resizing. ONNX's Resize is used only where it computes what TensorFlow does, which depends on method and sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from onnx import TensorProto
+from tensorflow.python.eager import context
+
+from tf2onnx_ctpad.errors import warn
+from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad_handlers.ops.op import Op
+from tf2onnx_ctpad_handlers.patterns.scaled_resize import FACTORS
+
+FLOAT = TensorProto.FLOAT
+_MODES = {"ResizeNearestNeighbor": "nearest", "ResizeBilinear": "linear", "ResizeBicubic": "cubic"}
+_PROBED_SIZE = 2048  # a factor must place every pixel rightly up to this size
+
+
+def nearest(op: Op) -> None:
+    """A position that falls between two pixels goes to the side that TensorFlow's float32 rounding picks.
+
+    So, but for whole factors, the pixels are gathered by indices that are computed as TensorFlow computes them.
+    """
+    factors = op.attribute(FACTORS)
+    sizes = op.spatial(op.shape() or [None] * 4)
+    if factors and all(_repeats_pixels(op, size, factor) for size, factor in zip(sizes, factors, strict=True)):
+        has_kernel = op.dtype() in (FLOAT, TensorProto.FLOAT16, TensorProto.UINT8, TensorProto.INT32)
+        if has_kernel:
+            value = _resize(op, op.to_onnx_layout(op.inputs[0], 4), factors, "asymmetric", nearest_mode="floor")
+            op.finish(op.to_own_layout(value, 4))
+            return
+    value = op.inputs[0]
+    wanted = op.constant(1)
+    for axis, size in enumerate(sizes, 1):
+        if size and wanted is not None:
+            indices = op.build.integers(_picked_by_tensorflow(op, size, int(wanted[axis - 1])))
+        else:
+            indices = _nearest_indices(op, axis)
+        value = op.build.op("Gather", value, indices, axis=axis)
+    op.finish(value)
+
+
+def _repeats_pixels(op: Op, size: int | None, factor: int) -> bool:
+    if op.attribute("align_corners") and size is None:
+        return False
+    size = size or _PROBED_SIZE
+    return np.array_equal(_picked_by_tensorflow(op, size, size * factor), np.arange(size * factor) // factor)
+
+
+def _picked_by_tensorflow(op: Op, size: int, wanted: int) -> Array:
+    return _run_along_height(op, np.arange(size, dtype=np.int32).reshape(1, -1, 1, 1), wanted).ravel()
+
+
+def _run_along_height(op: Op, image: Array, wanted: int) -> Array:
+    flags = {name: bool(op.attribute(name)) for name in ("align_corners", "half_pixel_centers") if op.attribute(name)}
+    return run_eagerly(lambda: getattr(tf.raw_ops, op.type)(images=image, size=[wanted, 1], **flags))
+
+
+def run_eagerly(compute: Callable[[], Any]) -> Array:
+    """tf2onnx converts inside a graph's context, where an op would be added to that graph."""
+    with context.eager_mode(), tf.device("/cpu:0"):
+        return np.asarray(compute())
+
+
+def _axis_sizes(op: Op, axis: int) -> tuple[str, str]:
+    """The input's and the output's size on `axis`, as int64 scalars."""
+    build = op.build
+    wanted = build.op("Gather", op.cast(1, TensorProto.INT64), build.number(axis - 1, TensorProto.INT64))
+    return build.size(op.inputs[0], axis), wanted
+
+
+def _step(op: Op, size: str, wanted: str) -> str:
+    """How far the input advances for each output pixel."""
+    build = op.build
+    lengths = [build.cast(name, FLOAT) for name in (size, wanted)]
+    step = build.op("Div", *lengths)
+    if not op.attribute("align_corners"):
+        return step
+    one = build.number(1)
+    inner = build.op("Div", build.op("Sub", lengths[0], one), build.op("Max", build.op("Sub", lengths[1], one), one))
+    return build.op("Where", build.op("Greater", lengths[1], one), inner, step)
+
+
+def _nearest_indices(op: Op, axis: int) -> str:
+    build = op.build
+    if build.opset < 9:
+        op.refuse("has sizes that are known only at run time, which needs opset 9 or later")
+    size, wanted = _axis_sizes(op, axis)
+    positions = build.cast(build.count_to(wanted), FLOAT)
+    if op.attribute("half_pixel_centers"):
+        positions = build.op("Add", positions, build.number(0.5))
+    positions = build.op("Mul", positions, _step(op, size, wanted))
+    if op.attribute("align_corners"):
+        positions = build.op("Add", positions, build.number(0.5))
+    last = build.op("Sub", build.cast(size, FLOAT), build.number(1))
+    return build.as_int64(build.op("Min", build.op("Floor", positions), last))
+
+
+def interpolate(op: Op) -> None:
+    """Bilinear and bicubic. Their result is float32 whatever the input."""
+    factors = op.attribute(FACTORS)
+    mode = "asymmetric"
+    if op.attribute("half_pixel_centers"):
+        mode = "half_pixel"
+    elif op.attribute("align_corners"):
+        mode = "align_corners"
+    is_cubic = op.type == "ResizeBicubic"
+    # TensorFlow rounds a bicubic position to 1/1024 of a pixel, which changes nothing when doubling.
+    is_exact = not is_cubic or (mode != "align_corners" and factors and all(512 % factor == 0 for factor in factors))
+    needs_11 = is_cubic or mode != "asymmetric"
+    if (not is_exact or (op.build.opset < 11 and (needs_11 or not factors))) and _with_matrices(op):
+        return
+    if op.build.opset < (11 if needs_11 else 9):
+        op.refuse(f"has sizes that are known only at run time, which needs opset {11 if needs_11 else 9} or later")
+    if not is_exact:
+        warn(
+            f"{op.node.name!r} is a ResizeBicubic at sizes that are known only at run time. TensorFlow rounds its "
+            "positions and ONNX does not, so values can differ by 0.2% of their range. Fixed sizes are exact"
+        )
+    cubic = {}
+    if is_cubic:
+        cubic = {"cubic_coeff_a": -0.5, "exclude_outside": 1} if mode == "half_pixel" else {"cubic_coeff_a": -0.75}
+    op.finish(op.to_own_layout(_resize(op, op.to_onnx_layout(op.cast(0, FLOAT), 4), factors, mode, **cubic), 4))
+
+
+def _resize(op: Op, data: str, factors: list[int] | None, coordinates: str, **attributes: Any) -> str:
+    """To `factors` times the size of `data`, which has channels first, or else to the size that `op` asks for."""
+    build = op.build
+    mode = _MODES[op.type]
+    scales = build.constant(np.array([1, 1, *factors], np.float32)) if factors else None
+    if build.opset < 9:
+        return op.main("Upsample", data, mode=mode, scales=[1.0, 1.0, *map(float, factors or ())])
+    if build.opset < 11:
+        return op.main("Resize" if build.opset == 10 else "Upsample", data, scales or _scales(op, data), mode=mode)
+    nothing = "" if build.opset >= 13 else build.constant(np.zeros(0, np.float32))
+    inputs = [nothing, scales] if scales else [nothing, nothing, _sizes(op, data)]
+    return op.main("Resize", data, *inputs, mode=mode, coordinate_transformation_mode=coordinates, **attributes)
+
+
+def _sizes(op: Op, data: str) -> str:
+    kept = op.build.slice(op.build.op("Shape", data), [0], [2], [0])
+    return op.build.op("Concat", kept, op.cast(1, TensorProto.INT64), axis=0)
+
+
+def _scales(op: Op, data: str) -> str:
+    build = op.build
+    sizes = build.cast(build.op("Shape", data), FLOAT)
+    ratios = build.op("Div", build.cast(_sizes(op, data), FLOAT), sizes)
+    # The runtime multiplies by these and rounds down, so they must not fall short.
+    return build.op("Mul", ratios, build.constant(np.array([1, 1, 1 + 2**-22, 1 + 2**-22], np.float32)))
+
+
+def _with_matrices(op: Op) -> bool:
+    """At fixed sizes: each axis is a matrix, which TensorFlow itself gives when it resizes the identity."""
+    sizes = op.spatial(op.shape() or [None] * 4)
+    wanted = op.constant(1)
+    if None in sizes or wanted is None:
+        return False
+    matrices = [
+        _run_along_height(op, identity_image(size), int(target))[0, :, 0]
+        for size, target in zip(sizes, wanted, strict=True)
+    ]
+    resample(op, op.build.constant(matrices[0], "weights"), op.build.constant(matrices[1].T, "weights"))
+    return True
+
+
+def identity_image(size: int) -> Array:
+    """One pixel wide, with a channel for each row."""
+    return np.eye(size, dtype=np.float32).reshape(1, size, 1, size)
+
+
+def resample(op: Op, rows: str, columns: str) -> None:
+    """`rows` is [output height, input height], and `columns` is [input width, output width]."""
+    value = op.build.op("MatMul", op.to_onnx_layout(op.cast(0, FLOAT), 4), columns)
+    op.finish(op.to_own_layout(op.main("MatMul", rows, value), 4))
+
+
+def area(op: Op) -> None:
+    if _with_matrices(op):
+        return
+    if op.build.opset < 9 or op.attribute("align_corners"):
+        op.refuse("needs fixed sizes, or else opset 9 and no align_corners. Fix the input's shape with --inputs")
+    resample(op, _overlaps(op, 1), op.build.transpose(_overlaps(op, 2), [1, 0]))
+
+
+def _overlaps(op: Op, axis: int) -> str:
+    """For each output pixel, the share of it that each input pixel covers. Whole numbers keep the edges exact."""
+    build = op.build
+    size, wanted = _axis_sizes(op, axis)
+    outer = build.unsqueeze(build.op("Mul", build.count_to(wanted), size), [1])
+    inner = build.op("Mul", build.count_to(size), wanted)
+    begins = build.cast(build.op("Sub", inner, outer), FLOAT)
+    length = build.cast(size, FLOAT)
+    ends = build.op("Min", build.op("Add", begins, build.cast(wanted, FLOAT)), length)
+    return build.op("Div", build.op("Relu", build.op("Sub", ends, build.op("Relu", begins))), length)

@@ -1,0 +1,27 @@
+"""Runtimes fuse an op only with a DequantizeLinear right before it, so layout nodes go on the integers."""
+
+from __future__ import annotations
+
+from tf2onnx_ctpad.graph.nodes import edited, is_op, label
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.job import Job
+
+_LAYOUT_OPS = ("Transpose", "Unsqueeze", "Squeeze")
+
+
+def transpose_before_dequantizing(root: Scope, job: Job) -> None:
+    for scope in root.scopes():
+        for node in scope.nodes:
+            if not is_op(node, "DequantizeLinear") or scope.shape(node.input[1]) not in ((), (1,)):
+                continue
+            chain = [node]
+            while (follower := scope.sole_consumer(chain[-1].output[0])) is not None and is_op(follower, *_LAYOUT_OPS):
+                chain.append(follower)
+            if len(chain) > 1:
+                build = scope.builder(label(node))
+                value = node.input[0]
+                for step in chain[1:]:
+                    value = build.like(step, [value, *step.input[1:]])
+                    scope.replace(step, [])
+                scope.replace(node, [])
+                scope.replace(chain[-1], [*build.nodes, edited(node, [value, *node.input[1:]], chain[-1].output)])

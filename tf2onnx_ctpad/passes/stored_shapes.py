@@ -1,0 +1,41 @@
+"""Shapes that a file stores, and that were inferred wrongly from a spelling of padding that is now gone."""
+
+from __future__ import annotations
+
+from onnx import GraphProto, ValueInfoProto
+
+from tf2onnx_ctpad.graph.nodes import Shape, keep_only
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.graph.shapes import shape_of
+from tf2onnx_ctpad.passes.job import Job
+
+
+def correct_stored_shapes(root: Scope, job: Job) -> None:
+    """ONNX's checker would now reject them, and a runtime might plan its memory by them."""
+    for scope in root.scopes() if job.respelled else ():
+        if isinstance(scope.body, GraphProto):
+            _correct(scope, scope.body)
+
+
+def _correct(scope: Scope, graph: GraphProto) -> None:
+    # Where sizes are dynamic, nothing shows a stored one to be wrong. A runtime does not need it.
+    keep_only(graph.value_info, lambda value: _is_confirmed(scope, value))
+    for value in graph.output:
+        stored, inferred = shape_of(value.type), scope.shape(value.name)
+        if stored is not None and inferred is not None and _contradict(stored, inferred):
+            del value.type.tensor_type.shape.dim[:]
+            for size in inferred:
+                value.type.tensor_type.shape.dim.add(dim_value=size)
+
+
+def _is_confirmed(scope: Scope, value: ValueInfoProto) -> bool:
+    stored, inferred = shape_of(value.type), scope.shape(value.name)
+    if stored is None or inferred is None or len(stored) != len(inferred):
+        return stored is None
+    return all(size in (None, other) for size, other in zip(stored, inferred, strict=True))
+
+
+def _contradict(first: Shape, second: Shape) -> bool:
+    return len(first) != len(second) or any(
+        None not in pair and pair[0] != pair[1] for pair in zip(first, second, strict=True)
+    )

@@ -1,0 +1,130 @@
+"""One sweep that computes what is constant, drops what changes nothing, and merges what is computed twice."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute, edited, is_op, label, reads, subgraphs
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.graph.weights import LARGE
+from tf2onnx_ctpad.passes.evaluation import can_evaluate, evaluate
+from tf2onnx_ctpad.passes.job import Job
+
+_NEVER_MERGED = ("Random", "Multinomial", "Bernoulli", "Dropout", "Constant", "QuantizeLinear", "DequantizeLinear")
+_LOSSLESS = {(TensorProto.INT32, TensorProto.INT64), (TensorProto.FLOAT16, TensorProto.FLOAT)}
+
+
+def tidy(root: Scope, job: Job) -> None:
+    for scope in root.scopes():
+        _Sweep(scope).run()
+
+
+class _Sweep:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._aliases: dict[str, str] = {}
+        self._computed: dict[str, Array] = {}
+        self._seen: dict[Hashable, NodeProto] = {}
+        self._producers: dict[str, NodeProto] = {}
+        # These names are read where we do not rename, so a node must still produce each.
+        self._pinned = scope.outputs | {name for node in scope.nodes if any(subgraphs(node)) for name in reads(node)}
+
+    def run(self) -> None:
+        results = [(node, self._visit(node)) for node in self._scope.nodes]
+        renames = self._drop_final_identities(results)
+        for original, node in results:
+            if node is not None and not renames.keys().isdisjoint([*node.input, *node.output]):
+                node = edited(
+                    node, *([renames.get(name, name) for name in field] for field in (node.input, node.output))
+                )
+            if node is None or (node.input and node.input[:1] == node.output[:1]):
+                self._scope.replace(original, [])
+            elif node is not original:
+                self._scope.replace(original, [node])
+
+    def _visit(self, node: NodeProto) -> NodeProto | None:
+        """What takes the node's place."""
+        if not self._aliases.keys().isdisjoint(node.input):
+            node = edited(node, [self._aliases.get(name, name) for name in node.input])
+        if node.domain not in STANDARD_DOMAINS or not node.output or any(subgraphs(node)):
+            return node
+        node = self._shortened(node)
+        if (value := self._value_of(node)) is not None and node.output[0] not in self._scope.outputs:
+            self._computed[node.output[0]] = value
+            build = self._scope.builder(label(node))
+            build.constant(value)
+            return build.finish(node.output[0])[0] if len(build.nodes) == 1 else node
+        equals = self._equal_values(node)
+        if equals and self._pinned.isdisjoint(node.output):
+            self._aliases.update(zip(node.output, equals, strict=True))
+            return None
+        self._producers[node.output[0]] = node
+        return node
+
+    def _constant(self, name: str) -> Array | None:
+        return self._computed[name] if name in self._computed else self._scope.constant(name)
+
+    def _value_of(self, node: NodeProto) -> Array | None:
+        if is_op(node, "Shape") and not node.attribute:
+            shape = self._scope.shape(node.input[0])
+            return None if shape is None or None in shape else np.array(shape, np.int64)
+        if not can_evaluate(node):
+            return None
+        inputs = []
+        for name in node.input:
+            inputs.append(self._constant(name) if name else None)
+            if name and inputs[-1] is None:
+                return None
+        return evaluate(node, inputs)
+
+    def _shortened(self, node: NodeProto) -> NodeProto:
+        """`node` on the input of the node before it, where that one makes no difference."""
+        before = self._producers.get(node.input[0]) if node.input else None
+        if before is None or before.op_type != node.op_type:
+            return node
+        if is_op(node, "Cast") and (self._scope.dtype(before.input[0]), attribute(before, "to")) in _LOSSLESS:
+            return edited(node, before.input)
+        if is_op(node, "Reshape") and (target := self._constant(node.input[1])) is not None and target.all():
+            return edited(node, [before.input[0], node.input[1]])
+        return node
+
+    def _equal_values(self, node: NodeProto) -> list[str] | None:
+        """Earlier values that are sure to equal the node's outputs."""
+        if self._changes_nothing(node):
+            return [node.input[0]]
+        if node.op_type.startswith(_NEVER_MERGED) and not is_op(node, "ConstantOfShape"):
+            return None
+        settings = sorted(item.SerializeToString() for item in node.attribute)
+        key = (node.op_type, len(node.output), *map(self._identity_of, node.input), *settings)
+        first = self._seen.setdefault(key, node)
+        return None if first is node or not all([*first.output, *node.output]) else list(first.output)
+
+    def _changes_nothing(self, node: NodeProto) -> bool:
+        scope = self._scope
+        if is_op(node, "Cast"):
+            return bool(scope.dtype(node.input[0]) == attribute(node, "to"))
+        if is_op(node, "Reshape", "Expand"):
+            shape = scope.shape(node.input[0])
+            return shape is not None and None not in shape and shape == scope.shape(node.output[0])
+        return is_op(node, "Identity")
+
+    def _identity_of(self, name: str) -> Hashable:
+        """Small constants are told apart by their values, since every handler makes its own."""
+        shape = self._computed[name].shape if name in self._computed else self._scope.shape(name)
+        is_small = shape is not None and np.prod([size or 0 for size in shape]) <= LARGE
+        value = self._constant(name) if is_small else None
+        return name if value is None or value.dtype == object else (value.dtype.str, value.shape, value.tobytes())
+
+    def _drop_final_identities(self, results: list[tuple[NodeProto, NodeProto | None]]) -> dict[str, str]:
+        """Renames by which the node before an output's Identity gives that output itself."""
+        kept = [node for _, node in results if node is not None]
+        made = {name for node in kept if not is_op(node, "Constant") for name in node.output} - self._pinned
+        renames: dict[str, str] = {}
+        for node in kept:
+            if self._changes_nothing(node) and node.output[0] in self._scope.outputs and node.input[0] in made:
+                made.remove(node.input[0])
+                renames[node.input[0]] = node.output[0]
+        return renames
