@@ -1,8 +1,11 @@
 """tf2onnx's conversion functions, with our handlers on.
 
-Each takes the arguments of its namesake in `tf2onnx.convert`, plus the keyword `strategy`, and returns the same pair:
+Each takes the arguments of its namesake in `tf2onnx.convert`, plus a few keywords, and returns the same pair:
 the ModelProto, and the external tensor storage of a `large_model` (otherwise None). Unlike stock, each raises
 `CtpadError` rather than return a model with a node that was not converted, and writes `output_path` atomically.
+
+Unless `verify` is false, each runs its result beside the source. A clear difference gives a `CtpadWarning`, and a model
+that does not load or run a `CtpadError`.
 """
 
 from __future__ import annotations
@@ -13,6 +16,8 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.converting.verification import Verdict
+from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
@@ -44,14 +49,16 @@ def from_keras(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *, strategy: str = "crop",
+    verify: bool = True,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    source = SourceObject("keras object", model, SourceOptions(large_model=large_model), input_signature)
-    return _convert(source, ConvertOptions(arguments | {"optimizers": optimizers}, strategy, output_path))
+    source = SourceObject("keras object", model, signature=input_signature)
+    arguments["optimizers"] = optimizers
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 
 
 def from_function(
@@ -59,14 +66,15 @@ def from_function(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
+    verify: bool = True,
 ) -> _Result:
     """Convert a `tf.function`."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    source = SourceObject("function", function, SourceOptions(large_model=large_model), input_signature)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path))
+    source = SourceObject("function", function, signature=input_signature)
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 
 
 def from_graph_def(
@@ -75,14 +83,18 @@ def from_graph_def(
     inputs_as_nchw: _Names = None, outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None,
     target: Any = None, large_model: bool = False, tensors_to_rename: dict[str, str] | None = None,
     output_path: PathLike | None = None, *, strategy: str = "crop",
+    verify: bool = True,
 ) -> _Result:
     """Convert a frozen GraphDef."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "the graph")
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, renames=tensors_to_rename or {}))
+    if not input_names or not output_names:
+        raise CtpadError("from_graph_def needs input_names and output_names")
+    source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
+    renames = tensors_to_rename or {}
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, renames=renames, verify=verify))
 
 
 def from_tflite(
@@ -90,6 +102,7 @@ def from_tflite(
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
+    verify: bool = True,
 ) -> _Result:
     """Convert a `.tflite` file."""
     arguments = _StockArguments(
@@ -97,7 +110,7 @@ def from_tflite(
         shape_override, target, large_model,
     )._asdict()
     source = SourceFile(*locate(tflite_path, "tflite"), SourceOptions(input_names, output_names))
-    return _convert(source, ConvertOptions(arguments, strategy, output_path))
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 
 
 def from_saved_model(
@@ -106,20 +119,23 @@ def from_saved_model(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, tag: str | None = None,
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str = "crop",
+    verify: bool = True,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, large_model=large_model)
+    choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path))
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 
 
 # fmt: on
 
 
 def _convert(source: Source, options: ConvertOptions) -> _Result:
-    converted = convert_source(source, options).converted
-    return converted.model, converted.storage
+    result = convert_source(source, options)
+    if result.verification and result.verification.verdict is Verdict.DIFFERS:
+        warn(result.verification.message)
+    return result.converted.model, result.converted.storage

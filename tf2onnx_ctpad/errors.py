@@ -12,6 +12,9 @@ _INSTALL_COMMANDS = {
     "tensorflow": "pip install tensorflow",
     "tf2onnx": "pip install tf2onnx",
     "onnxruntime": "pip install onnxruntime-gpu (or, without an NVIDIA GPU, pip install onnxruntime)",
+    "PIL": "pip install pillow (it is in our `data` extra)",
+    "soundfile": "pip install soundfile (it is in our `data` extra)",
+    "nibabel": "pip install nibabel (it is in our `data` extra)",
 }
 
 
@@ -48,7 +51,8 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise CtpadError(f"this needs {module} ({summary(error)}). Run: {_INSTALL_COMMANDS[module]}") from error
+        package = module.partition(".")[0]
+        raise CtpadError(f"this needs {package} ({summary(error)}). Run: {_INSTALL_COMMANDS[package]}") from error
 
 
 def require_choice(what: str, value: str, choices: Collection[str]) -> None:

@@ -78,10 +78,11 @@ def test_no_tolerance_mends_a_nan_or_a_shape(model, problem):
 
 
 def test_the_stated_tolerance_is_the_one_that_passes(files, cli):
-    failure = cli("check", "shifted.onnx", "old.onnx")
+    onnx.save(decoder(second_weights=nudged()), "nudged.onnx")
+    failure = cli("check", "nudged.onnx", "old.onnx")
     needed = float(re.search(r"would pass with --atol (\S+)\.\n", failure.out)[1])
     assert failure.code == 1 and "first layer to diverge is 'second'" in failure.out
-    assert [cli("check", "shifted.onnx", "old.onnx", "--atol", needed * factor).code for factor in (1, 0.98)] == [0, 1]
+    assert [cli("check", "nudged.onnx", "old.onnx", "--atol", needed * factor).code for factor in (1, 0.98)] == [0, 1]
 
 
 def test_integers_are_compared_in_steps_without_wrapping():

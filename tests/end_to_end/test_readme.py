@@ -36,7 +36,8 @@ def test_demo_and_every_command(tmp_path):
 
     (transcript,) = blocks("console")
     command, _, shown = transcript.removeprefix("$ ").partition("\n")
-    assert shell(command, tmp_path) == shown
+    figures = r"\d\.\de-0[5-9]|\d+\.\d+\.\d+"  # a small error and a release, which differ between machines
+    assert re.sub(figures, "", shell(command, tmp_path)) == re.sub(figures, "", shown)
     # Installing and scripts/test are what got us here.
     lines = [
         line for block in blocks("sh") for line in block.splitlines() if line.startswith(("tf2onnx-ctpad", "python"))

@@ -6,13 +6,14 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
-from tf2onnx_ctpad.checking.comparison import Tolerance, compare
+from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.checking.inputs import InputOptions
-from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, output_steps
-from tf2onnx_ctpad.checking.trials import Trial, make_trials
+from tf2onnx_ctpad.checking.judge import Judge
+from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.checking.trials import Effort, Trial, make_trials
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
-from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
+from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -21,6 +22,7 @@ from tf2onnx_ctpad.passes.fixing import repair
 from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import Timing, bound_run, interleaved
 
 FORMAT_VERSION = 1
@@ -76,15 +78,15 @@ def bench(
     changes = rewrite.match != "ort" or any(
         f.kind in ("negative-pads", "output-padding") for f in audit(loaded).findings
     )
-    truth = onnx_runnable(models["crop" if changes else AS_IT_IS], sessions.SessionSettings("cpu"))
-    trial = make_trials(truth, inputs, [], most=1)[0]
+    truth = onnx_runnable(models[DEFAULT if changes else AS_IT_IS], sessions.SessionSettings("cpu"))
+    trial = make_trials(truth, inputs, [], Effort(is_single=True))[0]
 
     calls = {}
     for name, variant in variants.items():
         progress(f"Checking {name}")
         if variant.same_as is None:
             try:
-                variants[name], calls[name] = _prepare(variant, models[name], settings, trial, tolerance)
+                variants[name], calls[name] = _prepare(variant, models[name], settings, truth, trial, tolerance)
             except CtpadError as error:
                 variants[name] = replace(variant, skipped=str(error))
     progress("Timing")
@@ -102,7 +104,7 @@ def bench(
     fastest = min((name for name in timings if variants[name].agrees), key=lambda n: timings[n].median, default=None)
     if fastest is None:
         raise CtpadError(
-            variants["crop"].skipped or "no variant agrees with the model on the CPU: is its output random?"
+            variants[DEFAULT].skipped or "no variant agrees with the model on the CPU: is its output random?"
         )
     gpu = sessions.gpu_name() if settings.provider == "cuda" else None
     engine = truth.engine.replace("(cpu)", f"({settings.provider})")
@@ -127,18 +129,20 @@ def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, Onnx
 
 
 def _prepare(
-    variant: Variant, model: OnnxFile, settings: sessions.SessionSettings, trial: Trial, tolerance: Tolerance
+    variant: Variant,
+    model: OnnxFile,
+    settings: sessions.SessionSettings,
+    truth: Runnable,
+    trial: Trial,
+    tolerance: Tolerance,
 ) -> tuple[Variant, Callable[[], object]]:
     if variant.name != AS_IT_IS and uses_kernel(model.model):  # without the library, this would time `crop` again
         library = build.built_library()
         if library is None or (settings.provider == "cuda" and not build.has_cuda(library)):
             raise CtpadError(f"no kernel library for {settings.provider}. Run: tf2onnx-ctpad build-kernel")
     session = sessions.open_session(model, settings)
-    steps = output_steps(model)
-    results = zip(trial.expected.items(), sessions.run(session, trial.feed), strict=True)
-    differences = [
-        compare(name, 0, actual, expected, tolerance, steps.get(name, 0)) for (name, expected), actual in results
-    ]
+    runnable = replace(truth, run_calls=lambda feeds: [sessions.run(session, feed) for feed in feeds])
+    differences = Judge(model, runnable, settings, tolerance, truth.traits).differences([trial])
     variant = replace(
         variant,
         agrees=all(difference.passed for difference in differences),

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from tf2onnx_ctpad.checking.inputs import plain
-from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
-
-_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
 def pair(
@@ -42,40 +38,40 @@ def align(
     flagged = set(map(plain, as_nchw))
     moved = {name for name, partner in (input_pairs | output_pairs).items() if {plain(name), plain(partner)} & flagged}
 
-    def translate(feed: Feed) -> Feed:
+    def to_own(feed: Feed) -> Feed:
+        arranged = {name: _permuted(value, channels_last, name in moved) for name, value in feed.items()}
         return {
-            input_pairs[name]: _permuted(value, _TO_NHWC, name in moved).astype(
-                theirs[input_pairs[name]].dtype, order="C"
-            )
-            for name, value in feed.items()
+            input_pairs[name]: value.astype(theirs[input_pairs[name]].dtype, order="C")
+            for name, value in arranged.items()
         }
-
-    def run(feed: Feed) -> list[Array]:
-        results = dict(zip(other.outputs, other.run(translate(feed)), strict=True))
-        return [_permuted(np.asarray(results[output_pairs[name]]), _TO_NCHW, name in moved) for name in outputs]
 
     shared = [
         _common(item, theirs[input_pairs[item.name]], item.name in moved) for item in inputs if item.name in input_pairs
     ]
-    return Runnable(
-        other.engine,
+    return other.translated(
         shared,
-        outputs,
-        run,
-        lambda feed: other.trace(translate(feed)),
-        lambda feed: other.placement(translate(feed)),
+        {name: output_pairs[name] for name in outputs},
+        to_own,
+        lambda name, value: _permuted(value, channels_first, name in moved),
     )
 
 
-def _permuted(value: Array, perm: tuple[int, ...], wanted: bool) -> Array:
-    return value.transpose(perm) if wanted and value.ndim == 4 else value
+def warn_of_idle_names(as_nchw: Collection[str], ours: Sequence[str], theirs: Sequence[str]) -> None:
+    known = set(map(plain, [*ours, *theirs]))
+    for name in as_nchw:
+        if plain(name) not in known:
+            warn(f"{name!r} is given as channels first, but matches nothing. The model's ends are: {', '.join(ours)}")
+
+
+def _permuted(value: Array, perm: Callable[[int], list[int]], wanted: bool) -> Array:
+    return value.transpose(perm(value.ndim)) if wanted and value.ndim >= 3 else value
 
 
 def _common(ours: InputSpec, theirs: InputSpec, moved: bool) -> InputSpec:
     """What both sides accept."""
     shape = theirs.shape
-    if moved and shape is not None and len(shape) == 4:
-        shape = tuple(shape[axis] for axis in _TO_NCHW)
+    if moved and shape is not None and len(shape) >= 3:
+        shape = tuple(shape[axis] for axis in channels_first(len(shape)))
     clash = ours.dtype != theirs.dtype and {ours.dtype.kind, theirs.dtype.kind} != {"f"}
     if shape is not None and ours.shape is not None:
         sizes = list(zip(ours.shape, shape, strict=False))

@@ -1,44 +1,132 @@
-"""Finding the first transposed convolution at which a model leaves its reference."""
+"""Finding the first op of the reference whose result the model does not have.
+
+Converters rename, fuse and transpose, so values are paired by what they hold and not by their names. An op that was
+fused away has no partner either, but then a later one does. So the search goes back from the wrong output, and stops
+at every value that the model has.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import LayerTrace
+from tf2onnx_ctpad.runtime.runnable import Trace, TracedValue
 
-_GROWTH = 10  # a layer that only passes on its input's error does not enlarge it this much
-_QUANTIZED_NOISE = 0.02  # a few steps of 8 bits: engines round differently
+_GROWTH = 10  # an op that only passes on its input's error does not enlarge it this much
+_NO_LONGER_ROUNDING = 0.1
+_SAMPLES = 256
+_LAYERS = ("BackpropInput", "ConvTranspose", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "Convolution2DTransposeBias")
+# These are usually part of the op behind them, so they are blamed only if nothing else can be.
+_ABSORBED = ("identity", "pad", "spacetobatchnd", "expanddims", "reshape", "transpose", "quantize", "quantizelinear")
 
 
-def first_divergent(
-    ours: list[LayerTrace], theirs: list[LayerTrace], tolerance: Tolerance, quantized: bool
-) -> str | None:
-    """The first layer whose output is clearly worse than its input. Layers pair by name, or else by order."""
-    by_name = {name: trace for trace in theirs for name in trace.names}
-    partners = [by_name.get(trace.names[0]) for trace in ours]
-    if any(partner is None for partner in partners) and len(ours) == len(theirs):
-        partners = list(theirs)
-    for trace, partner in zip(ours, partners, strict=True):
-        if partner is None:
-            continue
-        entering = _distance(trace.data, partner.data)
-        leaving = min(_distance(mine, other) for mine in trace.results for other in partner.results)
-        noise = _QUANTIZED_NOISE if quantized else tolerance.relative(trace.data, partner.data)
-        if leaving > max(noise, _GROWTH * entering):
-            return trace.names[0]
-    return None
+@dataclass(frozen=True)
+class OpError:
+    name: str
+    op_type: str
+    error: float  # the largest, as a share of the op's largest value
+
+    @property
+    def is_layer(self) -> bool:
+        return any(word in self.op_type for word in _LAYERS)
+
+
+@dataclass(frozen=True)
+class Blame:
+    culprit: OpError | None  # None if the error only grows bit by bit
+    growth: tuple[OpError, ...]  # each op that has a partner, in running order
+
+
+def find_blame(ours: Trace, theirs: Trace, output: str, noise: float) -> Blame:
+    """`noise` is the error that rounding explains."""
+    partners = _Partners(ours.values)
+    found = {item.tensor: partners.nearest(item.value) for item in theirs.values}
+    levels: dict[str, float] = defaultdict(float)  # the error so far
+    missing = {}
+    for item in theirs.values:
+        entering = max((levels[name] for name in item.reads), default=0.0)
+        distance = found[item.tensor][1]
+        is_there = distance <= max(noise, min(_GROWTH * entering, _NO_LONGER_ROUNDING))
+        levels[item.tensor] = distance if is_there else entering
+        if not is_there:
+            missing[item.tensor] = item
+
+    suspects = set()
+    pending = [theirs.outputs.get(output, "")]
+    while pending:
+        if (tensor := pending.pop()) in missing and tensor not in suspects:
+            suspects.add(tensor)
+            pending += missing[tensor].reads
+    ordered = [item for item in theirs.values if item.tensor in suspects]
+    kept_names = {item.op_name for item in ours.values}
+    plausible = [item for item in ordered if _is_plausible(item, kept_names)]
+    culprit = next(iter(plausible or ordered), None)
+
+    closest: dict[str | None, TracedValue] = {}  # an op that was fused away is near another's partner, but not nearest
+    for item in sorted(theirs.values, key=lambda item: found[item.tensor][1]):
+        closest.setdefault(found[item.tensor][0], item)
+    shown = {item.tensor for partner, item in closest.items() if partner} | ({culprit.tensor} if culprit else set())
+
+    def described(item: TracedValue) -> OpError:
+        return OpError(item.op_name, item.op_type, min(found[item.tensor][1], 1e9))
+
+    growth = tuple(described(item) for item in theirs.values if item.tensor in shown)
+    return Blame(described(culprit) if culprit else None, growth)
+
+
+def _is_plausible(item: TracedValue, kept_names: set[str]) -> bool:
+    if item.value is None:
+        return False
+    return item.op_name in kept_names or item.op_type.lower().replace("_", "") not in _ABSORBED
+
+
+class _Partners:
+    def __init__(self, values: list[TracedValue]) -> None:
+        self._by_size = defaultdict(list)
+        for item in values:
+            if item.value is not None and item.value.dtype.kind in "fiub":
+                self._by_size[item.value.size].append((item.tensor, item.value))
+        self._sampled: dict[tuple[int, ...], tuple[list[tuple[str, Array]], Array]] = {}
+
+    def nearest(self, value: Array | None) -> tuple[str | None, float]:
+        """The model's tensor that is closest to `value` in any layout, and how far off it is."""
+        if value is None or value.dtype.kind not in "fiub" or not self._by_size[value.size]:
+            return None, math.inf
+        if not value.size:
+            return self._by_size[0][0][0], 0.0
+        target = np.atleast_1d(np.squeeze(value))
+        if target.shape not in self._sampled:
+            views = [(name, view) for name, item in self._by_size[value.size] for view in _layouts(item, target.shape)]
+            self._sampled[target.shape] = views, np.stack([_sample(view) for _, view in views])
+        views, samples = self._sampled[target.shape]
+        likeliest = np.argsort(np.abs(samples - _sample(target)).mean(axis=1), kind="stable")[:3]
+        return min(((views[index][0], _distance(views[index][1], target)) for index in likeliest), key=lambda p: p[1])
+
+
+def _layouts(value: Array, shape: tuple[int, ...]) -> list[Array]:
+    squeezed = np.atleast_1d(np.squeeze(value))
+    orders = itertools.permutations(range(squeezed.ndim)) if squeezed.ndim == len(shape) <= 5 else ()
+    views = [squeezed.transpose(order) for order in orders if tuple(squeezed.shape[axis] for axis in order) == shape]
+    return views if squeezed.shape == shape and views else [*views, value.reshape(shape)]
+
+
+def _sample(value: Array) -> Array:
+    positions = np.random.default_rng(0).integers(value.size, size=_SAMPLES)
+    return np.nan_to_num(
+        value[np.unravel_index(positions, value.shape)].astype(np.float32), nan=1e30, posinf=1e30, neginf=-1e30
+    ).astype(np.float64)
 
 
 def _distance(ours: Array, theirs: Array) -> float:
-    """The largest error as a fraction of the largest value, in whichever layout fits best."""
-    best, theirs = math.inf, np.squeeze(theirs).astype(np.float32, copy=False)
-    for layout in (ours, np.moveaxis(ours, 1, -1)) if ours.ndim > 2 else (ours,):
-        if (candidate := np.squeeze(layout)).shape == theirs.shape:
-            with np.errstate(all="ignore"):
-                error = float(np.abs(candidate - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or 1))
-            best = min(best, error) if math.isfinite(error) else best
-    return best
+    ours, theirs = ours.astype(np.float32, copy=False), theirs.astype(np.float32, copy=False)
+    finite = np.isfinite(theirs)
+    if (np.isfinite(ours) != finite).any():
+        return math.inf
+    with np.errstate(all="ignore"):
+        error = np.abs(ours - theirs).max(initial=0, where=finite)
+        return float(error / (np.abs(theirs).max(initial=0, where=finite) or 1))

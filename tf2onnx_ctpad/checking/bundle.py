@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from tf2onnx_ctpad.checking.alignment import pair
-from tf2onnx_ctpad.checking.inputs import conform, load_arrays
+from tf2onnx_ctpad.checking.arrays import load_arrays
+from tf2onnx_ctpad.checking.inputs import conform
 from tf2onnx_ctpad.checking.trials import Trial
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.runtime.runnable import Runnable
+from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
 
 FORMAT, FORMAT_VERSION = "tf2onnx-ctpad reference", 1
 
@@ -22,20 +24,24 @@ FORMAT, FORMAT_VERSION = "tf2onnx-ctpad reference", 1
 class ReferenceBundle:
     engine: str
     trials: list[Trial]
+    traits: Mapping[str, OutputTraits]
 
-    def for_model(self, model: Runnable, notes: list[str]) -> list[Trial]:
-        """The trials under `model`'s names."""
+    def for_model(self, model: Runnable, notes: list[str]) -> ReferenceBundle:
+        """The same under `model`'s names."""
         inputs = {item.name: item for item in model.inputs}
         optional = [name for name, item in inputs.items() if item.optional]
         feeds = pair(list(inputs), list(self.trials[0].feed), "inputs", notes, optional)
         results = pair(model.outputs, list(self.trials[0].expected), "outputs", notes)
-        return [
+        trials = [
             Trial(
                 {name: conform(inputs[name], trial.feed[stored], "the stored input") for name, stored in feeds.items()},
                 {name: trial.expected[results[name]] for name in model.outputs},
+                {name: trial.draws[stored] for name, stored in results.items() if stored in trial.draws},
             )
             for trial in self.trials
         ]
+        traits = {name: self.traits[stored] for name, stored in results.items() if stored in self.traits}
+        return ReferenceBundle(self.engine, trials, traits)
 
 
 def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
@@ -43,13 +49,28 @@ def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
     first = bundle.trials[0]
     manifest = {"format": FORMAT, "version": FORMAT_VERSION, "engine": bundle.engine, "trials": len(bundle.trials)}
     manifest |= {"inputs": list(first.feed), "outputs": list(first.expected)}
+    manifest["traits"] = {name: asdict(traits) for name, traits in bundle.traits.items()}
     arrays: dict[str, Any] = {"manifest": np.array(json.dumps(manifest))}
     for number, trial in enumerate(bundle.trials):
         for side, values in (("input", trial.feed), ("output", trial.expected)):
             for index, value in enumerate(values.values()):
                 arrays[f"trial{number}_{side}{index}"] = value.astype(str) if value.dtype == object else value
+        for index, name in enumerate(trial.expected):
+            if name in trial.draws:
+                arrays[f"trial{number}_draws{index}"] = trial.draws[name]
     with atomic_writer(path) as stream:
         np.savez_compressed(stream, **arrays)
+
+
+def _stored_trial(arrays: dict[str, Any], manifest: dict[str, Any], number: int) -> Trial:
+    def stored(kind: str, names: list[str]) -> dict[str, Any]:
+        return {name: f"trial{number}_{kind}{index}" for index, name in enumerate(names)}
+
+    return Trial(
+        {name: arrays[key] for name, key in stored("input", manifest["inputs"]).items()},
+        {name: arrays[key] for name, key in stored("output", manifest["outputs"]).items()},
+        {name: arrays[key] for name, key in stored("draws", manifest["outputs"]).items() if key in arrays},
+    )
 
 
 def load_bundle(path: PathLike) -> ReferenceBundle:
@@ -60,14 +81,13 @@ def load_bundle(path: PathLike) -> ReferenceBundle:
             raise KeyError("format")
         version = manifest["version"]
         if version == FORMAT_VERSION:
-            trials = [
-                Trial(
-                    {name: arrays[f"trial{number}_input{index}"] for index, name in enumerate(manifest["inputs"])},
-                    {name: arrays[f"trial{number}_output{index}"] for index, name in enumerate(manifest["outputs"])},
-                )
-                for number in range(manifest["trials"])
-            ]
-            return ReferenceBundle(manifest["engine"], trials)
+            trials = [_stored_trial(arrays, manifest, number) for number in range(manifest["trials"])]
+            known = [field.name for field in fields(OutputTraits)]
+            traits = {
+                name: OutputTraits(**{key: stored[key] for key in known if key in stored})
+                for name, stored in manifest.get("traits", {}).items()
+            }
+            return ReferenceBundle(manifest["engine"], trials, traits)
     except (KeyError, TypeError, ValueError) as error:
         raise CtpadError(
             f"{path} is not a reference bundle. Make one with --save-reference; inputs alone go in --data"

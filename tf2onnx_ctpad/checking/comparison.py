@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,7 @@ from tf2onnx_ctpad.graph.nodes import Array
 # By bytes per element. It is the default rtol, and the default atol as a fraction of the reference's largest value:
 # a fixed atol would pass any model whose outputs are small, and fail a right one whose outputs are large.
 _RELATIVE = {2: 2e-3, 4: 5e-5, 8: 1e-10}
+_NOISE_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,17 @@ class Tolerance:
     atol: float | None = None
     rtol: float | None = None
     tf32: bool = False  # it keeps as many digits as float16
+    share_of_range: float = 0  # allowed on top, where only a clear difference is of interest
 
     def __post_init__(self) -> None:
         if any(value is not None and not 0 <= value < math.inf for value in (self.atol, self.rtol)):
             raise CtpadError("--atol and --rtol must be finite and not negative")
 
-    def relative(self, *arrays: Array) -> float:
-        return _RELATIVE[2 if self.tf32 else min(8, *(a.dtype.itemsize for a in arrays if a.dtype.kind == "f"), 8)]
+    def relative(self, array: Array, float16_layers: int = 0) -> float:
+        """It follows the precision of the computation. Rounding adds up as the root of the number of layers."""
+        if float16_layers:
+            return _RELATIVE[2] * min(max(math.sqrt(float16_layers), 1), 5)
+        return _RELATIVE[2 if self.tf32 else min(array.dtype.itemsize, 8) if array.dtype.kind == "f" else 4]
 
 
 @dataclass(frozen=True)
@@ -43,55 +49,105 @@ class Difference:
     atol: float | None = None
     rtol: float | None = None
     passing_atol: float | None = None  # the least atol that passes beside this rtol
+    value_range: float | None = None  # the reference's largest value less its smallest
+    is_small_channel: bool = False  # it fails only by the size of one channel, whose atol is given
+    ties: int = 0  # elements that differ only because an argmax or a rounding was at a tie
+    is_random: bool = False  # then it was compared by its shape, mean and spread
     picture: ErrorMap | None = field(default=None, repr=False, compare=False)
 
 
-def compare(
-    output: str, trial: int, actual: Array, expected: Array, tolerance: Tolerance, step: float = 0
-) -> Difference:
-    """An element passes if |actual - expected| <= atol + rtol * |expected|. `step` is the output's resolution."""
-    actual, expected = np.asarray(actual), np.asarray(expected)
+def mismatch(actual: Array, expected: Array) -> str | None:
+    """A difference of shape or type."""
     if actual.shape != expected.shape:
-        return Difference(output, trial, False, f"shape {list(actual.shape)}, expected {list(expected.shape)}")
-    if (actual.dtype.kind == "f") != (expected.dtype.kind == "f"):
-        return Difference(output, trial, False, f"dtype {actual.dtype}, expected {expected.dtype}")
+        return f"shape {list(actual.shape)}, expected {list(expected.shape)}"
+    is_text = {actual.dtype.kind, expected.dtype.kind} <= set("OSU")
+    return None if is_text or actual.dtype == expected.dtype else f"dtype {actual.dtype}, expected {expected.dtype}"
+
+
+def compare(
+    output: str,
+    trial: int,
+    actual: Array,
+    expected: Array,
+    tolerance: Tolerance,
+    step: float = 0,
+    float16_layers: int = 0,
+    noise: Callable[[], Array] | None = None,
+) -> Difference:
+    """An element passes if |actual - expected| <= atol + rtol * |expected|. `step` is the output's resolution.
+
+    With `noise`, each channel is held to its own size. That gives how far rounding alone moves each element.
+    """
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if problem := mismatch(actual, expected):
+        return Difference(output, trial, False, problem)
     if expected.dtype.kind not in "fiub":
         same = bool((actual.astype(str) == expected.astype(str)).all())
         return Difference(output, trial, same, None if same else "its values differ")
 
-    problem, magnitude = None, np.abs(expected.astype(np.float64))
-    if expected.dtype.kind == "f":
-        finite = np.isfinite(actual) & np.isfinite(expected)
-        clashes = ~finite & (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
-        if clashes.any():
-            problem = f"NaN or Inf differs in {clashes.sum()} element(s), first at {list(_index(clashes))}"
-        magnitude = np.where(finite, magnitude, 0)
-        errors = np.abs(np.where(finite, actual, 0).astype(np.float64) - np.where(finite, expected, 0))
-        relative = tolerance.relative(actual, expected)
-        unit, atol, rtol = "value", relative * float(magnitude.max(initial=0)) + step, relative
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    clashes = ~finite & (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
+    if clashes.any():
+        problem = f"NaN or Inf differs in {clashes.sum()} element(s), first at {list(_index(clashes))}"
+    values = np.where(finite, expected, 0).astype(np.float64)
+    magnitude = np.abs(values)
+    value_range = float(np.ptp(values[finite])) if finite.any() else 0.0
+    is_float = expected.dtype.kind == "f"
+    if is_float:
+        errors = np.abs(np.where(finite, actual, 0) - values)
+        rtol = relative = tolerance.relative(expected, float16_layers)
+        atol = relative * float(magnitude.max(initial=0)) + step
     else:
         # Rounding may move a quantized value by a step, but an index or a flag must be exact.
         errors = np.abs(actual.astype(np.int64) - expected.astype(np.int64)).astype(np.float64)
-        unit, atol, rtol = "steps", float(step > 0 and expected.dtype.kind != "b"), 0.0
-    atol = atol if tolerance.atol is None else tolerance.atol
+        rtol = relative = 0.0
+        atol = float(step > 0 and expected.dtype.kind != "b")
+    atol = atol + tolerance.share_of_range * value_range if tolerance.atol is None else tolerance.atol
     rtol = rtol if tolerance.rtol is None else tolerance.rtol
+    unit = "value" if is_float else "steps"
     if not errors.size:
         return Difference(output, trial, True, None, 0.0, 0.0, None, unit, atol, rtol, 0.0)
-    needed = max(float((errors - rtol * magnitude).max()), 0.0)
+
+    excess = errors - rtol * magnitude
+    needed = max(float(excess.max()), 0.0)
+    worst = _index(errors)
+    passed = problem is None and needed <= atol
+    is_small_channel = False
+    if passed and is_float and noise and tolerance.atol is None:
+        limits = _channel_limits(magnitude, relative, step, np.zeros(magnitude.shape))
+        if (excess > limits).any():
+            limits = _channel_limits(magnitude, relative, step, noise())
+        if (excess > limits).any():
+            passed = False
+            is_small_channel = True
+            worst = _index(np.where(excess > limits, excess, 0))
+            atol = float(np.broadcast_to(limits, errors.shape)[worst])
     return Difference(
         output,
         trial,
-        passed=problem is None and needed <= atol,
+        passed=passed,
         problem=problem,
         max_error=float(errors.max()),
         mean_error=float(errors.mean()),
-        worst_index=_index(errors),
+        worst_index=worst,
         unit=unit,
         atol=atol,
         rtol=rtol,
         passing_atol=None if problem else _rounded_up(needed),
-        picture=error_map(errors),
+        value_range=value_range,
+        is_small_channel=is_small_channel,
+        picture=error_map(errors, np.where(finite, actual, 0), values),
     )
+
+
+def _channel_limits(magnitude: Array, relative: float, step: float, noise: Array) -> Array:
+    """An atol for each element. Outputs do not say their layout, so the second and the last axis both count."""
+    limits = np.array(np.inf)
+    for axis in {1, magnitude.ndim - 1} if magnitude.ndim > 1 else ():
+        others = tuple(other for other in range(magnitude.ndim) if other != axis)
+        own = relative * magnitude.max(others, keepdims=True) + _NOISE_MARGIN * noise.max(others, keepdims=True)
+        limits = np.minimum(limits, own + step)
+    return limits
 
 
 def _index(values: Array) -> tuple[int, ...]:

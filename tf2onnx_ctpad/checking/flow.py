@@ -9,12 +9,13 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.checking.alignment import align
-from tf2onnx_ctpad.checking.blame import first_divergent
+from tf2onnx_ctpad.checking.alignment import align, warn_of_idle_names
 from tf2onnx_ctpad.checking.bundle import ReferenceBundle, save_bundle
-from tf2onnx_ctpad.checking.comparison import Difference, Tolerance, compare, is_nearly_constant
+from tf2onnx_ctpad.checking.comparison import Tolerance, is_nearly_constant
+from tf2onnx_ctpad.checking.diagnosis import blame_for, passes_without_optimiser
 from tf2onnx_ctpad.checking.inputs import Data, InputOptions
-from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, output_steps, quantized_types
+from tf2onnx_ctpad.checking.judge import Judge
+from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, quantized_types
 from tf2onnx_ctpad.checking.references import BeforeModel, Reference, locate_reference, open_reference
 from tf2onnx_ctpad.checking.report import CheckReport, ModelRow
 from tf2onnx_ctpad.checking.trials import Trial, make_trials
@@ -118,24 +119,25 @@ def run_check(
             raise CtpadError(
                 "a reference bundle brings its own inputs: drop --data, --shape, --range, --value and --seed"
             )
-        trials = truth.for_model(model, notes)
+        stored = truth.for_model(model, notes)
     else:
         as_nchw = [reference.renames.get(name, name) for name in options.as_nchw]
+        warn_of_idle_names(as_nchw, _ends(model), _ends(truth))
         truth = align(truth, model.inputs, model.outputs, as_nchw, notes)
-        trials = make_trials(truth, options.inputs, notes)
-    if not any(value.size for trial in trials for value in trial.expected.values()):
-        raise CtpadError("the reference's outputs are empty for these inputs, so there is nothing to compare")
+        stored = ReferenceBundle(truth.engine, make_trials(truth, options.inputs, notes), truth.traits)
+    trials = stored.trials
     if options.save_reference:
-        save_bundle(ReferenceBundle(truth.engine, trials), options.save_reference)
+        save_bundle(stored, options.save_reference)
 
+    judge = Judge(loaded, model, options.settings, options.tolerance, stored.traits)
     progress("Running the model")
     label = loaded.path.name if loaded.path else "tf2onnx-ctpad"
-    after = _row(label, loaded, model, trials, options)
+    after = _row(label, judge, trials, options.repeat)
     timed = {} if after.error else {"after": model}
     before = None
     if reference.before and options.before:
         progress(f"Preparing the row for {reference.before.label}")
-        before, runnable = _before_row(reference.before, model, trials, options)
+        before, runnable = _before_row(reference.before, judge, trials, options.repeat)
         if runnable and not before.error:
             timed["before"] = runnable
     progress("Timing")
@@ -155,13 +157,16 @@ def run_check(
     )
     if after.passed or after.worst is None:
         return report
-    progress("Looking for the layer at fault")
-    return _diagnosed(report, loaded, model, truth, trials, options)
+    progress("Looking for the op at fault")
+    return _diagnosed(report, judge, truth, trials)
 
 
 def _warnings(loaded: OnnxFile, model: Runnable, trials: list[Trial], options: CheckOptions) -> Iterator[str]:
     for name in model.outputs:
-        if all(is_nearly_constant(trial.expected[name]) for trial in trials):
+        if (
+            all(is_nearly_constant(trial.expected[name]) for trial in trials if name not in trial.draws)
+            and name not in trials[0].draws
+        ):
             yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
     if options.settings.provider == "cpu" and TensorProto.INT8 in quantized_types(loaded):
         yield (
@@ -170,74 +175,66 @@ def _warnings(loaded: OnnxFile, model: Runnable, trials: list[Trial], options: C
         )
 
 
-def _differences(
-    loaded: OnnxFile, model: Runnable, trials: list[Trial], tolerance: Tolerance
-) -> tuple[Difference, ...]:
-    steps = output_steps(loaded)
-    return tuple(
-        compare(name, number, actual, trial.expected[name], tolerance, steps.get(name, 0))
-        for number, trial in enumerate(trials)
-        for name, actual in zip(model.outputs, model.run(trial.feed), strict=True)
-    )
+def _ends(runnable: Runnable) -> list[str]:
+    return [*(item.name for item in runnable.inputs), *runnable.outputs]
 
 
-def _row(label: str, loaded: OnnxFile, model: Runnable, trials: list[Trial], options: CheckOptions) -> ModelRow:
-    layers = audit(loaded).layers
+def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow:
+    layers = audit(judge.loaded).layers
     row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
     try:
-        row = replace(row, differences=_differences(loaded, model, trials, options.tolerance))
+        row = replace(row, differences=judge.differences(trials))
     except CtpadError as error:
         return replace(row, error=str(error))
-    if options.repeat > 1:
-        results = {
-            tuple(value.tobytes() for value in model.run(trials[0].feed) if value.dtype != object)
-            for _ in range(options.repeat)
-        }
+    if repeat > 1:
+        runs = (judge.model.run(trials[0].feed) for _ in range(repeat))
+        results = {tuple(value.tobytes() for value in outputs if value.dtype != object) for outputs in runs}
         row = replace(row, bits_repeat=len(results) == 1)
-    if options.settings.provider == "cuda":
-        nodes = model.placement(trials[0].feed)
+    if judge.settings.provider == "cuda":
+        nodes = judge.model.placement(trials[0].feed)
         dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != sessions.CUDA for node in nodes)
         row = replace(row, placement=tuple(nodes), layers_off_gpu=dropped)
     return row
 
 
 def _before_row(
-    before: BeforeModel, model: Runnable, trials: list[Trial], options: CheckOptions
+    before: BeforeModel, judge: Judge, trials: list[Trial], repeat: int
 ) -> tuple[ModelRow, Runnable | None]:
     try:
         loaded = before.make()
-        fed = [item for item in model.inputs if item.name in trials[0].feed]
-        runnable = align(onnx_runnable(loaded, options.settings), fed, model.outputs, (), [])
-        return _row(before.label, loaded, runnable, trials, options), runnable
+        fed = [item for item in judge.model.inputs if item.name in trials[0].feed]
+        runnable = align(onnx_runnable(loaded, judge.settings), fed, judge.model.outputs, (), [])
+        return _row(before.label, replace(judge, loaded=loaded, model=runnable), trials, repeat), runnable
     except CtpadError as error:
         return ModelRow(before.label, error=str(error)), None
 
 
 def _diagnosed(
-    report: CheckReport,
-    loaded: OnnxFile,
-    model: Runnable,
-    truth: Runnable | ReferenceBundle,
-    trials: list[Trial],
-    options: CheckOptions,
+    report: CheckReport, judge: Judge, truth: Runnable | ReferenceBundle, trials: list[Trial]
 ) -> CheckReport:
     """The verdict is already in, so a failure here costs only the explanation."""
-    assert report.after.worst is not None
-    feed = trials[report.after.worst.trial].feed
+    failure = report.after.worst
+    assert failure is not None
+
+    def noted(note: str) -> CheckReport:
+        return replace(report, notes=(*report.notes, note))
+
     try:
-        unoptimised = onnx_runnable(loaded, replace(options.settings, optimise=False))
-        differences = _differences(loaded, unoptimised, trials, options.tolerance)
-        report = replace(report, passes_without_optimiser=all(difference.passed for difference in differences))
+        report = replace(report, passes_without_optimiser=passes_without_optimiser(judge, trials))
         if isinstance(truth, ReferenceBundle):
-            return replace(
-                report,
-                notes=(*report.notes, "a bundle holds no layer values: check against the source to find the layer"),
-            )
-        return replace(
-            report,
-            first_divergent_layer=first_divergent(
-                model.trace(feed), truth.trace(feed), options.tolerance, bool(quantized_types(loaded))
-            ),
-        )
+            return noted("a bundle holds no inner values: check against the source to find the op")
+        if failure.is_random:
+            return noted("the ops behind a random draw cannot be compared one by one")
+        if truth.is_stateful and all(item.passed for item in report.after.differences if item.trial == 0):
+            return noted("the first call agrees: the reference keeps state between calls, and the model's differs")
+        blame = blame_for(failure, judge, truth, trials)
     except Exception as error:
-        return replace(report, notes=(*report.notes, f"the layers could not be compared: {summary(error)}"))
+        return noted(f"the ops could not be compared: {summary(error)}")
+    culprit = blame.culprit
+    return replace(
+        report,
+        first_divergent_op=culprit.name if culprit else None,
+        first_divergent_op_type=culprit.op_type if culprit else None,
+        first_divergent_layer=culprit.name if culprit and culprit.is_layer else None,
+        error_growth=blame.growth,
+    )

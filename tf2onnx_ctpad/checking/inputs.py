@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tf2onnx_ctpad.common.files import PathLike, read_head
-from tf2onnx_ctpad.errors import CtpadError, summary, warn_no_effect
+from tf2onnx_ctpad.checking.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
+from tf2onnx_ctpad.checking.fitting import Fitting
+from tf2onnx_ctpad.checking.media import read_recording
+from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 
 T = TypeVar("T")
 Data = Mapping[str, Any] | Array | PathLike
-ANY_INPUT = ""  # as a name: the only input that is not a scalar
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class InputOptions:
     seed: int = 0
 
     def files(self) -> list[PathLike]:
-        return [self.data] if isinstance(self.data, str | os.PathLike) else []
+        given = self.data.values() if isinstance(self.data, Mapping) else [self.data]
+        return [item for item in given if isinstance(item, str | os.PathLike)]
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,18 @@ class Sizing:
     batch: int
     first: int
     later: int
+    multiple: int = 1  # of the sizes of a picture, sound or volume, which otherwise keeps its own
 
 
 # Networks that pool accept only multiples of a power of two, so the base grows until the source takes it.
-BASE_SIZINGS = [Sizing(1, size, size) for size in (32, 64, 128, 256, 16, 3)]
+BASE_SIZINGS = [Sizing(1, 32, 32), *(Sizing(1, size, size, size) for size in (32, 64, 128, 256, 16, 3))]
 
 
 def further_sizings(base: Sizing) -> list[Sizing]:
-    return [Sizing(2, base.first * 2, base.later), Sizing(1, base.first + 1, base.later + 3)]
+    return [
+        Sizing(2, base.first * 2, base.later, base.multiple),
+        Sizing(1, base.first + 1, base.later + 3, base.multiple),
+    ]
 
 
 def plain(name: str) -> str:
@@ -65,21 +70,6 @@ def by_input(given: Mapping[str, T], inputs: Sequence[InputSpec], what: str) -> 
             problem = f"names {name!r}, which is not an input" if name else "must name its input"
             raise CtpadError(f"{what} {problem}. The model takes: {', '.join(item.describe() for item in inputs)}")
     return {names.get(name) or names[plain(name)]: value for name, value in given.items()}
-
-
-def load_arrays(path: PathLike) -> dict[str, Array]:
-    if not read_head(path).startswith((b"PK", b"\x93NUMPY")):
-        raise CtpadError(f"{path} is not a .npy or .npz file. Pickles are refused, since loading one can run code")
-    try:
-        with open(path, "rb") as stream:  # noqa: PTH123  (np.load leaks the file when it fails)
-            content = np.load(stream, allow_pickle=False)
-            return {ANY_INPUT: content} if isinstance(content, np.ndarray) else dict(content)
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "pickle" in str(error):
-            raise CtpadError(
-                f"{path} holds pickled arrays, which are refused, since loading one can run code"
-            ) from error
-        raise CtpadError(f"{path} is cut off or damaged: {summary(error)}") from error
 
 
 def conform(item: InputSpec, value: Any, what: str) -> Array:
@@ -121,11 +111,12 @@ class FeedMaker:
             if not (np.isfinite(high - low) and low <= high):
                 raise CtpadError(f"--range needs finite numbers with the low one first, not {low},{high}")
         self._data: Feed = {}
-        if options.data is not None:
-            self._data = self._user_data(options.data)
+        self._fittings: dict[str, Fitting] = {}
         for item in inputs:
             if item.name in self._shapes:
                 _require_shape(item, self._shapes[item.name], "--shape")
+        if options.data is not None:
+            self._take_user_data(options.data)
         self._warn_of_unused_options()
 
     def _warn_of_unused_options(self) -> None:
@@ -134,35 +125,75 @@ class FeedMaker:
             warn_no_effect("--shape", f"on {name!r}, which --data gives")
         for name in set(self._ranges) & fixed:
             warn_no_effect("--range", f"on {name!r}, whose values are given")
-        if all(item.name in fixed or item.optional or item.is_flag for item in self._inputs):
-            for flag, is_given in (("--range", self._common_range), ("--seed", self._seed)):
+        if all(item.name in {*fixed, *self._fittings} or item.optional or item.is_flag for item in self._inputs):
+            for flag, is_given in (("--range", self._common_range and not self._fittings), ("--seed", self._seed)):
                 if is_given:
                     warn_no_effect(flag, "when no input is random")
 
-    def _user_data(self, data: Data) -> Feed:
-        if isinstance(data, np.ndarray):
-            data = {ANY_INPUT: data}
-        arrays = data if isinstance(data, Mapping) else load_arrays(data)
-        given = by_input(arrays, self._inputs, "the data")
+    def _take_user_data(self, data: Data) -> None:
+        if isinstance(data, str | os.PathLike) and is_numpy_file(data):
+            data = load_arrays(data)
+        given = by_input(data if isinstance(data, Mapping) else {ANY_INPUT: data}, self._inputs, "the data")
         for item in self._inputs:
-            if item.name not in given and item.name not in self._values and not (item.optional or item.is_flag):
-                raise CtpadError(f"the data has no array for the input {item.describe()}")
-        return {item.name: conform(item, given[item.name], "the data") for item in self._inputs if item.name in given}
+            value = given.get(item.name)
+            if value is None:
+                if item.name not in self._values and not (item.optional or item.is_flag):
+                    raise CtpadError(f"the data has no array for the input {item.describe()}")
+            elif not isinstance(value, str | os.PathLike) or item.dtype.kind == "O":
+                self._data[item.name] = conform(item, value, "the data")
+            elif is_numpy_file(value):
+                arrays = list(load_arrays(value).values())
+                if len(arrays) != 1:
+                    raise CtpadError(f"{value} holds {len(arrays)} arrays, and the input {item.name!r} takes one")
+                self._data[item.name] = conform(item, arrays[0], "the data")
+            else:
+                shape = tuple(self._shapes[item.name]) if item.name in self._shapes else item.shape
+                self._fittings[item.name] = Fitting(read_recording(value), item, shape)
+
+    @property
+    def _random_inputs(self) -> list[InputSpec]:
+        given = {*self._data, *self._fittings, *self._values}
+        return [item for item in self._inputs if item.name not in given and not item.optional]
+
+    @property
+    def chooses_sizes(self) -> bool:
+        return any(item.shape and None in item.shape for item in self._random_inputs)
+
+    @property
+    def chooses_signs(self) -> bool:
+        arrays = [item for item in self._random_inputs if item.dtype.kind == "f" and item.shape != ()]
+        return self._common_range is None and any(item.name not in self._ranges for item in arrays)
+
+    @property
+    def free_flags(self) -> list[str]:
+        return [item.name for item in self._inputs if item in self._random_inputs and item.is_flag]
+
+    def notes_on(self, sizing: Sizing) -> list[str]:
+        """How each picture, sound or volume was fitted."""
+        return [fitting.fitted(sizing.multiple, self._range(name))[1] for name, fitting in self._fittings.items()]
+
+    def _range(self, name: str) -> tuple[float, float] | None:
+        return self._ranges.get(name, self._common_range)
 
     def shapes(self, sizing: Sizing) -> dict[str, tuple[int, ...]]:
         shapes = {}
         symbols = {}
         for item in self._inputs:  # a size that the user gave holds for every axis with the same name
-            given = self._data[item.name].shape if item.name in self._data else self._shapes.get(item.name, ())
+            given = self._given_shape(item, sizing) or ()
             symbols.update({symbol: size for symbol, size in zip(item.symbols, given, strict=False) if symbol})
         for item in self._inputs:
-            if item.name in self._data:
-                shapes[item.name] = self._data[item.name].shape
-            elif item.name in self._shapes:
-                shapes[item.name] = tuple(self._shapes[item.name])
+            if (given_shape := self._given_shape(item, sizing)) is not None:
+                shapes[item.name] = given_shape
             elif not item.optional or item.name in self._values:
                 shapes[item.name] = self._choose_shape(item, sizing, symbols)
         return shapes
+
+    def _given_shape(self, item: InputSpec, sizing: Sizing) -> tuple[int, ...] | None:
+        if item.name in self._data:
+            return tuple(self._data[item.name].shape)
+        if item.name in self._fittings:
+            return self._fittings[item.name].shape(sizing.multiple)
+        return tuple(self._shapes[item.name]) if item.name in self._shapes else None
 
     def _choose_shape(self, item: InputSpec, sizing: Sizing, symbols: dict[str, int]) -> tuple[int, ...]:
         if item.shape is None:
@@ -179,21 +210,30 @@ class FeedMaker:
             sizes.append(size)
         return tuple(sizes)
 
-    def make(self, sizing: Sizing) -> Feed:
-        random = np.random.default_rng(self._seed)
+    def make(self, sizing: Sizing, signed: bool = False) -> Feed:
+        """With `signed`, floats that have no range of their own take negative values too."""
+        random = np.random.default_rng([self._seed, 1] if signed else self._seed)
         shapes = self.shapes(sizing)
-        return {item.name: self._array(item, shapes[item.name], random) for item in self._inputs if item.name in shapes}
+        for name, shape in shapes.items():
+            require_room(shape, f"the input {name!r}")
+        feed = {}
+        for item in (item for item in self._inputs if item.name in shapes):
+            if item.name in self._values:
+                feed[item.name] = _filled(item, shapes[item.name], self._values[item.name])
+            elif item.name in self._data:
+                feed[item.name] = self._data[item.name]
+            elif item.name in self._fittings:
+                feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, self._range(item.name))[0]
+            else:
+                feed[item.name] = self._drawn(item, shapes[item.name], random, signed)
+        return feed
 
-    def _array(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
-        if item.name in self._values:
-            return _filled(item, shape, self._values[item.name])
-        if item.name in self._data:
-            return self._data[item.name]
-        bounds = self._ranges.get(item.name, self._common_range)
+    def _drawn(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator, signed: bool) -> Array:
+        bounds = self._range(item.name)
         if item.dtype.kind == "b":  # a scalar is a flag such as `training`, which must be off for results to repeat
             return np.asarray(random.random(shape) < 0.5 if shape else False)
         if item.dtype.kind == "f":
-            low, high = bounds or (0, 1)
+            low, high = bounds or (-1 if signed and shape else 0, 1)
             return np.asarray(random.uniform(low, high, shape), item.dtype)
         if item.dtype.kind not in "iu":
             raise CtpadError(f"cannot make up values for {item.describe()}: give --data")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
+from tf2onnx_ctpad.checking.blame import OpError
 from tf2onnx_ctpad.checking.comparison import Difference
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 from tf2onnx_ctpad.runtime.sessions import CUDA
 
 FORMAT_VERSION = 1
+_MOST_ADVISED = 0.1  # of an output's range
 COLUMNS = ("model", "layers off GPU", "max error", "mean error", "worst element", "latency", "result")
 
 
@@ -59,10 +61,13 @@ class CheckReport:
     trials: tuple[dict[str, list[int]], ...]  # each one's input shapes
     before: ModelRow | None
     after: ModelRow
-    first_divergent_layer: str | None = None
+    first_divergent_layer: str | None = None  # that op, if it is a transposed convolution
     passes_without_optimiser: bool | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    first_divergent_op: str | None = None  # of any type, by the reference's name for it
+    first_divergent_op_type: str | None = None
+    error_growth: tuple[OpError, ...] = ()  # for a failure, along the reference's graph
 
     @property
     def passed(self) -> bool:
@@ -83,19 +88,14 @@ class CheckReport:
         failed = [difference for difference in self.after.differences if not difference.passed]
         lines += [f"Output {d.output!r}, trial {d.trial + 1}: {d.problem}." for d in failed if d.problem]
         if failed and not any(difference.problem for difference in failed):
-            worst = max(failed, key=lambda difference: difference.passing_atol or 0)
-            needed = max(difference.passing_atol or 0 for difference in self.after.differences)
-            lines.append(
-                f"Output {worst.output!r} is outside atol {worst.atol:.3g} and rtol {worst.rtol:.3g}. "
-                f"It would pass with --atol {needed:.3g}."
-            )
-        if failed:
-            layer = self.first_divergent_layer
-            lines.append(
-                f"The first layer to diverge is {layer!r}."
-                if layer
-                else "No transposed convolution could be singled out."
-            )
+            lines.append(_tolerance_line(failed, self.after.differences))
+        if self.first_divergent_layer:
+            lines.append(f"The first layer to diverge is {self.first_divergent_layer!r}.")
+        elif self.first_divergent_op:
+            lines.append(f"The first op to diverge is {self.first_divergent_op!r} ({self.first_divergent_op_type}).")
+        elif self.error_growth:
+            lines.append("No single op diverges: the error grows bit by bit, as rounding does.")
+        lines += _allowance_lines(self.after.differences)
         if self.passes_without_optimiser is not None:
             lines.append(
                 f"It {'passes' if self.passes_without_optimiser else 'also fails'} with onnxruntime's optimiser off."
@@ -115,6 +115,34 @@ class CheckReport:
                 del difference["picture"]
         header = {"format": "tf2onnx-ctpad check", "version": FORMAT_VERSION, "passed": self.passed}
         return json.dumps(header | content, indent=2)
+
+
+def _tolerance_line(failed: list[Difference], everything: tuple[Difference, ...]) -> str:
+    worst = max(failed, key=lambda difference: difference.passing_atol or 0)
+    line = f"Output {worst.output!r} is outside atol {worst.atol:.3g} and rtol {worst.rtol:.3g}."
+    needed = max(difference.passing_atol or 0 for difference in everything)
+    if worst.unit == "steps" and not worst.atol:
+        return f"{line} These are labels or counts, which must be exact."
+    if worst.is_small_channel:
+        line += f" That is the atol of the small channel at {list(worst.worst_index or ())}."
+    # One --atol holds for every output and channel, so it must not swamp the one that failed.
+    if needed >= _MOST_ADVISED * (worst.value_range or 0) or worst.is_small_channel:
+        return f"{line} No tolerance is advised: one that wide would pass nearly anything there."
+    return f"{line} It would pass with --atol {needed:.3g}."
+
+
+def _allowance_lines(differences: tuple[Difference, ...]) -> list[str]:
+    lines = []
+    for name in dict.fromkeys(difference.output for difference in differences):
+        own = [difference for difference in differences if difference.output == name]
+        if trials := [str(difference.trial + 1) for difference in own if difference.is_random]:
+            lines.append(
+                f"Output {name!r} is random in trial {', '.join(trials)}, so its values cannot be compared. Its shape "
+                "was, and that it varies; and, unless it is very large, its mean and spread."
+            )
+        if ties := sum(difference.ties for difference in own):
+            lines.append(f"Output {name!r}: {ties} element(s) flip at a tie, which rounding decides.")
+    return lines
 
 
 def _placement_line(row: ModelRow) -> str:

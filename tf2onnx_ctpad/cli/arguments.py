@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.checking.comparison import Tolerance
@@ -37,7 +38,6 @@ def source_options(args: argparse.Namespace) -> SourceOptions:
         use_graph_names=args.use_graph_names,
         trust_model=args.trust_model,
         load_op_libraries=args.load_op_libraries,
-        large_model=getattr(args, "large_model", False),
     )
 
 
@@ -78,7 +78,16 @@ def graph_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def input_options(args: argparse.Namespace) -> InputOptions:
-    return InputOptions(dict(args.shape), dict(args.range), dict(args.value), args.data, args.seed or 0)
+    return InputOptions(dict(args.shape), dict(args.range), dict(args.value), _data(args.data or []), args.seed or 0)
+
+
+def _data(given: list[str]) -> str | dict[str, str] | None:
+    files = {}
+    for text in given:
+        name, separator, path = text.partition("=")
+        is_named = separator and not Path(text).exists()  # a file's own name may hold a "="
+        files[name if is_named else ""] = path if is_named else text
+    return files[""] if list(files) == [""] else files or None
 
 
 def provider(args: argparse.Namespace) -> str:

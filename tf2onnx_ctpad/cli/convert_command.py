@@ -15,6 +15,7 @@ from tf2onnx_ctpad.cli.reports import show_outcomes
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.converting.verification import Verdict
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.sources.spec import SourceFile, locate
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         args.output_frozen_graph,
         rename_inputs=args.rename_inputs or (),
         rename_outputs=args.rename_outputs or (),
+        verify=not args.no_verify,
     )
     check_options = arguments.optional_check(args)
     if check_options:
@@ -48,12 +50,16 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if args.output and args.large_model:
         terminal.say("It is a zip: unpack it, and open __MODEL_PROTO.onnx.")
     show_outcomes(terminal, result.converted.outcomes)
+    differs = bool(result.verification and result.verification.verdict is Verdict.DIFFERS)
+    if result.verification:
+        terminal.say(result.verification.message, "bold red" if differs else "")
     if check_options is None:
-        return 0
+        return int(differs)
     model = OnnxFile(result.converted.embedded(), Path(args.output) if args.output else None)
     reference = references.from_opened(result.source, model.model, options.arguments)
     terminal.say()
-    return check_command.deliver(args, terminal, run_check(model, reference, check_options, terminal.step))
+    report = run_check(model, reference, check_options, terminal.step)
+    return max(check_command.deliver(args, terminal, report), int(differs))
 
 
 def _tf2onnx_arguments(args: argparse.Namespace) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     for title, sizes in _NETWORKS.items():
         terminal.step(f"Converting the {title}")
         network = unet(sizes, width=8, depth=2)
-        result = convert_source(SourceObject("keras object", network), ConvertOptions())
+        result = convert_source(SourceObject("keras object", network), ConvertOptions(verify=False))
         model = result.converted.model
         reference = references.from_opened(result.source, model, {})
         report = run_check(OnnxFile(model), reference, options, terminal.step)

@@ -133,10 +133,20 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("inputs and verdict")
     group.add_argument("--provider", choices=PROVIDERS, help="default: cuda when it works, else cpu")
     group.add_argument("--tf32", action="store_true", help="let CUDA use TF32, and loosen the tolerances to match")
-    group.add_argument("--data", metavar="FILE", help="your own inputs, as .npz or .npy")
+    group.add_argument(
+        "--data",
+        metavar="[NAME=]FILE",
+        action="append",
+        help="your own inputs: .npz, .npy, PNG, JPEG, TIFF, WAV or NIfTI",
+    )
     group.add_argument("--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[])
     group.add_argument(
-        "--range", metavar="[NAME=]LOW,HIGH", type=_range, action="append", default=[], help="default: 0,1"
+        "--range",
+        metavar="[NAME=]LOW,HIGH",
+        type=_range,
+        action="append",
+        default=[],
+        help="default: 0,1 and then -1,1",
     )
     group.add_argument(
         "--value", metavar="NAME=VALUE", type=_value, action="append", default=[], help="as in training=false"

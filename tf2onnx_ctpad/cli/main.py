@@ -46,6 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("source", nargs="?", metavar="PATH", help="a model in any format below, told by its content")
     convert.add_argument("-o", "--output", metavar="OUT")
     convert.add_argument("--check", action="store_true", help="then compare the result with the source")
+    convert.add_argument("--no-verify", action="store_true", help="do not try the result on a generated input")
     flags.add_strategy(convert)
     flags.add_source(convert, references=False)
     flags.add_tf2onnx(convert)

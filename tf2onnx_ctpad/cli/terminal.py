@@ -116,13 +116,24 @@ def open_terminal(args: argparse.Namespace) -> Iterator[Terminal]:
 def _noise_hidden() -> Iterator[TextIO]:
     """Yield our own way to standard error. TensorFlow's C++ writes to the descriptor whatever its log level is."""
     sys.stderr.flush()
-    logged_above = logging.root.manager.disable
     with os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as real, open(os.devnull, "wb") as sink:  # noqa: PTH123
         os.dup2(sink.fileno(), 2)
-        logging.disable()
         try:
-            yield real if sys.stderr is sys.__stderr__ else sys.stderr
+            with _logs_hidden():
+                yield real if sys.stderr is sys.__stderr__ else sys.stderr
         finally:
             sys.stderr.flush()
-            logging.disable(logged_above)
             os.dup2(real.fileno(), 2)
+
+
+@contextmanager
+def _logs_hidden() -> Iterator[None]:
+    """Logging is not simply switched off, since some of tf2onnx's warnings become ours."""
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("tensorflow", "absl")):
+            stack.callback(setattr, logger, "disabled", logger.disabled)
+            logger.disabled = True
+        silence = logging.NullHandler()  # with no handler at all, Python prints a warning itself
+        logging.root.addHandler(silence)
+        stack.callback(logging.root.removeHandler, silence)
+        yield

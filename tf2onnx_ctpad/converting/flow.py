@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
-from tf2onnx_ctpad.errors import CtpadError, require_choice
+from tf2onnx_ctpad.converting.verification import Verdict, Verification, verify
+from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
+from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.sources.spec import Source
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
@@ -30,6 +33,7 @@ class ConvertOptions:
     renames: Mapping[str, str] = field(default_factory=dict)  # by tensor name
     rename_inputs: Sequence[str] = ()  # by position
     rename_outputs: Sequence[str] = ()
+    verify: bool = True
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
@@ -43,6 +47,7 @@ class ConvertOptions:
 class ConversionResult:
     source: OpenedSource
     converted: ConvertedModel
+    verification: Verification | None
 
 
 def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
@@ -57,14 +62,37 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
             importlib.import_module("tensorflow_text")  # as stock does: it registers the text ops
     opened = _renamed(open_source(source), options)
     from tf2onnx_ctpad_handlers import driver  # TensorFlow is known to be there by now
+    from tf2onnx_ctpad_handlers.freezing.functions import warn_of_frozen_state
 
     progress("Converting")
     converted = driver.run(opened.frozen, options.arguments, options.strategy)
+    warn_of_frozen_state(opened.frozen.values.state)
+    verification = None
+    if options.verify:
+        progress("Verifying")
+        verification = _verified(opened, converted, options)
     if options.output:
         converted.save(options.output)
     if options.output_frozen_graph and opened.frozen.graph_def is not None:
-        write_atomically(options.output_frozen_graph, opened.frozen.graph_def.SerializeToString())
-    return ConversionResult(opened, converted)
+        write_atomically(options.output_frozen_graph, opened.frozen.whole_graph_def().SerializeToString())
+    return ConversionResult(opened, converted, verification)
+
+
+def _verified(opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions) -> Verification:
+    from tf2onnx_ctpad_handlers import driver
+
+    def untidied() -> OnnxFile:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CtpadWarning)  # they have been given once
+            return OnnxFile(driver.run(opened.frozen, options.arguments, DEFAULT, runs_passes=False).embedded())
+
+    as_nchw = [name for key in ("inputs_as_nchw", "outputs_as_nchw") for name in options.arguments.get(key) or ()]
+    try:
+        return verify(opened, converted, [opened.frozen.renames.get(name, name) for name in as_nchw], untidied)
+    except CtpadError as error:
+        if not options.arguments.get("continue_on_error"):
+            raise
+        return Verification(Verdict.NOT_TRIED, f"The model was not verified: {error.__cause__}.")
 
 
 def _renamed(opened: OpenedSource, options: ConvertOptions) -> OpenedSource:
@@ -79,4 +107,5 @@ def _renamed(opened: OpenedSource, options: ConvertOptions) -> OpenedSource:
                 f"--rename-{side} has {len(names)} name(s) for these {side}: {tensors or f'(give --{side})'}"
             )
         renames.update(zip(tensors, names, strict=False))
-    return replace(opened, frozen=replace(frozen, renames=renames))
+    public = {frozen.renames.get(tensor, tensor): name for tensor, name in renames.items()}
+    return replace(opened, frozen=replace(frozen, renames=renames), runnable=lambda: opened.runnable().renamed(public))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,13 +34,29 @@ class InputSpec:
 
 
 @dataclass(frozen=True)
-class LayerTrace:
-    """One transposed convolution's values in one run."""
+class OutputTraits:
+    """What an output is computed with, as far as that bears on comparing it."""
 
-    names: tuple[str, ...]  # the layer's own name, then any other that a converter may have given it
-    data: Array
-    # Its output, then the results of the crop, bias and normalisation that follow: converters fold these differently.
-    results: tuple[Array, ...]
+    is_random: bool = False
+    is_quantized: bool = False
+    float16_layers: int = 0  # convolutions and matrix products, but at least 1 if anything is float16
+
+
+@dataclass(frozen=True)
+class TracedValue:
+    """One result of one op, in one run. Constants and shapes are not traced."""
+
+    tensor: str
+    op_name: str
+    op_type: str
+    reads: tuple[str, ...]  # tensors
+    value: Array | None  # None if the engine cannot show it
+
+
+@dataclass(frozen=True)
+class Trace:
+    values: list[TracedValue]  # in running order
+    outputs: dict[str, str]  # each output's tensor
 
 
 @dataclass(frozen=True)
@@ -55,14 +71,47 @@ class Runnable:
     engine: str
     inputs: Sequence[InputSpec]
     outputs: Sequence[str]
-    run: Callable[[Feed], list[Array]]
-    trace: Callable[[Feed], list[LayerTrace]] = lambda feed: []
+    # The outputs of each of several calls in a row. Every such series begins from the model's first state.
+    run_calls: Callable[[Sequence[Feed]], list[list[Array]]]
+    traits: Mapping[str, OutputTraits] = field(default_factory=dict)
+    is_stateful: bool = False
+    trace: Callable[[Feed], Trace] = lambda feed: Trace([], {})
     placement: Callable[[Feed], list[PlacedNode]] = lambda feed: []
 
+    def run(self, feed: Feed) -> list[Array]:
+        return self.run_calls([feed])[0]
 
-def follow(start: str, next_steps: dict[str, list[str]], limit: int = 6) -> list[str]:
-    """`start`, and the values after it for as long as there is exactly one next step."""
-    chain = [start]
-    while len(chain) <= limit and len(next_steps.get(chain[-1], ())) == 1:
-        chain += next_steps[chain[-1]]
-    return chain
+    def translated(
+        self,
+        inputs: Sequence[InputSpec],
+        outputs: Mapping[str, str],
+        to_own: Callable[[Feed], Feed],
+        from_own: Callable[[str, Array], Array] = lambda name, value: value,
+    ) -> Runnable:
+        """The same model behind other ends. `outputs` gives our name for each new one."""
+
+        def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
+            calls = [dict(zip(self.outputs, item, strict=True)) for item in self.run_calls(list(map(to_own, feeds)))]
+            return [[from_own(name, np.asarray(call[own])) for name, own in outputs.items()] for call in calls]
+
+        def trace(feed: Feed) -> Trace:
+            own = self.trace(to_own(feed))
+            return Trace(own.values, {new: own.outputs[old] for new, old in outputs.items() if old in own.outputs})
+
+        traits = {name: self.traits[own] for name, own in outputs.items() if own in self.traits}
+        return Runnable(
+            self.engine,
+            inputs,
+            list(outputs),
+            run_calls,
+            traits,
+            self.is_stateful,
+            trace,
+            lambda feed: self.placement(to_own(feed)),
+        )
+
+    def renamed(self, names: Mapping[str, str]) -> Runnable:
+        own = {names.get(item.name, item.name): item.name for item in self.inputs}
+        inputs = [replace(item, name=name) for name, item in zip(own, self.inputs, strict=True)]
+        outputs = {names.get(name, name): name for name in self.outputs}
+        return self.translated(inputs, outputs, lambda feed: {own[name]: value for name, value in feed.items()})

@@ -38,6 +38,7 @@ class SessionSettings:
     reproducible: bool = True
     tf32: bool = False
     optimise: bool = True
+    uses_library: bool = True  # for a model with our op, which otherwise runs as `crop`
 
 
 def session(model: ModelLike, provider: str = "auto", reproducible: bool = True, *, tf32: bool = False) -> Any:
@@ -89,7 +90,9 @@ def gpu_name() -> str | None:
     """Asked of the driver, so that it is the device that CUDA_VISIBLE_DEVICES selects."""
     for library in ("libcuda.so.1", "nvcuda.dll"):
         with contextlib.suppress(OSError, AttributeError):
-            driver, device, name = ctypes.CDLL(library), ctypes.c_int(), ctypes.create_string_buffer(256)
+            driver = ctypes.CDLL(library)
+            device = ctypes.c_int()
+            name = ctypes.create_string_buffer(256)
             if not (
                 driver.cuInit(0)
                 or driver.cuDeviceGet(ctypes.byref(device), 0)
@@ -113,7 +116,7 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
     options.add_session_config_entry(KEEP_INT8, "1")
     if not settings.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if uses_kernel(loaded.model):
+    if settings.uses_library and uses_kernel(loaded.model):
         _register_kernel(options, settings.provider)
     providers: list[Any] = [CPU]
     if settings.provider == "cuda":

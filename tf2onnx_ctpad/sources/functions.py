@@ -25,7 +25,6 @@ def open_saved_model(source: SourceFile) -> OpenedSource:
         tag=options.tag,
         signatures=[options.signature_def] if options.signature_def else None,
         concrete_function=options.concrete_function,
-        large_model=options.large_model,
         use_graph_names=options.use_graph_names,
     )
 
@@ -36,12 +35,12 @@ def open_saved_model(source: SourceFile) -> OpenedSource:
     return OpenedSource(frozen, runnable)
 
 
-def open_function(function: Any, signature: Any, large_model: bool) -> OpenedSource:
+def open_function(function: Any, signature: Any) -> OpenedSource:
     signature = function.input_signature if signature is None else signature
     if signature is None:
         raise CtpadError("the tf.function needs an input_signature")
     concrete = function.get_concrete_function(*signature)
-    frozen = freeze_function(concrete.name.decode(), function, concrete, None, large_model)
+    frozen = freeze_function(concrete.name.decode(), function, concrete, None)
     return OpenedSource(frozen, lambda: function_runnable(frozen, _flat_call(concrete, function)))
 
 
@@ -60,7 +59,7 @@ def _flat_call(concrete: Any, owner: Any) -> Callable[..., Any]:
     return call
 
 
-def open_keras(model: Any, signature: Any = None, large_model: bool = False) -> OpenedSource:
+def open_keras(model: Any, signature: Any = None) -> OpenedSource:
     """We trace the model ourselves, because stock loses Keras 3's names and fails on its Sequential."""
     known_inputs = _keras_inputs(model)
     signature = [signature] if isinstance(signature, tf.TensorSpec | dict) else list(signature or known_inputs)
@@ -82,7 +81,7 @@ def open_keras(model: Any, signature: Any = None, large_model: bool = False) -> 
     is_sequential = known_inputs or hasattr(model, "add")
     if not output_names and is_sequential:
         output_names = [layer.name for layer in model.layers[-1:]]
-    return _trace_keras(model, call, signature, input_names, output_names, large_model)
+    return _trace_keras(model, call, signature, input_names, output_names)
 
 
 def _keras_inputs(model: Any) -> list[Any]:
@@ -93,9 +92,7 @@ def _keras_inputs(model: Any) -> list[Any]:
     return [tf.TensorSpec(tensor.shape, tensor.dtype, tensor._keras_history[0].name) for tensor in tensors]
 
 
-def _trace_keras(
-    model: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], large_model: bool
-) -> OpenedSource:
+def _trace_keras(model: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str]) -> OpenedSource:
     traced_names: list[str] = []
 
     def flat_call(*tensors: Any) -> list[Any]:
@@ -113,5 +110,5 @@ def _trace_keras(
     names = UniqueNames(set())
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
     output_names = list(map(names.fresh, traced_names))
-    frozen = freeze_function(model.name, model, concrete, (input_names, output_names), large_model)
+    frozen = freeze_function(model.name, model, concrete, (input_names, output_names))
     return OpenedSource(frozen, lambda: function_runnable(frozen, concrete))

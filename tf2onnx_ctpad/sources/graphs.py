@@ -16,7 +16,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import cpu_session, graph_runnable
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject
-from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, freeze_variables, optimise
+from tf2onnx_ctpad_handlers.freezing.loaders import freeze_session
 
 _TRAINING = re.compile(
     r"(?i)(^|/)(gradients|gradient_tape|save|train|init|adam|momentum|rmsprop|beta\d_power)(_\d+)?(/|$)"
@@ -58,8 +58,7 @@ def _open(source: Source, meta: Any, hints: NameHints, checkpoint: str | None) -
     with graph.as_default(), cpu_session(graph) as session:
         if saver is not None:
             saver.restore(session, checkpoint)
-        graph_def = freeze_variables(session, inputs, outputs)
-    frozen = FrozenGraph(source.name, optimise(graph_def, inputs, outputs), inputs, outputs)
+        frozen, graph_def = freeze_session(source.name, session, inputs, outputs)
     return OpenedSource(frozen, lambda: graph_runnable(frozen, graph_def))
 
 

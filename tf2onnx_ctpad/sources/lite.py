@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,10 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import SourceFile
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, tflite_links
-
-_DATA_INPUT = {"TRANSPOSE_CONV": 2, "CONV_3D_TRANSPOSE": 2, "Convolution2DTransposeBias": 0}
-_FOLDABLE = {"ADD", "SUB", "MUL", "DIV", "SQUEEZE", "RESHAPE", "STRIDED_SLICE", "SLICE"}
 
 
 def open_tflite(source: SourceFile) -> OpenedSource:
@@ -39,38 +36,57 @@ def _runnable(source: SourceFile) -> Runnable:
     if unknown := set(source.options.inputs or ()) - set(inputs) or set(source.options.outputs or ()) - set(details):
         raise CtpadError(f"TFLite cannot run {source.path} from or to {', '.join(sorted(unknown))}")
 
-    def fetch(names: list[str], feed: Feed) -> list[Array]:
+    links = tflite_links(str(source.path))
+
+    def fetch(names: list[str], feeds: Sequence[Feed]) -> list[list[Array]]:
         interpreter = tf.lite.Interpreter(
             model_content=content, experimental_preserve_all_tensors=bool(set(names) - set(ends))
         )
-        for name, value in feed.items():
-            interpreter.resize_tensor_input(inputs[name]["index"], value.shape)
-        interpreter.allocate_tensors()
-        for name, value in feed.items():
-            interpreter.set_tensor(inputs[name]["index"], value)
-        interpreter.invoke()
-        return [interpreter.get_tensor(details[name]["index"]) for name in names]
+        results = []
+        for feed in feeds:
+            for name, value in feed.items():
+                interpreter.resize_tensor_input(inputs[name]["index"], value.shape)
+            interpreter.allocate_tensors()
+            for name, value in feed.items():
+                interpreter.set_tensor(inputs[name]["index"], value)
+            interpreter.invoke()
+            results.append([interpreter.get_tensor(details[name]["index"]) for name in names])
+        return results
 
-    def trace(feed: Feed) -> list[LayerTrace]:
-        links, next_steps = tflite_links(str(source.path)), defaultdict(list)
+    def trace(feed: Feed) -> Trace:
+        varying = set(feed)
+        traced = []
         for op, reads, result in links:
-            for name in reads if op in _FOLDABLE else ():
-                next_steps[name].append(result)
-        layers = [
-            (reads[_DATA_INPUT[op]], follow(result, next_steps)) for op, reads, result in links if op in _DATA_INPUT
+            if op != "SHAPE" and not varying.isdisjoint(reads):
+                varying.add(result)
+                traced.append((op, reads, result))
+        values = fetch([result for _, _, result in traced], [feed])[0]
+        steps = [
+            TracedValue(result, result, op, tuple(reads), _real(details[result], value))
+            for (op, reads, result), value in zip(traced, values, strict=True)
         ]
-        names = [name for data, chain in layers for name in (data, *chain)]
-        values = {name: _real(details[name], value) for name, value in zip(names, fetch(names, feed), strict=True)}
-        return [LayerTrace(tuple(chain), values[data], tuple(values[name] for name in chain)) for data, chain in layers]
+        return Trace(steps, {name: name for name in outputs})
 
-    described = [
-        InputSpec(
-            name, np.dtype(item["dtype"]), tuple(int(size) if size >= 0 else None for size in item["shape_signature"])
-        )
-        for name, item in inputs.items()
-    ]
+    described = [InputSpec(name, np.dtype(item["dtype"]), _shape(item)) for name, item in inputs.items()]
     outputs = source.options.outputs or ends
-    return Runnable(f"TFLite {tf.__version__}", described, outputs, lambda feed: fetch(outputs, feed), trace)
+    op_types = {op for op, _, _ in links}
+    traits = OutputTraits(
+        is_random=not op_types.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")),
+        is_quantized=any(item["quantization_parameters"]["scales"].size for item in details.values()),
+    )
+    return Runnable(
+        f"TFLite {tf.__version__}",
+        described,
+        outputs,
+        lambda feeds: fetch(outputs, feeds),
+        dict.fromkeys(outputs, traits),
+        is_stateful="READ_VARIABLE" in op_types,
+        trace=trace,
+    )
+
+
+def _shape(detail: dict[str, Any]) -> tuple[int | None, ...]:
+    return tuple(int(size) if size >= 0 else None for size in detail["shape_signature"])
 
 
 def _real(detail: dict[str, Any], value: Array) -> Array:

@@ -13,6 +13,7 @@ from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject
 from tf2onnx_ctpad_handlers.driver import calling_tf2onnx
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
+from tf2onnx_ctpad_handlers.logs import warnings_passed_on
 
 
 def load(source: Source, hints: graphs.NameHints) -> OpenedSource:
@@ -22,9 +23,9 @@ def load(source: Source, hints: graphs.NameHints) -> OpenedSource:
         except tf.errors.OpError as error:
             raise CtpadError(f"cannot load the op library {library}: {summary(error)}") from error
     if isinstance(source, SourceObject):
-        with calling_tf2onnx("trace the model"):
+        with calling_tf2onnx("trace the model"), warnings_passed_on():
             return _open_object(source)
-    with calling_tf2onnx(f"load {source.path}"):
+    with calling_tf2onnx(f"load {source.path}"), warnings_passed_on():
         return _open_file(source, hints)
 
 
@@ -35,7 +36,7 @@ def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
     if source.kind == "keras":
         with tf.device("/cpu:0"):
             model = keras_files.load(source.path, options.trust_model)
-        return functions.open_keras(model, large_model=options.large_model)
+        return functions.open_keras(model)
     if source.kind == "tflite":
         return lite.open_tflite(source)
     if source.kind == "tfjs":
@@ -46,9 +47,9 @@ def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
 
 def _open_object(source: SourceObject) -> OpenedSource:
     if source.kind == "keras object":
-        return functions.open_keras(source.model, source.signature, source.options.large_model)
+        return functions.open_keras(source.model, source.signature)
     if source.kind == "function":
-        return functions.open_function(source.model, source.signature, source.options.large_model)
+        return functions.open_function(source.model, source.signature)
     return graphs.open_graph_def(source)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, LayerTrace, Runnable, follow
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
+from tf2onnx_ctpad_handlers.freezing import draws, graph_defs
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
-from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
+from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 
-_FOLDABLE = {
-    *("BiasAdd", "Add", "AddV2", "Sub", "Mul", "RealDiv", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"),
-    *("Identity", "Squeeze", "Transpose", "BatchToSpaceND", "StridedSlice", "Slice"),
-}
+_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 def cpu_session(graph: Any) -> Any:
@@ -26,7 +23,7 @@ def cpu_session(graph: Any) -> Any:
     return tf.compat.v1.Session(graph=graph, config=config)
 
 
-def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any]) -> list[Array]:
+def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any], prefers_xla: bool) -> list[Array]:
     """The CPU kernels refuse dilation, groups and channels first, each with its own kind of error."""
     with tf.device("/cpu:0"):
         try:
@@ -36,68 +33,127 @@ def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any]) -> list
                 results = compiled()
             except (tf.errors.OpError, ValueError):
                 raise refusal from None
+        else:
+            if prefers_xla:  # the plain kernels were still asked, since XLA takes some sizes that TensorFlow rejects
+                results = compiled()
     return [np.asarray(result) for result in tf.nest.flatten(results) if result is not None]
+
+
+def _imported(graph_def: Any) -> Any:
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return graph
 
 
 def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
     """Run `graph_def`, which has `frozen`'s tensor names and defaults to `frozen`'s own graph."""
+    weights = {f"{name}:0": value for name, value in frozen.values.weights.items()} if graph_def is None else {}
     graph_def = frozen.graph_def if graph_def is None else graph_def
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(graph_def, name="")
+    graph = _imported(graph_def)
     session = cpu_session(graph)
+    prefers_xla = bool(quirks_in(graph))
     tensors = {frozen.renames.get(name, name): graph.get_tensor_by_name(name) for name in frozen.inputs or ()}
+    outputs = {frozen.renames.get(name, name): name for name in frozen.outputs or ()}
 
     def fetch(names: list[str], feed: Feed) -> list[Array]:
-        values = {tensors[name].name: value for name, value in feed.items()}
+        values = weights | {tensors[name].name: value for name, value in feed.items()}
 
         @tf.function(jit_compile=True, autograph=False)  # type: ignore[untyped-decorator]
         def compiled(*arguments: Any) -> Any:
             return tf.import_graph_def(graph_def, dict(zip(values, arguments, strict=True)), names, name="")
 
-        return _plain_or_xla(lambda: session.run(names, values), lambda: compiled(*map(tf.constant, values.values())))
+        return _plain_or_xla(
+            lambda: session.run(names, values), lambda: compiled(*map(tf.constant, values.values())), prefers_xla
+        )
 
-    def trace(feed: Feed) -> list[LayerTrace]:
-        next_steps = defaultdict(list)
-        for op in graph.get_operations():
-            for tensor in op.inputs if op.type in _FOLDABLE else ():
-                next_steps[tensor.name].append(op.outputs[0].name)
-        layers = [op for op in graph.get_operations() if op.type in SPATIAL_RANKS]
-        chains = [follow(op.outputs[0].name, next_steps) for op in layers]
-        sources = [
-            op.inputs[2].op.inputs[0] if op.inputs[2].op.type == "SpaceToBatchND" else op.inputs[2] for op in layers
-        ]
-        names = [*(tensor.name for tensor in sources), *(name for chain in chains for name in chain)]
-        values = dict(zip(names, fetch(names, feed), strict=True)) if names else {}
-        return [
-            LayerTrace(
-                tuple(name.rpartition(":")[0] for name in chain), values[data.name], tuple(values[n] for n in chain)
+    def trace(feed: Feed) -> Trace:
+        traced = _computed_from(graph, {tensor.name for tensor in tensors.values()})
+        names = [tensor.name for tensor, is_shown in traced if is_shown]
+        values = dict(zip(names, fetch(names, feed), strict=True))
+        steps = [
+            TracedValue(
+                tensor.name,
+                tensor.op.name,
+                tensor.op.type,
+                tuple(item.name for item in tensor.op.inputs),
+                values.get(tensor.name),
             )
-            for data, chain in zip(sources, chains, strict=True)
+            for tensor, _ in traced
         ]
+        return Trace(steps, outputs)
 
     inputs = [
-        InputSpec(
-            name, np.dtype(tensor.dtype.as_numpy_dtype), _shape(tensor), tensor.op.type == "PlaceholderWithDefault"
-        )
+        InputSpec(name, _dtype(tensor), _shape(tensor), optional=tensor.op.type == "PlaceholderWithDefault")
         for name, tensor in tensors.items()
     ]
-    outputs = list(frozen.outputs or ())
-    public = [frozen.renames.get(name, name) for name in outputs]
-    return Runnable(f"TensorFlow {tf.__version__}", inputs, public, lambda feed: fetch(outputs, feed), trace)
+    return Runnable(
+        f"TensorFlow {tf.__version__}",
+        inputs,
+        list(outputs),
+        lambda feeds: [fetch(list(outputs.values()), feed) for feed in feeds],
+        {name: _traits(graph_def, tensor) for name, tensor in outputs.items()},
+        trace=trace,
+    )
+
+
+def _dtype(tensor: Any) -> np.dtype[Any]:
+    return np.dtype(tensor.dtype.as_numpy_dtype)  # type: ignore[no-any-return]
 
 
 def _shape(tensor: Any) -> tuple[int | None, ...] | None:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
+def _traits(graph_def: Any, tensor: str) -> OutputTraits:
+    nodes = graph_defs.by_name(graph_def)
+    used = list(graph_defs.ops_within(graph_def, (nodes[name] for name in graph_defs.upstream(nodes, [tensor]))))
+    halves = [node.op for node in used if "T" in node.attr and node.attr["T"].type == tf.float16]
+    layers = sum("Conv" in op or "MatMul" in op for op in halves)
+    return OutputTraits(
+        is_random=any(draws.is_draw(node.op) for node in used),
+        is_quantized=any("Quant" in node.op for node in used),
+        float16_layers=max(layers, bool(halves)),
+    )
+
+
+def _computed_from(graph: Any, inputs: set[str]) -> list[tuple[Any, bool]]:
+    """The tensors that depend on the values of `inputs`, in running order, and whether each can be fetched."""
+    depths = dict.fromkeys(inputs, 0)  # inside a branch or loop of TensorFlow 1, a tensor may never be computed
+    found = []
+    for node in graph_defs.in_running_order(graph.as_graph_def()):
+        op = graph.get_operation_by_name(node.name)
+        known = [depths[tensor.name] for tensor in op.inputs if tensor.name in depths]
+        if not known or op.type in _SHAPE_OPS:
+            continue
+        depth = max(known) + (op.type in ("Switch", "Enter")) - (op.type in ("Merge", "Exit"))
+        if op.type == "Merge" and any(tensor.op.type == "Enter" for tensor in op.inputs):
+            depth += 1
+        for tensor in op.outputs[:1] if op.type.startswith(("FusedBatchNorm", "Merge")) else op.outputs:
+            depths[tensor.name] = max(depth, 0)
+            found.append(
+                (tensor, depth <= 0 and (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool))
+            )
+    return found
+
+
 def function_runnable(frozen: FrozenGraph, call: Callable[..., Any]) -> Runnable:
-    """Outputs come from `call`, which takes the inputs in order. Only layer traces come from the frozen graph."""
+    """Outputs come from `call`, which takes the inputs in order. Only the trace comes from the frozen graph."""
     runnable = graph_runnable(frozen)
     compiled = tf.function(call, jit_compile=True, autograph=False)
+    prefers_xla = bool(quirks_in(_imported(frozen.graph_def))) and not frozen.values.state
 
     def run(feed: Feed) -> list[Array]:
         with tf.device("/cpu:0"):
             arguments = [tf.constant(feed[item.name]) for item in runnable.inputs]
-        return _plain_or_xla(lambda: call(*arguments), lambda: compiled(*arguments))
+        return _plain_or_xla(lambda: call(*arguments), lambda: compiled(*arguments), prefers_xla)
 
-    return replace(runnable, run=run)
+    def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
+        """The variables are the user's own, so they get their values back."""
+        before = [variable.read_value() for variable in frozen.values.assigned]
+        try:
+            return [run(feed) for feed in feeds]
+        finally:
+            for variable, value in zip(frozen.values.assigned, before, strict=True):
+                variable.assign(value)
+
+    return replace(runnable, run_calls=run_calls, is_stateful=bool(frozen.values.state))

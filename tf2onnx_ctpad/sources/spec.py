@@ -39,7 +39,6 @@ class SourceOptions:
     use_graph_names: bool = False
     trust_model: bool = False
     load_op_libraries: list[str] | None = None
-    large_model: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""`--data` with pictures, sounds and volumes. What the model was fed is read from a saved bundle."""
+
+import struct
+import sys
+import zlib
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+from lab.cases.onnx_layers import make_model
+
+Image, nibabel, soundfile = map(pytest.importorskip, ("PIL.Image", "nibabel", "soundfile"))
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+SAMPLES = np.random.default_rng(1).integers(-30000, 30000, (50, 2), np.int16)
+
+
+@pytest.fixture
+def fed(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(shape, file, *flags, dtype=TensorProto.FLOAT):
+        onnx.save(
+            make_model([helper.make_node("Identity", ["x"], ["y"])], {"x": shape}, {"y": len(shape)}, {}, dtype=dtype),
+            "m.onnx",
+        )
+        result = cli("check", "m.onnx", "m.onnx", "--data", file, "--save-reference", "r.npz", *flags)
+        return (np.load("r.npz")["trial0_input0"], result.out) if result.code == 0 else (result.code, result.err)
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["a=b.png", "é.TIF"])
+def test_pictures(fed, name):
+    Image.fromarray(PIXELS).save(name)
+    x, said = fed(["n", "h", "w", 3], name)
+    np.testing.assert_allclose(x[0], PIXELS / 255, atol=1e-6)
+    assert "scaled from 0 to 255 onto 0 to 1" in said
+    np.testing.assert_allclose(
+        fed([1, 3, 6, 8], name, "--range", "-1,1")[0][0], PIXELS.transpose(2, 0, 1) / 127.5 - 1, atol=1e-6
+    )
+    assert np.array_equal(fed([1, 6, 8, 3], name, dtype=TensorProto.UINT8)[0][0], PIXELS)
+    x, said = fed([1, 3, 4, 1], name)
+    halved = PIXELS.reshape(3, 2, 4, 2, 3).mean((1, 3)) @ [0.299, 0.587, 0.114] / 255
+    np.testing.assert_allclose(x[0, ..., 0], halved, atol=1e-5)
+    assert "made grey" in said and "from 6 x 8 to 3 x 4" in said
+
+
+def test_a_photo_is_turned_upright_and_16_bits_are_kept(fed):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(PIXELS).save("photo.jpg", exif=exif)
+    assert fed(["n", "h", "w", 3], "x=photo.jpg")[0].shape == (1, 8, 6, 3)
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 200).save("deep.png")
+    np.testing.assert_allclose(fed([1, 6, 8, 1], "deep.png")[0][0, ..., 0], PIXELS[..., 0] * 200.0 / 65535, atol=1e-6)
+
+
+def test_sounds(fed):
+    soundfile.write("a.wav", SAMPLES, 16000)
+    np.testing.assert_allclose(fed([1, 2, "t"], "a.wav")[0][0], SAMPLES.T / 32768)
+    x, said = fed(["n", 60], "a.wav")
+    np.testing.assert_allclose(x[0], np.pad(SAMPLES.mean(1) / 32768, (0, 10)), atol=1e-6)
+    assert "16000 Hz" in said and "padded with silence" in said and "averaged" in said
+
+
+@pytest.mark.parametrize("name", ["head.nii", "head.nii.gz"])
+def test_volumes(fed, name):
+    volume = np.arange(-60, 60, dtype=np.int16).reshape(4, 5, 6)
+    nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), name)
+    np.testing.assert_allclose(fed([1, "d", "h", "w", 1], name)[0][0, ..., 0], (volume + 60) / 119, atol=1e-6)
+    x, said = fed([1, 4, 5, 1], name)
+    np.testing.assert_allclose(x[0, ..., 0], (volume[..., 3] + 60) / 119, atol=1e-6)
+    assert "slice 3" in said
+
+
+def test_bad_media(fed, tmp_path, monkeypatch):
+    Image.fromarray(PIXELS).save("a.png")
+    content = (tmp_path / "a.png").read_bytes()
+    header = b"IHDR" + struct.pack(">2I", 12_000, 12_000) + content[24:29]
+    (tmp_path / "huge.png").write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
+    (tmp_path / "cut.png").write_bytes(content[:60])
+    for shape, file, text in [
+        ([1, 6, 8, 3], "huge.png", "too large"),
+        ([1, 6, 8, 3], "cut.png", "damaged"),
+        ([1, 6, 8, 9], "a.png", "does not suit"),
+    ]:
+        code, message = fed(shape, file)
+        assert code == 2 and text in message
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    assert "pip install pillow" in fed([1, 6, 8, 3], "a.png")[1]

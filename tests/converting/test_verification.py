@@ -1,0 +1,157 @@
+"""`convert` tries what it writes. Faults are planted as handlers that convert an op wrongly."""
+
+import logging
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf2onnx.convert
+from tf2onnx import handler
+
+import tf2onnx_ctpad
+from lab.cases.onnx_layers import random_array
+from support import assert_close, run
+from tf2onnx_ctpad import CtpadError, CtpadWarning, check, convert
+from tf_support import up
+
+SPEC = [tf.TensorSpec([None, None, None, 2], name="x")]
+
+
+def network(x):
+    y = tf.nn.conv2d(tf.pad(up(x), [[0, 0], [1, 1], [1, 1], [0, 0]]), random_array([3, 3, 2, 2], 2), 1, "VALID")
+    return up(tf.tanh(tf.subtract(y, random_array([2], 3), name="centre") * 0.3, name="squash"))
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def save(body, spec=SPEC):
+        module = tf.Module()
+        module.serve = tf.function(body, input_signature=spec, autograph=False)
+        tf.saved_model.save(module, "saved", signatures=module.serve)
+        return "saved"
+
+    return save
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def planted(op_type, onnx_type, log=None):
+        def wrong(ctx, node, **_):
+            node.type = onnx_type
+            if log:
+                logging.getLogger("tf2onnx.onnx_opset.nn").warning(log, node.name)
+
+        monkeypatch.setitem(handler.tf_op.get_opsets()[""][15], op_type, (wrong, {}))
+
+    return planted
+
+
+def test_a_right_model_gets_one_line_and_no_warning(saved, cli):
+    result = cli("convert", saved(network), "-o", "m.onnx")
+    assert result.code == 0 and result.out.count("Verified against TensorFlow") == 1 and "WARNING" not in result.err
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CtpadWarning)
+        convert.from_saved_model("saved")
+
+
+@pytest.mark.parametrize("op_type, onnx_type, name", [("Tanh", "Sigmoid", "squash"), ("Sub", "Add", "centre")])
+def test_a_planted_fault_is_named(op_type, onnx_type, name, saved, plant, cli, tmp_path):
+    plant(op_type, onnx_type)
+    result = cli("convert", saved(network), "-o", "m.onnx")
+    assert result.code == 1 and f"{name}' ({op_type})" in result.out and (tmp_path / "m.onnx").exists()
+    with pytest.warns(CtpadWarning, match=f"first op to diverge is '.*{name}'"):
+        convert.from_saved_model("saved")
+    assert cli("convert", "saved", "-o", "m.onnx", "--no-verify").code == 0
+    if op_type == "Tanh":  # the other is folded into the convolution, which `check` then names
+        report = check("m.onnx", "saved", before=False)
+        assert report.first_divergent_op.endswith(name) and report.first_divergent_layer is None
+
+
+@pytest.mark.parametrize("onnx_type, text", [("Not", "is not valid"), ("Det", "squash")])
+def test_a_model_that_does_not_load_or_run_is_not_written(onnx_type, text, saved, plant, refused, tmp_path):
+    plant("Tanh", onnx_type)
+    (tmp_path / "m.onnx").write_bytes(b"earlier")
+    message = refused("convert", saved(lambda x: tf.tanh(x, name="squash")), "-o", "m.onnx")
+    assert text in message and "squash" in message and (tmp_path / "m.onnx").read_bytes() == b"earlier"
+    with pytest.raises(CtpadError, match="squash"):
+        convert.from_saved_model("saved")
+    assert convert.from_saved_model("saved", verify=False)[0].graph.node
+
+
+@pytest.mark.parametrize(
+    "body, spec, flags, reason",
+    [
+        (tf.math.lgamma, SPEC, ["--custom-ops", "Lgamma"], "custom op"),
+        (
+            lambda x: tf.nn.conv2d(x, np.ones((1, 1, 2, 2)), 1, "SAME"),
+            [tf.TensorSpec([1, 2, 2, 2], tf.float64)],
+            [],
+            "on the CPU",
+        ),
+        (lambda x: tf.reshape(x, [7, 11]), [tf.TensorSpec([None])], [], "no usable input"),
+        (lambda x: tf.math.log(-1 - x * x), SPEC, [], "NaN"),
+        (tf.tanh, [tf.TensorSpec([1, 9000, 9000, 3])], [], "too large"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_tried_says_why(body, spec, flags, reason, saved, cli, tmp_path):
+    result = cli("convert", saved(lambda x: body(x), spec), "-o", "m.onnx", *flags)
+    assert result.code == 0 and "not verified" in result.out and reason in result.out and (tmp_path / "m.onnx").exists()
+
+
+def test_without_onnxruntime(saved, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    result = cli("convert", saved(network), "-o", "m.onnx")
+    assert result.code == 0 and "not verified: this needs onnxruntime" in result.out
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: up(x) + tf.random.normal([2]),
+        lambda x: tf.argmax(tf.concat([up(x) * 3 * 7, up(x) * 21], -1), -1),
+        lambda x: tf.floor(up(x) * 1000) % 2,
+        lambda x: tf.reduce_mean((y := up(x)) - tf.reduce_mean(y, [1, 2], True), [1, 2]),
+        lambda x: tf.cast(up(x) * 10 + 128, tf.uint8),
+    ],
+    ids=["random", "tied labels", "rounding", "zero but for rounding", "pixels"],
+)
+def test_a_right_model_that_cannot_agree_closely_still_passes(body, saved, cli):
+    result = cli("convert", saved(body), "-o", "m.onnx")
+    assert result.code == 0 and "Verified" in result.out, result
+
+
+def test_the_warnings_of_tf2onnx_are_shown(saved, plant, cli):
+    plant("Tanh", "Tanh", log="%s may be wrong")
+    assert "squash may be wrong" in cli("convert", saved(network), "-o", "m.onnx").err
+
+
+class Streaming(tf.Module):
+    def __init__(self):
+        self.tail = tf.Variable(np.ones((1, 2, 2), "f"), name="tail")
+        self.calls = tf.Variable(0, name="calls")
+
+    @tf.function(input_signature=[tf.TensorSpec([1, 3, 2], name="x")])
+    def __call__(self, x):
+        y = up(x)
+        self.calls.assign_add(1)
+        self.tail.assign_add(y[:, 4:])
+        return y[:, :2] + self.tail
+
+
+def test_state_is_named_and_left_as_it_was_and_fails_the_check():
+    module, x = Streaming(), random_array([1, 3, 2])
+    signature = module.__call__.input_signature
+    with pytest.warns(CtpadWarning, match="depend on them: tail. They are frozen") as caught:
+        model, _ = convert.from_function(module.__call__, signature)
+    with pytest.warns(CtpadWarning, match="tail"):
+        tf2onnx.convert.from_function(module.__call__, signature, extra_opset=[tf2onnx_ctpad.register()])
+    report = check(model, module.__call__, before=False)
+    assert len([item for item in caught if item.category is CtpadWarning]) == 1
+    assert not report.passed and "keeps state between calls" in report.notes[-1]
+    assert module.calls.numpy() == 0
+    assert_close(run(model, x), module(x))

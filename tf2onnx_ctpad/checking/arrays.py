@@ -1,0 +1,59 @@
+"""Reading `.npy` and `.npz` files, and the limit on any input's size."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from tf2onnx_ctpad.common.files import PathLike, read_head
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.graph.nodes import Array
+
+ANY_INPUT = ""  # as a name: the only input that is not a scalar
+MOST_ELEMENTS = 1 << 28  # a GiB of float32
+
+
+def require_room(shape: Sequence[int], what: str) -> None:
+    """Called before anything of that shape is allocated."""
+    if math.prod(map(int, shape)) > MOST_ELEMENTS:
+        raise CtpadError(
+            f"{what} is too large: {list(map(int, shape))} is over the limit of {MOST_ELEMENTS:,} elements"
+        )
+
+
+def is_numpy_file(path: PathLike) -> bool:
+    return read_head(path).startswith((b"PK", b"\x93NUMPY"))
+
+
+def load_arrays(path: PathLike) -> dict[str, Array]:
+    if not is_numpy_file(path):
+        raise CtpadError(f"{path} is not a .npy or .npz file. Pickles are refused, since loading one can run code")
+    try:
+        with Path(path).open("rb") as stream:
+            if stream.read(2) != b"PK":
+                return {ANY_INPUT: _read_array(stream, path)}
+            with zipfile.ZipFile(stream) as archive:
+                return {name.removesuffix(".npy"): _read_array(archive.open(name), path) for name in archive.namelist()}
+    except CtpadError:
+        raise
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "pickle" in str(error):
+            raise CtpadError(
+                f"{path} holds pickled arrays, which are refused, since loading one can run code"
+            ) from error
+        raise CtpadError(f"{path} is cut off or damaged: {summary(error)}") from error
+
+
+def _read_array(stream: IO[bytes], path: PathLike) -> Array:
+    stream.seek(0)
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    require_room(read_header(stream)[0], f"an array in {path}")
+    stream.seek(0)
+    return np.lib.format.read_array(stream, allow_pickle=False)

@@ -1,0 +1,143 @@
+"""Fitting a picture, sound or volume to a model's input, and saying how."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tf2onnx_ctpad.checking.arrays import require_room
+from tf2onnx_ctpad.checking.media import Recording
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.nodes import Array, Shape
+from tf2onnx_ctpad.runtime.runnable import InputSpec
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+class Fitting:
+    def __init__(self, recording: Recording, item: InputSpec, shape: Shape | None) -> None:
+        """`shape` is the input's, as far as it is fixed."""
+        self._recording = recording
+        self._item = item
+        self._values = recording.values
+        self._steps: list[str] = []
+        rank = self._values.ndim - 1
+        shape = (None,) * (rank + 2) if shape is None else shape
+        if item.dtype.kind not in "fiu":
+            raise self._misfit()
+        if rank == 3 and len(shape) == 4 and self._could_be_channels(shape[-1]) + self._could_be_channels(shape[1]):
+            axis = 0 if recording.name.lower().endswith((".tif", ".tiff")) else 2
+            middle = self._values.shape[axis] // 2
+            self._values = self._values.take(middle, axis)
+            self._steps.append(f"slice {middle} of axis {axis} taken")
+        self._roles = self._roles_of(shape)
+        self._shape = shape
+
+    def _misfit(self) -> CtpadError:
+        sizes = " x ".join(map(str, self._recording.values.shape))
+        return CtpadError(f"{self._recording.name} ({sizes}) does not suit the input {self._item.describe()}")
+
+    def _could_be_channels(self, size: int | None) -> bool:
+        return size is not None and (size <= 4 or size == self._values.shape[-1])
+
+    def _roles_of(self, shape: Shape) -> str:
+        """A letter for each axis: batch, channels or spatial."""
+        spatial = "s" * (self._values.ndim - 1)
+        candidates = [f"b{spatial}c", f"bc{spatial}", f"{spatial}c", f"c{spatial}", f"b{spatial}", spatial]
+        candidates = [roles for roles in candidates if len(roles) == len(shape)]
+        for roles in candidates:
+            if "c" not in roles or self._could_be_channels(shape[roles.index("c")]):
+                return roles
+        if candidates and shape[-1] is None:
+            return candidates[0]
+        raise self._misfit()
+
+    def shape(self, multiple: int) -> tuple[int, ...]:
+        """Free sizes are the recording's own, brought to a `multiple`."""
+        own = iter(self._values.shape[:-1])
+        sizes = []
+        for role, size in zip(self._roles, self._shape, strict=True):
+            if role == "s":
+                free = max(round(next(own) / multiple), 1) * multiple
+            else:
+                free = self._values.shape[-1] if role == "c" else 1
+            sizes.append(free if size is None else size)
+        return tuple(sizes)
+
+    def fitted(self, multiple: int, bounds: tuple[float, float] | None) -> tuple[Array, str]:
+        """The array, with its values scaled to `bounds`, and a note on what was done."""
+        shape = self.shape(multiple)
+        require_room(shape, self._recording.name)
+        steps = list(self._steps)
+        by_role = list(zip(self._roles, shape, strict=True))
+        values = self._with_channels(self._values.astype(np.float32), dict(by_role).get("c", 1), steps)
+        values = self._with_sizes(values, [size for role, size in by_role if role == "s"], steps)
+        values = self._scaled(values, bounds, steps)
+        if "c" not in self._roles:
+            values = values[..., 0]
+        elif not self._roles.endswith("c"):
+            values = np.moveaxis(values, -1, 0)
+        note = f"{self._recording.name} for {self._item.name}: {'; '.join(steps)}"
+        return np.ascontiguousarray(np.broadcast_to(values, shape)), note
+
+    def _with_channels(self, values: Array, wanted: int, steps: list[str]) -> Array:
+        is_picture = self._recording.sample_rate is None and self._recording.values.dtype.kind == "u"
+        if is_picture and values.shape[-1] == 4 != wanted:
+            values = values[..., :3]
+            steps.append("alpha dropped")
+        count = values.shape[-1]
+        if count == wanted:
+            return values
+        if count == 1:
+            steps.append(f"its one channel repeated {wanted} times")
+            return values.repeat(wanted, -1)
+        if wanted != 1:
+            raise self._misfit()
+        steps.append("made grey" if is_picture else f"its {count} channels averaged")
+        return np.asarray(np.average(values, -1, _LUMA if is_picture and count == 3 else None))[..., None]
+
+    def _with_sizes(self, values: Array, wanted: Sequence[int], steps: list[str]) -> Array:
+        own = values.shape[:-1]
+        if self._recording.sample_rate:
+            steps.append(f"{self._recording.sample_rate} Hz, not resampled")
+            if own[0] != wanted[0]:
+                steps.append(
+                    f"{'cut' if own[0] > wanted[0] else 'padded with silence'} from {own[0]} to {wanted[0]} samples"
+                )
+            return np.pad(values[: wanted[0]], [(0, max(wanted[0] - own[0], 0)), (0, 0)])
+        if list(own) != list(wanted):
+            steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, wanted))}")
+        for axis in sorted(range(len(own)), key=lambda axis: wanted[axis] / own[axis]):  # shrinking first saves memory
+            values = _resized(values, axis, wanted[axis])
+        return values
+
+    def _scaled(self, values: Array, bounds: tuple[float, float] | None, steps: list[str]) -> Array:
+        dtype = self._item.dtype
+        low, high = self._recording.full_scale
+        if bounds is None and dtype.kind == "f":
+            bounds = (-1, 1) if self._recording.sample_rate else (0, 1)
+        elif bounds is None and dtype.itemsize <= 2:
+            bounds = np.iinfo(dtype).min, np.iinfo(dtype).max
+        elif bounds is None:
+            bounds = (-32768, 32767) if self._recording.sample_rate else (low, high)
+        if (low, high) == bounds:
+            steps.append(f"values left as they are, in {low:g} to {high:g}")
+        else:
+            steps.append(f"values scaled from {low:g} to {high:g} onto {bounds[0]:g} to {bounds[1]:g} (see --range)")
+            values = (values - low) * ((bounds[1] - bounds[0]) / (high - low or 1)) + bounds[0]
+        if dtype.kind != "f":
+            values = values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return values.astype(dtype)
+
+
+def _resized(values: Array, axis: int, size: int) -> Array:
+    length = values.shape[axis]
+    if length == size:
+        return values
+    positions = ((np.arange(size) + 0.5) * length / size - 0.5).clip(0, length - 1)
+    below = positions.astype(int)
+    share = (positions - below).astype(np.float32).reshape(-1, *[1] * (values.ndim - 1 - axis))
+    return np.asarray(
+        values.take(below, axis) * (1 - share) + values.take(np.minimum(below + 1, length - 1), axis) * share
+    )

@@ -1,0 +1,95 @@
+"""Where an ONNX model's outputs come from, as far as that bears on comparing them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from tf2onnx_ctpad.graph.nodes import bodies, is_op, reads, subgraphs
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.runtime.runnable import OutputTraits
+
+_MOVING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "DepthToSpace", "Gather")
+_AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool", "AveragePool", "ReduceMean", "Clip")
+_DRAWS = ("Random", "Multinomial", "Bernoulli")
+_APPROXIMATION = 1e-6  # runtimes compute Sigmoid and Tanh to about this, however small the result
+
+
+def upstream(scope: Scope, name: str) -> list[NodeProto]:
+    found: dict[int, NodeProto] = {}
+    pending = [name]
+    while pending:
+        node = scope.producer(pending.pop())
+        if node is not None and id(node) not in found:
+            found[id(node)] = node
+            pending += () if is_op(node, "Shape", "Size") else reads(node)
+    return list(found.values())
+
+
+def computed_from(scope: Scope, inputs: Iterable[str]) -> Iterator[NodeProto]:
+    """The nodes that depend on the values of `inputs`, and not just on their shapes."""
+    varying = set(inputs)
+    for node in scope.nodes:
+        if not is_op(node, "Shape", "Size") and not varying.isdisjoint(reads(node)):
+            varying.update(node.output)
+            yield node
+
+
+def traits_of(scope: Scope, output: str) -> OutputTraits:
+    nodes = upstream(scope, output)
+    inner = [item for node in nodes for _, graph in subgraphs(node) for body in bodies(graph) for item in body.node]
+    op_types = {node.op_type for node in (*nodes, *inner)}
+    is_training = any(is_op(node, "Dropout") and len(node.input) > 2 for node in nodes)
+    halves = [node.op_type for node in nodes if scope.dtype(node.output[0]) == TensorProto.FLOAT16]
+    layers = sum("Conv" in op_type or op_type in ("MatMul", "Gemm") for op_type in halves)
+    return OutputTraits(
+        is_random=is_training or any(op_type.startswith(_DRAWS) for op_type in op_types),
+        is_quantized=any(word in op_type for op_type in op_types for word in ("uantize", "QLinear", "Integer")),
+        float16_layers=max(layers, bool(halves)),
+    )
+
+
+def _origin(scope: Scope, name: str) -> NodeProto | None:
+    node = scope.producer(name)
+    while node is not None and is_op(node, *_MOVING):
+        node = scope.producer(node.input[0])
+    return node
+
+
+def quantizer_step(scope: Scope, output: str) -> float:
+    """The scale of the quantizer that `output` comes from, or 0."""
+    node = _origin(scope, output)
+    scale = scope.constant(node.input[1]) if node is not None and is_op(node, "DequantizeLinear") else None
+    return 0.0 if scale is None else float(scale.max())
+
+
+def is_rounded(scope: Scope, output: str) -> bool:
+    """Whether these integers are a rounded measure, such as pixels or samples, and not labels."""
+    node = _origin(scope, output)
+    if node is None or is_op(node, "QuantizeLinear"):
+        return node is not None
+    is_narrow = scope.dtype(output) in (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
+    while node is not None and is_op(node, "Cast", "Clip", "Round", "Floor", "Min", "Max"):
+        node = _origin(scope, node.input[0])
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+    return is_narrow and node is not None and scope.dtype(node.output[0]) in floats
+
+
+def approximation(scope: Scope, output: str, depth: int = 6) -> float:
+    """The error that `output` inherits from a Sigmoid or Tanh that it comes from. It dwarfs an empty mask's values."""
+    node = _origin(scope, output)
+    if node is None or not depth:
+        return 0.0
+    if is_op(node, "Sigmoid", "Tanh"):
+        return _APPROXIMATION
+    if not is_op(node, *_AVERAGING, "Add", "Sub", "Mul", "Div"):
+        return 0.0
+    inherited = max(approximation(scope, name, depth - 1) for name in node.input)
+    if inherited and is_op(node, "Mul", "Div"):
+        factors = [value for name in node.input if (value := scope.constant(name)) is not None and value.size]
+        if not factors or not factors[0].all():
+            return 0.0
+        return inherited * float(np.abs(factors[0]).max() if is_op(node, "Mul") else 1 / np.abs(factors[0]).min())
+    return inherited

@@ -1,0 +1,46 @@
+"""Comparing an output that is drawn anew in each run, by whether the runs of the two sides can be told apart."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tf2onnx_ctpad.graph.nodes import Array
+
+DRAWS = 16  # from each side
+_SPLITS = 20_000  # so a right model fails each of the three tests about once in this many checks
+_LEAST_SPREAD_RATIO = 1.1
+
+
+def varies(draws: Array) -> bool:
+    return bool(((draws != draws[0]) & (draws == draws)).any())
+
+
+def problem_with(actual: Array, expected: Array, allowance: float) -> str | None:
+    """Each has one run on each index of its first axis. `allowance` is an error of the mean that is only rounding."""
+    if not varies(actual):
+        return "the reference draws anew in each run, and the model always gives the same"
+    if len(expected) < DRAWS:
+        return None
+    pooled = np.nan_to_num(np.concatenate([actual, expected]).reshape(2 * DRAWS, -1).astype(np.float64))
+    pooled -= pooled.mean(axis=0)
+    products = pooled @ pooled.T
+    # The first row is the true split into two sides, and the others are what chance would give.
+    sides = np.tile(np.repeat([1.0, -1.0], DRAWS), (_SPLITS, 1))
+    sides[1:] = np.random.default_rng(0).permuted(sides[1:], axis=1)
+    gaps = np.einsum("si,ij,sj->s", sides, products, sides, optimize=True) / DRAWS**2
+    # The first is keen to a shift of a few elements, and the second to a small shift of all.
+    for shifts in (np.sqrt(np.abs(gaps) / pooled.shape[1]), np.abs(sides @ pooled.mean(axis=1)) / DRAWS):
+        if shifts[0] > max(shifts[1:].max(), allowance):
+            return f"its mean over {DRAWS} runs differs from the reference's"
+
+    def spread(members: Array) -> Array:
+        total = (
+            members @ np.diag(products) - np.einsum("si,ij,sj->s", members, products, members, optimize=True) / DRAWS
+        )
+        return np.asarray(np.sqrt(np.maximum(total, 1e-300)))
+
+    ratios = spread((1 + sides) / 2) / spread((1 - sides) / 2)
+    distances = np.abs(np.log(ratios))
+    if distances[0] > max(distances[1:].max(), np.log(_LEAST_SPREAD_RATIO)):
+        return f"its spread over {DRAWS} runs is {ratios[0]:.2g} times the reference's"
+    return None

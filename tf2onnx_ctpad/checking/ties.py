@@ -1,0 +1,80 @@
+"""Telling a flip at a tie from a fault.
+
+An argmax, a comparison or a rounding can go either way where its input is within rounding of a tie. So a copy of the
+model shakes the inputs of such ops by that much, and an element that it can bring to the reference's value is a tie.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from tf2onnx_ctpad.checking.onnx_outputs import computed_from, upstream
+from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.runnable import Feed
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_DECIDING = ("ArgMax", "ArgMin", "TopK", "Hardmax", "Floor", "Ceil", "Round", "Sign", "ThresholdedRelu")
+_COMPARING = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual")
+_FRUITLESS_RUNS = 60  # a tie between many classes takes a few dozen draws to go each way
+_SECONDS = 30
+
+
+def _decides(scope: Scope, node: NodeProto) -> bool:
+    is_truncation = is_op(node, "Cast") and attribute(node, "to") not in _FLOATS
+    return (is_truncation or is_op(node, *_DECIDING, *_COMPARING)) and scope.dtype(node.input[0]) in _FLOATS
+
+
+def has_decisions(scope: Scope, output: str, feed: Feed) -> bool:
+    varying = {id(node) for node in computed_from(scope, feed)}
+    return any(id(node) in varying and _decides(scope, node) for node in upstream(scope, output))
+
+
+def at_ties(
+    loaded: OnnxFile,
+    settings: sessions.SessionSettings,
+    feed: Feed,
+    output: str,
+    rounding: float,
+    agrees: Callable[[Array], Array],
+    wrong: Array,
+) -> Array:
+    """Those of the `wrong` elements for which `agrees` holds in some shaken run."""
+    session = sessions.open_session(_shaken(loaded, feed, rounding), settings)
+    position = [value.name for value in loaded.model.graph.output].index(output)
+    explained = np.zeros(wrong.shape, bool)
+    deadline = time.monotonic() + _SECONDS
+    fruitless = 0
+    while fruitless < _FRUITLESS_RUNS and (explained != wrong).any() and time.monotonic() < deadline:
+        result = sessions.run(session, feed)[position]
+        found = wrong & ~explained & agrees(result) if result.shape == wrong.shape else np.zeros(wrong.shape, bool)
+        explained |= found
+        fruitless = 0 if found.any() else fruitless + 1
+    return explained
+
+
+def _shaken(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
+    copy = loaded.copy()
+    editor = open_editor(copy.model)
+    scope = editor.root
+    nodes = list(computed_from(scope, feed))
+    varying = {*feed, *(name for node in nodes for name in node.output)}
+    for seed, node in enumerate(node for node in nodes if _decides(scope, node)):
+        index = 0 if node.input[0] in varying else 1
+        build = scope.builder(label(node))
+        value = build.cast(node.input[index], TensorProto.FLOAT)
+        sizes = build.op("Abs", value)
+        noise = build.op("RandomUniformLike", value, low=-rounding, high=rounding, seed=float(seed))
+        reach = build.op("Mul", build.op("ReduceMax", sizes, keepdims=0), build.op("Sign", sizes))  # a zero is exact
+        inputs = list(node.input)
+        inputs[index] = build.cast(build.op("Add", value, build.op("Mul", noise, reach)), scope.dtype(node.input[0]))
+        scope.replace(node, [*build.nodes, edited(node, inputs)])
+    editor.commit()
+    return copy
