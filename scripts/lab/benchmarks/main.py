@@ -12,7 +12,7 @@ from importlib.metadata import version
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.runtime import sessions
 
-_PARTS = ("networks", "kernel", "scale")
+_PARTS = ("networks", "kernel", "scale", "conversion")
 
 
 def main() -> int:

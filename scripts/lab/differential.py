@@ -1,0 +1,111 @@
+"""`scripts/differential`: random graphs through `convert` and through chains of `fix`, against their sources."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import ModelProto
+
+from lab.cases import onnx_graphs
+from lab.cases.dice import Dice
+from lab.cases.layer_space import Array
+from tf2onnx_ctpad import CtpadError, LayerError, audit, convert, fix
+from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
+from tf2onnx_ctpad.errors import summary
+
+_LIMIT = 2e-4  # of the larger of 1 and an output's largest value
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str  # "right", "refused" with its op named, or one of the faults
+    detail: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind not in ("right", "refused")
+
+
+def _judge(model: ModelProto, examples: list[tuple[Array, list[Array]]]) -> Verdict:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+        results = [onnx_graphs.run_plainly(model, x, optimise=True) for x, _ in examples]
+    except Exception as error:
+        return Verdict("unloadable", summary(error))
+    for actuals, (_, expecteds) in zip(results, examples, strict=True):
+        for actual, expected in zip(actuals, expecteds, strict=True):
+            if actual.shape != expected.shape:
+                return Verdict("wrong", f"shape {actual.shape}, expected {expected.shape}")
+            distance = np.abs(actual - expected).max(initial=0) / np.abs(expected).max(initial=1)
+            if not distance <= _LIMIT:
+                return Verdict("wrong", f"off by {distance:.2g}")
+    return Verdict("right")
+
+
+def try_convert(seed: int) -> Verdict:
+    from lab.cases import tf_graphs
+
+    graph = tf_graphs.draw(seed)
+    strategy = Dice(seed).pick("crop", "crop", *STRATEGIES)
+    try:
+        model, _ = convert.from_function(graph.function, graph.signature, graph.opset, strategy=strategy, verify=False)
+    except Exception as error:
+        names_the_op = isinstance(error, LayerError) or "cannot convert these ops" in str(error)
+        verdict = Verdict("refused" if isinstance(error, CtpadError) and names_the_op else "crashed", summary(error))
+    else:
+        verdict = _judge(model, graph.examples)
+    return Verdict(verdict.kind, f"opset {graph.opset}, {' '.join(graph.steps)}: {verdict.detail}")
+
+
+def try_fix(seed: int) -> Verdict:
+    drawn = onnx_graphs.draw(seed)
+    dice = Dice(seed)
+    model = drawn.model
+    for _ in range(3):
+        strategy, fold = dice.pick(*STRATEGIES), dice.chance(0.5)
+        try:
+            model = fix(model, strategy=strategy, fold=fold)
+            is_settled = fix(model, strategy=strategy, fold=fold) == model
+            is_safe = strategy == "explicit" or audit(model).ok
+        except Exception as error:
+            return Verdict("crashed", f"{strategy}, fold={fold}: {type(error).__name__}: {summary(error)}")
+        verdict = _judge(model, drawn.examples)
+        if not verdict.is_fault and not (is_settled and is_safe):
+            verdict = Verdict("unsettled", "a second run changes it" if is_safe else "audit still objects")
+        if verdict.is_fault:
+            return Verdict(verdict.kind, f"{strategy}, fold={fold}: {verdict.detail}")
+    return verdict
+
+
+TRIALS: dict[str, Callable[[int], Verdict]] = {"convert": try_convert, "fix": try_fix}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/differential", description=__doc__)
+    parser.add_argument("command", choices=TRIALS)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--refusals", action="store_true", help="list those too")
+    args = parser.parse_args()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    warnings.simplefilter("ignore")
+    counts: Counter[str] = Counter()
+    for seed in range(args.first, args.first + args.count):
+        verdict = TRIALS[args.command](seed)
+        counts[verdict.kind] += 1
+        if verdict.is_fault or (args.refusals and verdict.kind == "refused"):
+            print(f"seed {seed}: {verdict.kind}: {verdict.detail}", flush=True)
+    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    return int(any(Verdict(kind).is_fault for kind in counts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

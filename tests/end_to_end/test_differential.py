@@ -1,0 +1,18 @@
+"""A quick run of `scripts/differential`."""
+
+import pytest
+
+from lab.differential import try_convert, try_fix
+
+
+@pytest.mark.filterwarnings("ignore::tf2onnx_ctpad.CtpadWarning")
+@pytest.mark.parametrize("first", range(0, 120, 20))
+def test_random_graphs_convert_rightly(first):
+    verdicts = {seed: try_convert(seed) for seed in range(first, first + 20)}
+    assert {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault} == {}
+    assert sum(verdict.kind == "right" for verdict in verdicts.values()) >= 15
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_chains_of_fix_keep_the_values(first):
+    assert {seed: verdict for seed in range(first, first + 50) if (verdict := try_fix(seed)).kind != "right"} == {}
