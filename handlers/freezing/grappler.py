@@ -13,11 +13,6 @@ from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights, fold_constants
 
 # Each of these would keep a call from being inlined, or have a loop or a branch lowered to Switch and Merge.
 _OBSTACLES = ("_XlaMustCompile", "_XlaCompile", "_noinline", "api_implements", "_lower_using_switch_merge")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-
-
-def has_calls(graph_def: GraphDef) -> bool:
-    return any(node.op in _CALLS for node in graph_defs.all_nodes(graph_def))
 
 
 def inlined(graph_def: GraphDef, kept: Iterable[str]) -> GraphDef:
@@ -30,7 +25,9 @@ def inlined(graph_def: GraphDef, kept: Iterable[str]) -> GraphDef:
 
 def simplified(graph_def: GraphDef, weights: Weights, ends: list[str]) -> GraphDef:
     """With constants folded, as stock has it. `ends` are the model's inputs and outputs."""
-    graph_def = _run(graph_def, ends, ["constfold", "function", "dependency"])
+    # Grappler would move constants through these, which renames them and goes wrong where a constant broadcasts.
+    in_place = [node.name for node in graph_def.node if node.op in ("BiasAdd", "Conv2D", "Conv3D")]
+    graph_def = _run(graph_def, [*ends, *in_place], ["constfold", "function", "dependency"])
     fold_constants(graph_def, weights, set(map(node_of, ends)))
     graph_def = graph_defs.pruned(graph_def, ends)
     for name in weights.keys() - {node.name for node in graph_def.node}:

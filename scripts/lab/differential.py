@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 import warnings
@@ -97,6 +98,7 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     warnings.simplefilter("ignore")
+    logging.getLogger("tensorflow").disabled = True
     counts: Counter[str] = Counter()
     for seed in range(args.first, args.first + args.count):
         verdict = TRIALS[args.command](seed)
