@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
 import tensorflow as tf
 import tf2onnx.convert
-from onnx import ModelProto
+from onnx import ModelProto, numpy_helper
+from tf2onnx import constants
 
-from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION
+from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION, STATE_SUFFIX
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.errors import CtpadError, summary, warn, warn_no_effect
+from tf2onnx_ctpad.errors import CtpadError, LayerError, summary, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, all_tensors, label, standard_opset
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Shape, all_nodes, all_tensors, standard_opset
 from tf2onnx_ctpad.graph.storage import OnnxFile, save
 from tf2onnx_ctpad.graph.weights import WeightStore
-from tf2onnx_ctpad_handlers import large_model, state
+from tf2onnx_ctpad_handlers import large_model, refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
+from tf2onnx_ctpad_handlers.freezing.functions import warn_of_frozen_state
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
+from tf2onnx_ctpad_handlers.freezing.pinning import pinned
 from tf2onnx_ctpad_handlers.logs import warnings_passed_on
 from tf2onnx_ctpad_handlers.patches.installing import during_our_call
 
 _MOST_BYTES_FOR_STOCK = 1 << 29
+_ADVISED_OPSETS = (13, 15, 18)
 
 
 @dataclass(frozen=True)
@@ -60,35 +64,87 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def run(frozen: FrozenGraph, arguments: dict[str, Any], strategy: str, runs_passes: bool = True) -> ConvertedModel:
+def run(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> ConvertedModel:
     """Convert with our handlers on. `arguments` are tf2onnx's. Nothing is written."""
-    opsets = list(arguments.get("extra_opset") or ())
-    if all(opset.domain != DOMAIN for opset in opsets):
-        opsets.append(onnx.helper.make_opsetid(DOMAIN, PLUGIN_VERSION))
-    weights = WeightStore()
-    conversion = state.Conversion(
-        strategy=strategy,
-        is_strict=not arguments.get("continue_on_error"),
-        runs_passes=runs_passes,
-        frozen=frozen.values,
-        weights=weights,
-    )
-    with state.our_call(conversion), warnings_passed_on():
-        # As in stock's Python API, a rewriter that fails is passed over. A handler that fails is ours to judge.
-        model = _call_stock(frozen, frozen.graph_def, arguments | {"extra_opset": opsets, "continue_on_error": True})
-    if conversion.outcomes is None:
-        raise moved("it built the model without running our passes")
-    if problem := _unsupported_ops(model):
+    conversion = replace(conversion, is_strict=not arguments.get("continue_on_error"), weights=WeightStore())
+    assert conversion.weights is not None
+    try:
+        model = _convert(frozen, arguments, conversion)
+    except LayerError as error:
+        sentences = [error.reason]
+        if layer := refusals.keras_layer_of(error.layer, frozen):
+            sentences.append(f"It is in {layer}")
+        if "opset" not in error.reason and (advice := _better_opset(frozen, arguments, conversion)):
+            sentences.append(advice)
+        raise LayerError(error.layer, ". ".join(sentences)) from error
+    if unknown := refusals.unsupported_ops(model):
+        problem = refusals.describe(unknown, standard_opset(model), frozen)
         if conversion.is_strict:
-            raise CtpadError(f"{problem}. Try a newer --opset, or map each op with --custom-ops")
+            raise CtpadError(f"{problem}. {_better_opset(frozen, arguments, conversion) or refusals.way_out(unknown)}")
         warn(f"{problem}. The file will not load")
     _import_custom_domains(model)
     _warn_of_idle_names(frozen, model, arguments)
+    _settle_state(model, conversion)
+
     size = sum(map(external.byte_count, all_tensors(model)))
+    outcomes = conversion.outcomes or []
     if arguments.get("large_model"):
-        return ConvertedModel(model, large_model.from_store(model, weights), conversion.outcomes, size)
-    weights.embed(model)
-    return ConvertedModel(model, None, conversion.outcomes, size)
+        return ConvertedModel(model, large_model.from_store(model, conversion.weights), outcomes, size)
+    conversion.weights.embed(model)
+    return ConvertedModel(model, None, outcomes, size)
+
+
+def _convert(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> ModelProto:
+    opsets = list(arguments.get("extra_opset") or ())
+    if all(opset.domain != DOMAIN for opset in opsets):
+        opsets.append(onnx.helper.make_opsetid(DOMAIN, PLUGIN_VERSION))
+    with calling_tf2onnx("pin the shapes"):
+        frozen, conversion.pinned_shapes = pinned(frozen, arguments.get("shape_override") or {})
+    conversion.frozen = frozen.values
+    ends = frozen.values.state_ends
+    if ends:
+        names = {item.input: item.name for item in ends} | {item.output: item.name + STATE_SUFFIX for item in ends}
+        frozen = replace(
+            frozen,
+            inputs=[*(frozen.inputs or ()), *(item.input for item in ends)],
+            outputs=[*(frozen.outputs or ()), *(item.output for item in ends)],
+            renames=frozen.renames | names,
+        )
+    # As in stock's Python API, a rewriter that fails is passed over. A handler that fails is ours to judge.
+    ours = {"extra_opset": opsets, "continue_on_error": True, "shape_override": _as_lists(conversion.pinned_shapes)}
+    with state.our_call(conversion), warnings_passed_on():
+        model = _call_stock(frozen, frozen.graph_def, arguments | ours)
+    if conversion.outcomes is None:
+        raise moved("it built the model without running our passes")
+    return model
+
+
+def _as_lists(shapes: Mapping[str, Shape]) -> dict[str, list[int | None]]:
+    return {name: list(shape) for name, shape in shapes.items()}
+
+
+def _better_opset(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> str | None:
+    """Advice that has been tried."""
+    given = arguments.get("opset") or constants.PREFERRED_OPSET
+    for opset in (opset for opset in _ADVISED_OPSETS if opset > given):
+        attempt = replace(conversion, weights=WeightStore(), runs_passes=False)
+        with suppress(CtpadError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if not refusals.unsupported_ops(_convert(frozen, arguments | {"opset": opset}, attempt)):
+                return f"The model converts with --opset {opset}"
+    return None
+
+
+def _settle_state(model: ModelProto, conversion: state.Conversion) -> None:
+    """The first values come only now, since a pass would take them for constants at the oldest opsets."""
+    ends = conversion.frozen.state_ends
+    if not ends:
+        warn_of_frozen_state(conversion.frozen.state)
+        if conversion.state_as_io and not conversion.frozen.state:
+            warn_no_effect("--state-as-io", "on a model whose outputs depend on no variable that it assigns")
+    elif model.ir_version < 4:
+        raise CtpadError("--state-as-io needs opset 9 or later, since an input cannot have a default before that")
+    model.graph.initializer.extend(numpy_helper.from_array(item.first_value, item.name) for item in ends)
 
 
 def run_stock(frozen: FrozenGraph, arguments: dict[str, Any]) -> ModelProto:
@@ -96,7 +152,9 @@ def run_stock(frozen: FrozenGraph, arguments: dict[str, Any]) -> ModelProto:
     opsets = [opset for opset in arguments.get("extra_opset") or () if opset.domain != DOMAIN]
     if sum(value.nbytes for value in frozen.values.weights.values()) > _MOST_BYTES_FOR_STOCK:
         raise CtpadError("not tried: stock needs some 35 times the weights in memory")
-    return _call_stock(frozen, frozen.whole_graph_def(), arguments | {"extra_opset": opsets})
+    frozen, shapes = pinned(frozen, arguments.get("shape_override") or {})
+    stocks = {"extra_opset": opsets, "shape_override": _as_lists(shapes)}
+    return _call_stock(frozen, frozen.whole_graph_def(), arguments | stocks)
 
 
 def _call_stock(frozen: FrozenGraph, graph_def: Any, arguments: dict[str, Any]) -> ModelProto:
@@ -124,25 +182,6 @@ def _warn_of_idle_names(frozen: FrozenGraph, model: ModelProto, arguments: dict[
         for flag in ("ignore_default", "use_default"):
             for name in set(arguments.get(flag) or ()) - {*optional, *inputs}:
                 warn_no_effect(f"--{flag}", f"on {name!r}. The optional inputs are: {', '.join(optional) or 'none'}")
-
-
-def _unsupported_ops(model: ModelProto) -> str | None:
-    """Stock copies an op that it does not know into the model, and reports success."""
-    users = defaultdict(list)
-    for node in all_nodes(model):
-        if node.domain in STANDARD_DOMAINS:
-            users[node.op_type].append(label(node))
-    opset = standard_opset(model)
-    unknown = [f"{op} (node {names[0]!r})" for op, names in sorted(users.items()) if not _is_onnx_op(op, opset)]
-    return f"tf2onnx cannot convert these ops at opset {opset}: {', '.join(unknown)}" if unknown else None
-
-
-def _is_onnx_op(op_type: str, opset: int) -> bool:
-    try:
-        onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return False
-    return True
 
 
 def _import_custom_domains(model: ModelProto) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers import Graph, Node
 
 
@@ -33,8 +34,19 @@ def producer(graph: Graph, tensor: str) -> Node:
     return node
 
 
-def bypass(graph: Graph, node: Node, tensor: str) -> None:
-    """Make `node` pass `tensor` on."""
-    graph.replace_inputs(node, [tensor])
-    node.type = "Identity"
+def constant(graph: Graph, tensor: str) -> Array | None:
+    node = producer(graph, tensor)
+    return node.get_tensor_value(as_list=False) if node is not None and node.is_const() else None
+
+
+def become(graph: Graph, node: Node, op_type: str, inputs: list[str], **attributes: object) -> None:
+    """Turn `node` into another op with the same result."""
+    graph.replace_inputs(node, inputs)
+    node.type = op_type
     node.attr.clear()
+    for name, value in attributes.items():
+        node.set_attr(name, value)
+
+
+def bypass(graph: Graph, node: Node, tensor: str) -> None:
+    become(graph, node, "Identity", [tensor])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
+from tf2onnx_ctpad.graph.nodes import Shape
 from tf2onnx_ctpad.graph.weights import WeightStore
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.compatibility import moved
@@ -26,6 +27,8 @@ class Conversion:
     strategy: str = DEFAULT
     is_strict: bool = False  # a node that fails to convert is an error, where stock's Python API carries on
     runs_passes: bool = True
+    state_as_io: bool = False
+    pinned_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of a TFLite model's inputs
     frozen: FrozenValues = field(default_factory=FrozenValues)
     weights: WeightStore | None = None  # only in our own calls, since a stock caller may look at its graph's tensors
     tflite_path: str | None = None

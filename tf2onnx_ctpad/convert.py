@@ -49,14 +49,14 @@ def from_keras(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *, strategy: str = "crop",
-    verify: bool = True,
+    verify: bool = True, state_as_io: bool = False,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    source = SourceObject("keras object", model, signature=input_signature)
+    source = SourceObject("keras object", model, SourceOptions(state_as_io=state_as_io), input_signature)
     arguments["optimizers"] = optimizers
     return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 
@@ -66,14 +66,14 @@ def from_function(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
-    verify: bool = True,
+    verify: bool = True, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `tf.function`."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    source = SourceObject("function", function, signature=input_signature)
+    source = SourceObject("function", function, SourceOptions(state_as_io=state_as_io), input_signature)
     return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 
 
@@ -102,14 +102,15 @@ def from_tflite(
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
-    verify: bool = True,
+    verify: bool = True, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `.tflite` file."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    source = SourceFile(*locate(tflite_path, "tflite"), SourceOptions(input_names, output_names))
+    choice = SourceOptions(input_names, output_names, state_as_io=state_as_io)
+    source = SourceFile(*locate(tflite_path, "tflite"), choice)
     return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 
 
@@ -119,14 +120,14 @@ def from_saved_model(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, tag: str | None = None,
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str = "crop",
-    verify: bool = True,
+    verify: bool = True, state_as_io: bool = False,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
     arguments = _StockArguments(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )._asdict()
-    choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function)
+    choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
     return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify))
 

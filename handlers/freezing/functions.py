@@ -10,27 +10,42 @@ import tensorflow as tf
 from tensorflow.python.framework import convert_to_constants
 from tf2onnx import tf_loader
 
+from tf2onnx_ctpad.common.constants import STATE_PREFIX
 from tf2onnx_ctpad.errors import warn
+from tf2onnx_ctpad.graph.build import UniqueNames
+from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers.compatibility import internal
-from tf2onnx_ctpad_handlers.freezing import draws, graph_defs, grappler, stand_ins, variables
+from tf2onnx_ctpad_handlers.freezing import complex_numbers, draws, graph_defs, grappler, stand_ins, variables
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, node_of
 from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
+
+
+@dataclass(frozen=True)
+class StateEnds:
+    """A variable as one more input and one more output."""
+
+    name: str  # of the ONNX input
+    input: str  # tensors
+    output: str
+    first_value: Array
 
 
 @dataclass(frozen=True)
 class FrozenValues:
     """What freezing took out of a graph, or fixed in it."""
 
-    weights: Weights = field(default_factory=dict)  # of the stand-ins
+    weights: Weights = field(default_factory=dict)  # of the stand-ins, and the first values of `state_ends`
     assigned: list[Any] = field(default_factory=list)  # the tf.Variables that running the source changes
     state: list[str] = field(default_factory=list)  # the names of those that a later call's outputs depend on
+    state_ends: list[StateEnds] = field(default_factory=list)
 
 
 def warn_of_frozen_state(names: list[str]) -> None:
     if names:
         warn(
             f"the model assigns these variables, and its outputs depend on them: {', '.join(names)}. They are frozen "
-            "at their present values, so only the first call equals TensorFlow's"
+            "at their present values, so only the first call equals TensorFlow's. For a SavedModel, Keras model, "
+            "function or TFLite model, `tf2onnx-ctpad convert --state-as-io` makes them inputs and outputs"
         )
 
 
@@ -40,7 +55,9 @@ def can_freeze(function: Any) -> bool:
     return bool(tf.executing_eagerly()) and not has_old_variables
 
 
-def freeze(function: Any, inputs: list[str], outputs: list[str]) -> tuple[GraphDef, FrozenValues]:
+def freeze(
+    function: Any, inputs: list[str], outputs: list[str], state_as_io: bool = False
+) -> tuple[GraphDef, FrozenValues]:
     weights: Weights = {}
     graph_def = function.graph.as_graph_def()
     set_aside = stand_ins.set_constants_aside(graph_def)
@@ -62,11 +79,38 @@ def freeze(function: Any, inputs: list[str], outputs: list[str]) -> tuple[GraphD
         stand_ins.hold(nodes[name], np.asarray(value), weights)  # no copy: a later assignment gets a buffer of its own
     draws.draw_anew(graph_def, [item.first for item in assigned], outputs)
     state = variables.carrying_state(graph_def, assigned, outputs)
+    state_ends = _as_ends(graph_def, state, weights) if state_as_io else []
 
     if captured_variables:
         graph_def = _freeze_into_functions(graph_def, captured_variables)
-    graph_def = grappler.simplified(graph_def, weights, [*inputs, *outputs])
-    return graph_def, FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state])
+    ends = [*inputs, *outputs, *(tensor for item in state_ends for tensor in (item.input, item.output))]
+    frozen = FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state], state_ends)
+    return _finished(graph_def, weights, ends), frozen
+
+
+def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weights: Weights) -> list[StateEnds]:
+    nodes = graph_defs.by_name(graph_def)
+    names = UniqueNames(set())
+    ends = []
+    for item in state:
+        value = np.asarray(item.variable.numpy())
+        dtype = item.variable.dtype.as_datatype_enum
+        shape = [None] * value.ndim if item.variable.shape.rank is None else item.variable.shape
+        graph_defs.become_placeholder(nodes[item.first], dtype, shape)
+        weights[item.first] = value
+        last = graph_def.node.add(name=f"{item.first}/next")
+        graph_defs.become(last, "Identity", [item.last], T=dtype)
+        ends.append(StateEnds(names.fresh(STATE_PREFIX + item.name), f"{item.first}:0", f"{last.name}:0", value))
+    return ends
+
+
+def _finished(graph_def: GraphDef, weights: Weights, ends: list[str]) -> GraphDef:
+    graph_def = grappler.simplified(graph_def, weights, ends)
+    if not complex_numbers.has_complex_numbers(graph_def):
+        return graph_def
+    graph_def = complex_numbers.as_real_pairs(graph_def, weights, ends)
+    stand_ins.take_back(graph_def, stand_ins.set_constants_aside(graph_def), weights)
+    return grappler.simplified(graph_def, weights, ends)
 
 
 def _freeze_into_functions(graph_def: GraphDef, by_node: dict[str, Any]) -> GraphDef:
@@ -86,4 +130,4 @@ def freeze_graph(graph_def: GraphDef, inputs: list[str], outputs: list[str]) -> 
     set_aside = stand_ins.set_constants_aside(graph_def)
     graph_def = grappler.inlined(graph_def, [*inputs, *outputs])
     stand_ins.take_back(graph_def, set_aside, weights)
-    return grappler.simplified(graph_def, weights, [*inputs, *outputs]), weights
+    return _finished(graph_def, weights, [*inputs, *outputs]), weights

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 import tf2onnx.convert
 from tf2onnx import tf_loader, tflite_utils
+from tf2onnx.tflite.Model import Model
 
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.compatibility import internal
 from tf2onnx_ctpad_handlers.freezing import stand_ins, variables
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, freeze_graph
+
+
+def spellings_of(tensor: str, public: str | None = None) -> list[str]:
+    return [public or tensor, tensor, tensor.removeprefix("serving_default_")]  # TFLite puts that before a name
+
+
+def match_input(name: str, spellings: dict[str, list[str]]) -> str:
+    """`spellings` has the names of each input, beginning with the one that the ONNX model will have."""
+    for position in range(max(map(len, spellings.values()), default=0)):
+        for tensor, names in spellings.items():
+            if name.removesuffix(":0") in [item.removesuffix(":0") for item in names[position : position + 1]]:
+                return tensor
+    raise CtpadError(f"the model has no input {name!r}. It has: {', '.join(names[0] for names in spellings.values())}")
 
 
 @dataclass(frozen=True)
@@ -23,13 +39,22 @@ class FrozenGraph:
     outputs: list[str] | None
     renames: dict[str, str] = field(default_factory=dict)  # from tensor names to the names that users know
     arguments: dict[str, Any] = field(default_factory=dict)
+    layers: dict[str, str] = field(default_factory=dict)  # the class of each Keras layer, by its name
     values: FrozenValues = field(default_factory=FrozenValues)
+
+    def input_named(self, name: str) -> str:
+        """The input tensor that a user means by `name`."""
+        return match_input(
+            name, {tensor: spellings_of(tensor, self.renames.get(tensor)) for tensor in self.inputs or ()}
+        )
 
     def whole_graph_def(self) -> Any:
         return self.graph_def and stand_ins.with_weights(self.graph_def, self.values.weights)
 
 
-def freeze_function(name: str, owner: Any, function: Any, names: tuple[list[str], list[str]] | None) -> FrozenGraph:
+def freeze_function(
+    name: str, owner: Any, function: Any, names: tuple[list[str], list[str]] | None, state_as_io: bool
+) -> FrozenGraph:
     """`function` is concrete. `names` are for its inputs and outputs, which otherwise get those that stock gives."""
     given = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     inputs = [tensor.name for tensor in given if tensor.dtype != tf.resource]
@@ -39,21 +64,25 @@ def freeze_function(name: str, owner: Any, function: Any, names: tuple[list[str]
     else:
         outputs = outputs[: len(names[1])]
         renames = dict(zip([*inputs, *outputs], [*names[0], *names[1]], strict=True))
-    with state.our_call(state.Conversion()) as conversion, tf.device("/cpu:0"):
+    with state.our_call(state.Conversion(state_as_io=state_as_io)) as conversion, tf.device("/cpu:0"):
         graph_def, tables = internal(tf_loader, "from_trackable")(owner, function, inputs, outputs, False)
-    return FrozenGraph(name, graph_def, inputs, outputs, renames, {"initialized_tables": tables}, conversion.frozen)
+    return FrozenGraph(
+        name, graph_def, inputs, outputs, renames, {"initialized_tables": tables}, values=conversion.frozen
+    )
 
 
 def freeze_saved_model(
-    path: str, inputs: list[str] | None, outputs: list[str] | None, **choice: Any
+    path: str, inputs: list[str] | None, outputs: list[str] | None, state_as_io: bool, **choice: Any
 ) -> tuple[FrozenGraph, Any, Any]:
     """Also return the loaded function, and the object that keeps its variables alive."""
     extras = dict.fromkeys(("return_concrete_func", "return_initialized_tables", "return_tensors_to_rename"), True)
     loader = internal(tf_loader, "from_saved_model", *extras, *choice)
-    with state.our_call(state.Conversion()) as conversion:
+    with state.our_call(state.Conversion(state_as_io=state_as_io)) as conversion:
         loaded = loader(path, inputs and list(inputs), outputs, **choice, **extras)
     graph_def, inputs, outputs, function, owner, tables, renames = loaded
-    frozen = FrozenGraph(path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}, conversion.frozen)
+    frozen = FrozenGraph(
+        path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}, values=conversion.frozen
+    )
     return frozen, function, owner
 
 
@@ -63,6 +92,14 @@ def freeze_session(name: str, session: Any, inputs: list[str], outputs: list[str
     plain = internal(tf_loader, "freeze_session")(session, input_names=list(inputs), output_names=list(outputs))
     graph_def, weights = freeze_graph(plain, inputs, outputs)
     return FrozenGraph(name, graph_def, inputs, outputs, values=FrozenValues(weights, state=carriers)), plain
+
+
+def tflite_tensor_names(path: str) -> tuple[list[str], set[str]]:
+    """Of a TFLite model's main graph: its inputs, and all of its other tensors."""
+    main = Model.GetRootAsModel(Path(path).read_bytes(), 0).Subgraphs(0)
+    names = [main.Tensors(index).Name().decode() for index in range(main.TensorsLength())]
+    inputs = [names[main.Inputs(index)] for index in range(main.InputsLength())]
+    return inputs, set(names) - set(inputs)
 
 
 def tflite_links(path: str) -> list[tuple[str, list[str], str]]:

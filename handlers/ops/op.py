@@ -12,7 +12,7 @@ from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array, Shape, channels_first, channels_last
-from tf2onnx_ctpad_handlers import Graph, Node, state
+from tf2onnx_ctpad_handlers import Graph, Node, editing, state
 
 
 class Op:
@@ -44,10 +44,7 @@ class Op:
         return int(self.graph.get_dtype(self.node.output[0]))
 
     def constant(self, index: int) -> Array | None:
-        producer = self.graph.get_node_by_output(self.inputs[index])
-        while producer is not None and producer.type == "Identity":
-            producer = producer.inputs[0]
-        return producer.get_tensor_value(as_list=False) if producer is not None and producer.is_const() else None
+        return editing.constant(self.graph, self.inputs[index])
 
     def cast(self, index: int, dtype: int) -> str:
         return self.inputs[index] if self.dtype(index) == dtype else self.build.cast(self.inputs[index], dtype)

@@ -9,9 +9,21 @@ from typing import Any
 from tf2onnx import constants, handler, onnx_opset
 
 from tf2onnx_ctpad_handlers.compatibility import moved
-from tf2onnx_ctpad_handlers.ops import batch_norm, conv_transpose, convolution, draws, pooling, resize, select, shape_n
+from tf2onnx_ctpad_handlers.ops import (
+    activations,
+    batch_norm,
+    conv_transpose,
+    convolution,
+    draws,
+    pooling,
+    resize,
+    select,
+    shape_n,
+)
 from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
+from tf2onnx_ctpad_handlers.patterns.gelu import GELU
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
+from tf2onnx_ctpad_handlers.patterns.sign_bit import SIGN_BIT
 
 _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (conv_transpose.conv_transpose, list(SPATIAL_RANKS)),
@@ -27,6 +39,12 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (draws.uniform_integers, ["RandomUniformInt"]),
     (draws.normal, ["RandomStandardNormal"]),
     (draws.truncated_normal, ["TruncatedNormal"]),
+    (resize.scale_and_translate, ["ScaleAndTranslate"]),
+    (activations.gelu, [GELU]),
+    (activations.erfc, ["Erfc"]),
+    (activations.expm1, ["Expm1"]),
+    (activations.log1p, ["Log1p"]),
+    (activations.sign_bit, [SIGN_BIT]),
     (select.select, ["Select", "SelectV2"]),
     (shape_n.shape_n, ["ShapeN"]),
 ]

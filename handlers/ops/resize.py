@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,10 +58,10 @@ def _picked_by_tensorflow(op: Op, size: int, wanted: int) -> Array:
 
 def _run_along_height(op: Op, image: Array, wanted: int) -> Array:
     flags = {name: bool(op.attribute(name)) for name in ("align_corners", "half_pixel_centers") if op.attribute(name)}
-    return run_eagerly(lambda: getattr(tf.raw_ops, op.type)(images=image, size=[wanted, 1], **flags))
+    return _run_eagerly(lambda: getattr(tf.raw_ops, op.type)(images=image, size=[wanted, 1], **flags))
 
 
-def run_eagerly(compute: Callable[[], Any]) -> Array:
+def _run_eagerly(compute: Callable[[], Any]) -> Array:
     """tf2onnx converts inside a graph's context, where an op would be added to that graph."""
     with context.eager_mode(), tf.device("/cpu:0"):
         return np.asarray(compute())
@@ -161,30 +162,45 @@ def _with_matrices(op: Op) -> bool:
     if None in sizes or wanted is None:
         return False
     matrices = [
-        _run_along_height(op, identity_image(size), int(target))[0, :, 0]
+        _run_along_height(op, _identity_image(size), int(target))[0, :, 0]
         for size, target in zip(sizes, wanted, strict=True)
     ]
-    resample(op, op.build.constant(matrices[0], "weights"), op.build.constant(matrices[1].T, "weights"))
+    _resample(op, op.build.constant(matrices[0], "weights"), op.build.constant(matrices[1].T, "weights"))
     return True
 
 
-def identity_image(size: int) -> Array:
+def _identity_image(size: int) -> Array:
     """One pixel wide, with a channel for each row."""
     return np.eye(size, dtype=np.float32).reshape(1, size, 1, size)
 
 
-def resample(op: Op, rows: str, columns: str) -> None:
+def _resample(op: Op, rows: str, columns: str) -> None:
     """`rows` is [output height, input height], and `columns` is [input width, output width]."""
     value = op.build.op("MatMul", op.to_onnx_layout(op.cast(0, FLOAT), 4), columns)
     op.finish(op.to_own_layout(op.main("MatMul", rows, value), 4))
+
+
+def scale_and_translate(op: Op) -> None:
+    """What tf.image.resize uses for antialiasing, and for the Lanczos, Gaussian and Mitchell kernels."""
+    sizes = op.spatial(op.shape() or [None] * 4)
+    wanted, scales, shifts = (op.constant(index) for index in (1, 2, 3))
+    if None in sizes or wanted is None or scales is None or shifts is None:
+        op.refuse("needs fixed sizes. Pin the input's shape, as in --inputs 'NAME[1,256,256,3]'")
+    kernel = {"kernel_type": op.attribute("kernel_type", "lanczos3"), "antialias": bool(op.attribute("antialias", 1))}
+    matrices = []
+    for axis, size in enumerate(sizes):
+        placing = {"size": [wanted[axis], 1], "scale": [scales[axis], 1], "translation": [shifts[axis], 0]}
+        compute = partial(tf.raw_ops.ScaleAndTranslate, images=_identity_image(size), **placing, **kernel)
+        matrices.append(_run_eagerly(compute)[0, :, 0])
+    _resample(op, op.build.constant(matrices[0], "weights"), op.build.constant(matrices[1].T, "weights"))
 
 
 def area(op: Op) -> None:
     if _with_matrices(op):
         return
     if op.build.opset < 9 or op.attribute("align_corners"):
-        op.refuse("needs fixed sizes, or else opset 9 and no align_corners. Fix the input's shape with --inputs")
-    resample(op, _overlaps(op, 1), op.build.transpose(_overlaps(op, 2), [1, 0]))
+        op.refuse("needs fixed sizes, or else opset 9 and no align_corners. Pin the input's shape with --inputs")
+    _resample(op, _overlaps(op, 1), op.build.transpose(_overlaps(op, 2), [1, 0]))
 
 
 def _overlaps(op: Op, axis: int) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +11,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad_handlers import state
-from tf2onnx_ctpad_handlers.freezing import draws, functions, stand_ins
+from tf2onnx_ctpad_handlers.freezing import draws, functions, pinning, stand_ins, tflite_variables
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 from tf2onnx_ctpad_handlers.patches.weights import replace_stand_ins
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
@@ -23,12 +25,17 @@ def freeze_function(
         return original(func, input_names, output_names, large_model)
     captured = {inner.name for _, inner in func.graph.captures}
     input_names[:] = [name for name in input_names if name not in captured]  # the caller goes on with this list
-    graph_def, values = functions.freeze(func, input_names, output_names)
-    if conversion := state.of_our_call():
+    conversion = state.of_our_call()
+    graph_def, values = functions.freeze(func, input_names, output_names, bool(conversion and conversion.state_as_io))
+    if conversion:
         conversion.frozen = values
         return graph_def
     functions.warn_of_frozen_state(values.state)
     return stand_ins.with_weights(graph_def, values.weights)
+
+
+def optimise_graph(original: Any, input_names: list[str], output_names: list[str], graph_def: Any) -> Any:
+    return stand_ins.with_weights(*functions.freeze_graph(graph_def, input_names, output_names))
 
 
 def fold_no_draws(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,9 +63,24 @@ def read_tensorflow(
     return main, others
 
 
-def read_tflite(original: Any, tflite_path: str, *args: Any, **kwargs: Any) -> Any:
-    state.begin_reading().tflite_path = tflite_path
-    return original(tflite_path, *args, **kwargs)
+def read_tflite(original: Any, tflite_path: str, input_names: Any = None, output_names: Any = None) -> Any:
+    conversion = state.begin_reading()
+    conversion.tflite_path = tflite_path
+    content = Path(tflite_path).read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        if tflite_variables.has_variables(content):
+            content, conversion.frozen = tflite_variables.without_variables(content, conversion.state_as_io)
+            tflite_path = str(Path(folder, "plain.tflite"))
+            Path(tflite_path).write_bytes(content)
+            ends = conversion.frozen.state_ends
+            input_names = input_names and [*input_names, *(item.input for item in ends)]
+            output_names = output_names and [*output_names, *(item.output for item in ends)]
+            if not conversion.is_our_call:
+                functions.warn_of_frozen_state(conversion.frozen.state)
+        main, others = original(tflite_path, input_names, output_names)
+        if conversion.pinned_shapes:
+            pinning.pin_tflite(main, tflite_path, conversion.pinned_shapes)
+    return main, others
 
 
 def read_tfjs(original: Any, *args: Any, **kwargs: Any) -> Any:

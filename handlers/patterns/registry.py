@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tf2onnx_ctpad_handlers import Graph
-from tf2onnx_ctpad_handlers.patterns import dilated, layer_plan, reshape, scaled_resize, tflite
+from tf2onnx_ctpad_handlers.patterns import (
+    dilated,
+    gelu,
+    layer_plan,
+    proved_constants,
+    reshape,
+    scaled_resize,
+    sign_bit,
+    tflite,
+)
 from tf2onnx_ctpad_handlers.state import Conversion
 
 Pattern = Callable[[Graph, Conversion], bool]
@@ -17,6 +26,9 @@ TFLITE_PATTERNS: list[Pattern] = [
 
 # After stock's own rewriters, and before any node is converted.
 PATTERNS: list[Pattern] = [
+    proved_constants.fold_proved_sizes,
+    gelu.find_gelu,
+    sign_bit.find_sign_bits,
     layer_plan.plan_layers,
     dilated.collapse_dilations,
     scaled_resize.prove_resize_factors,

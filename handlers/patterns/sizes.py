@@ -175,6 +175,16 @@ def _unpack(node: Node, arrays: list[Array], _: Any, tensor: str) -> Any:
     return np.take(arrays[0], node.output.index(tensor), node.get_attr_value("axis", 0))
 
 
+def _split(node: Node, arrays: list[Array], integers: Any, tensor: str) -> Any:
+    if node.type == "Split":
+        parts = np.split(arrays[1], len(node.output), integers(0)[0])
+    elif min(integers(1)) >= 0:
+        parts = np.split(arrays[0], np.cumsum(integers(1))[:-1], integers(2)[0])
+    else:
+        raise _Unproved
+    return parts[node.output.index(tensor)]
+
+
 def _opaque(function: Callable[[int, int], int]) -> Any:
     """An operation that is computed on constants. On unknowns it gives a new one, the same for the same operands."""
 
@@ -207,6 +217,8 @@ _OPERATIONS: dict[str, Any] = {
     "Prod": _product,
     "Transpose": lambda node, arrays, integers, _: arrays[0].transpose(node.get_attr_value("perm") or integers(1)),
     "Squeeze": lambda node, arrays, *_: arrays[0].squeeze(tuple(node.get_attr_value("squeeze_dims") or ()) or None),
+    "Split": _split,
+    "SplitV": _split,
     "Pack": lambda node, arrays, *_: np.stack(arrays, node.get_attr_value("axis", 0)),
     "ConcatV2": lambda node, arrays, integers, _: np.concatenate(arrays[:-1], integers(-1)[0]),
     "TFL_CONCATENATION": lambda node, arrays, *_: np.concatenate(arrays, node.get_attr_value("axis", 0)),

@@ -141,7 +141,7 @@ def _prepare(
         if library is None or (settings.provider == "cuda" and not build.has_cuda(library)):
             raise CtpadError(f"no kernel library for {settings.provider}. Run: tf2onnx-ctpad build-kernel")
     session = sessions.open_session(model, settings)
-    runnable = replace(truth, run_calls=lambda feeds: [sessions.run(session, feed) for feed in feeds])
+    runnable = onnx_runnable(model, settings, session)
     differences = Judge(model, runnable, settings, tolerance, truth.traits).differences([trial])
     variant = replace(
         variant,

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from onnx import ModelProto, helper
 
 from tf2onnx_ctpad.checking.onnx_outputs import computed_from, traits_of
+from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import is_op, reads
+from tf2onnx_ctpad.graph.nodes import Array, is_op, reads
 from tf2onnx_ctpad.graph.shapes import shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
@@ -37,16 +41,38 @@ def quantized_types(loaded: OnnxFile) -> set[int]:
     return {scope.dtype(node.output[0]) for scope, node in nodes if is_op(node, "QuantizeLinear")}
 
 
-def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
-    session = sessions.open_session(loaded, settings)
+def state_of(model: ModelProto) -> dict[str, str]:
+    """For each input that is state, the output that gives its next value."""
+    outputs = {value.name for value in model.graph.output}
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    names = [value.name for value in model.graph.input if value.name.startswith(STATE_PREFIX)]
+    return {name: name + STATE_SUFFIX for name in names if name in defaults and name + STATE_SUFFIX in outputs}
+
+
+def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings, session: Any = None) -> Runnable:
+    """Its state is fed back from call to call, and is not among its inputs and outputs."""
+    session = session or sessions.open_session(loaded, settings)
     scope = open_editor(loaded.model).root
-    outputs = [value.name for value in loaded.model.graph.output]
+    state = state_of(loaded.model)
+    every_output = [value.name for value in loaded.model.graph.output]
+    outputs = [name for name in every_output if name not in state.values()]
+
+    def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
+        carried: Feed = {}
+        calls = []
+        for feed in feeds:
+            results = dict(zip(every_output, sessions.run(session, feed | carried), strict=True))
+            carried = {name: results[output] for name, output in state.items()}
+            calls.append([results[name] for name in outputs])
+        return calls
+
     return Runnable(
         f"onnxruntime {sessions.version()} ({settings.provider})",
-        inputs_of(loaded.model),
+        [item for item in inputs_of(loaded.model) if item.name not in state],
         outputs,
-        lambda feeds: [sessions.run(session, feed) for feed in feeds],
+        run_calls,
         {name: traits_of(scope, name) for name in outputs},
+        is_stateful=bool(state),
         trace=lambda feed: _trace(loaded, settings, feed),
         placement=lambda feed: sessions.real_placement(loaded, settings, feed),
     )

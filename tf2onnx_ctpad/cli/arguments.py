@@ -38,6 +38,7 @@ def source_options(args: argparse.Namespace) -> SourceOptions:
         use_graph_names=args.use_graph_names,
         trust_model=args.trust_model,
         load_op_libraries=args.load_op_libraries,
+        state_as_io=getattr(args, "state_as_io", False),
     )
 
 

@@ -47,6 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("-o", "--output", metavar="OUT")
     convert.add_argument("--check", action="store_true", help="then compare the result with the source")
     convert.add_argument("--no-verify", action="store_true", help="do not try the result on a generated input")
+    convert.add_argument("--state-as-io", action="store_true", help="make assigned variables inputs and outputs")
     flags.add_strategy(convert)
     flags.add_source(convert, references=False)
     flags.add_tf2onnx(convert)

@@ -5,6 +5,10 @@ PLUGIN_VERSION = 1  # of `--extra ctpad:1`, which only switches our handlers on 
 OP_VERSION = 1  # of our op's format, which models record as their `ctpad` opset import
 KERNEL_OP = "PaddedConvTranspose"
 
+# A model's state is the input `state.NAME`, and the output `state.NAME.next`.
+STATE_PREFIX = "state."
+STATE_SUFFIX = ".next"
+
 MATCHES = ("ort", "tensorflow", "ort-1.12")
 PROVIDERS = ("auto", "cpu", "cuda")
 

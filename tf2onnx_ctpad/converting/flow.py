@@ -22,6 +22,7 @@ from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
     from tf2onnx_ctpad_handlers.driver import ConvertedModel
+    from tf2onnx_ctpad_handlers.state import Conversion
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,15 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
         with contextlib.suppress(ImportError):
             importlib.import_module("tensorflow_text")  # as stock does: it registers the text ops
     opened = _renamed(open_source(source), options)
-    from tf2onnx_ctpad_handlers import driver  # TensorFlow is known to be there by now
-    from tf2onnx_ctpad_handlers.freezing.functions import warn_of_frozen_state
+    from tf2onnx_ctpad_handlers import driver, state  # TensorFlow is known to be there by now
 
     progress("Converting")
-    converted = driver.run(opened.frozen, options.arguments, options.strategy)
-    warn_of_frozen_state(opened.frozen.values.state)
+    wishes = state.Conversion(strategy=options.strategy, state_as_io=source.options.state_as_io)
+    converted = driver.run(opened.frozen, options.arguments, wishes)
     verification = None
     if options.verify:
         progress("Verifying")
-        verification = _verified(opened, converted, options)
+        verification = _verified(opened, converted, options, wishes)
     if options.output:
         converted.save(options.output)
     if options.output_frozen_graph and opened.frozen.graph_def is not None:
@@ -78,13 +78,19 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     return ConversionResult(opened, converted, verification)
 
 
-def _verified(opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions) -> Verification:
+def _verified(
+    opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions, wishes: Conversion
+) -> Verification:
     from tf2onnx_ctpad_handlers import driver
 
     def untidied() -> OnnxFile:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CtpadWarning)  # they have been given once
-            return OnnxFile(driver.run(opened.frozen, options.arguments, DEFAULT, runs_passes=False).embedded())
+            return OnnxFile(
+                driver.run(
+                    opened.frozen, options.arguments, replace(wishes, strategy=DEFAULT, runs_passes=False)
+                ).embedded()
+            )
 
     as_nchw = [name for key in ("inputs_as_nchw", "outputs_as_nchw") for name in options.arguments.get(key) or ()]
     try:

@@ -27,7 +27,7 @@ class Pass:
 ALWAYS = Goal.FIX | Goal.FIX_AND_FOLD | Goal.CONVERT
 
 PASSES = [
-    Pass(tidy.tidy, Goal.CONVERT),
+    Pass(tidy.tidy, Goal.CONVERT, until_settled=True),
     Pass(layout.cancel_transposes, Goal.CONVERT),
     Pass(quantized_layout.transpose_before_dequantizing, Goal.CONVERT),
     Pass(tidy.tidy, Goal.CONVERT),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -18,29 +19,35 @@ from tf2onnx_ctpad_handlers.freezing.loaders import freeze_function, freeze_save
 
 def open_saved_model(source: SourceFile) -> OpenedSource:
     options = source.options
+    # A name without a port is the signature's. It only carries a shape, where a tensor's name also cuts the graph.
+    inputs = options.inputs if all(":" in name for name in options.inputs or ()) else None
     frozen, function, owner = freeze_saved_model(
         str(source.path),
-        options.inputs,
+        inputs,
         options.outputs,
+        options.state_as_io,
         tag=options.tag,
         signatures=[options.signature_def] if options.signature_def else None,
         concrete_function=options.concrete_function,
         use_graph_names=options.use_graph_names,
     )
 
+    for name in options.inputs or () if inputs is None else ():
+        frozen.input_named(name)
+
     def runnable() -> Runnable:
-        is_cut = options.inputs or options.outputs  # then only the graph has those ends
+        is_cut = inputs or options.outputs  # then only the graph has those ends
         return graph_runnable(frozen) if is_cut else function_runnable(frozen, _flat_call(function, owner))
 
     return OpenedSource(frozen, runnable)
 
 
-def open_function(function: Any, signature: Any) -> OpenedSource:
+def open_function(function: Any, signature: Any, state_as_io: bool) -> OpenedSource:
     signature = function.input_signature if signature is None else signature
     if signature is None:
         raise CtpadError("the tf.function needs an input_signature")
     concrete = function.get_concrete_function(*signature)
-    frozen = freeze_function(concrete.name.decode(), function, concrete, None)
+    frozen = freeze_function(concrete.name.decode(), function, concrete, None, state_as_io)
     return OpenedSource(frozen, lambda: function_runnable(frozen, _flat_call(concrete, function)))
 
 
@@ -59,7 +66,7 @@ def _flat_call(concrete: Any, owner: Any) -> Callable[..., Any]:
     return call
 
 
-def open_keras(model: Any, signature: Any = None) -> OpenedSource:
+def open_keras(model: Any, signature: Any, state_as_io: bool) -> OpenedSource:
     """We trace the model ourselves, because stock loses Keras 3's names and fails on its Sequential."""
     known_inputs = _keras_inputs(model)
     signature = [signature] if isinstance(signature, tf.TensorSpec | dict) else list(signature or known_inputs)
@@ -81,7 +88,7 @@ def open_keras(model: Any, signature: Any = None) -> OpenedSource:
     is_sequential = known_inputs or hasattr(model, "add")
     if not output_names and is_sequential:
         output_names = [layer.name for layer in model.layers[-1:]]
-    return _trace_keras(model, call, signature, input_names, output_names)
+    return _trace_keras(model, call, signature, input_names, output_names, state_as_io)
 
 
 def _keras_inputs(model: Any) -> list[Any]:
@@ -92,7 +99,9 @@ def _keras_inputs(model: Any) -> list[Any]:
     return [tf.TensorSpec(tensor.shape, tensor.dtype, tensor._keras_history[0].name) for tensor in tensors]
 
 
-def _trace_keras(model: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str]) -> OpenedSource:
+def _trace_keras(
+    model: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], state_as_io: bool
+) -> OpenedSource:
     traced_names: list[str] = []
 
     def flat_call(*tensors: Any) -> list[Any]:
@@ -110,5 +119,8 @@ def _trace_keras(model: Any, call: Any, signature: list[Any], inputs: list[Any],
     names = UniqueNames(set())
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
     output_names = list(map(names.fresh, traced_names))
-    frozen = freeze_function(model.name, model, concrete, (input_names, output_names))
+    frozen = freeze_function(model.name, model, concrete, (input_names, output_names), state_as_io)
+    frozen = replace(
+        frozen, layers={layer.name: type(layer).__name__ for layer in model._flatten_layers() if layer is not model}
+    )
     return OpenedSource(frozen, lambda: function_runnable(frozen, concrete))

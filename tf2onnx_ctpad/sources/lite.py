@@ -13,27 +13,34 @@ from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import SourceFile
-from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, tflite_links
+from tf2onnx_ctpad_handlers.freezing.loaders import (
+    FrozenGraph,
+    match_input,
+    spellings_of,
+    tflite_links,
+    tflite_tensor_names,
+)
 
 
 def open_tflite(source: SourceFile) -> OpenedSource:
+    real, others = tflite_tensor_names(str(source.path))
+    spellings = {name: spellings_of(name) for name in real}
+    named = [name if name in others else match_input(name, spellings) for name in source.options.inputs or ()]
+    is_cut = not set(named) <= set(real)
+    inputs = named if is_cut or len(named) == len(real) else real
     frozen = FrozenGraph(
-        source.path.stem,
-        None,
-        source.options.inputs,
-        source.options.outputs,
-        arguments={"tflite_path": str(source.path)},
+        source.path.stem, None, inputs, source.options.outputs, arguments={"tflite_path": str(source.path)}
     )
-    return OpenedSource(frozen, lambda: _runnable(source))
+    return OpenedSource(frozen, lambda: _runnable(source, inputs))
 
 
-def _runnable(source: SourceFile) -> Runnable:
+def _runnable(source: SourceFile, given: list[str]) -> Runnable:
     content = source.path.read_bytes()
     probe = tf.lite.Interpreter(model_content=content)
     details = {item["name"]: item for item in probe.get_tensor_details()}
     inputs = {item["name"]: item for item in probe.get_input_details()}
     ends = [item["name"] for item in probe.get_output_details()]
-    if unknown := set(source.options.inputs or ()) - set(inputs) or set(source.options.outputs or ()) - set(details):
+    if unknown := set(given) - set(inputs) or set(source.options.outputs or ()) - set(details):
         raise CtpadError(f"TFLite cannot run {source.path} from or to {', '.join(sorted(unknown))}")
 
     links = tflite_links(str(source.path))

@@ -39,6 +39,7 @@ class SourceOptions:
     use_graph_names: bool = False
     trust_model: bool = False
     load_op_libraries: list[str] | None = None
+    state_as_io: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,172 @@
+"""Complex tensors as pairs of real ones, since no ONNX runtime computes with complex numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf2onnx_ctpad.errors import LayerError
+from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad_handlers.freezing import fourier, graph_defs
+from tf2onnx_ctpad_handlers.freezing.fourier import Tensor
+from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef
+from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
+
+Pair = list[Tensor]  # the real part, and the imaginary part unless that is zero
+
+_LONGEST_TRANSFORM = 1 << 13  # its matrix then takes 270 MB
+_SOURCES = ("RFFT", "IRFFT", "Complex")
+# These treat both parts alike.
+_LINEAR = {
+    *("Identity", "StopGradient", "Reshape", "Transpose", "ExpandDims", "Squeeze", "StridedSlice", "Slice", "GatherV2"),
+    *("Pad", "MirrorPad", "ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Tile", "ReverseV2", "BroadcastTo"),
+    *("Add", "AddV2", "AddN", "Sub", "Neg", "Sum", "Mean", "Select", "SelectV2", "ZerosLike", "EnsureShape"),
+}
+
+
+def _multiply(left: Pair, right: Pair) -> Pair:
+    if len(left) == 1 or len(right) == 1:
+        return [a * b for a in left for b in right]
+    return [left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]]
+
+
+def _conjugate(value: Pair) -> Pair:
+    return [value[0], *(-part for part in value[1:])]
+
+
+def _power(value: Pair) -> Tensor:
+    return value[0] * value[0] + value[1] * value[1] if len(value) == 2 else value[0] * value[0]
+
+
+def _divide(left: Pair, right: Pair) -> Pair:
+    if len(right) == 1:
+        return [part / right[0] for part in left]
+    return _divide(_multiply(left, _conjugate(right)), [_power(right)])
+
+
+def _both(value: Pair) -> Pair:
+    return value if len(value) == 2 else [value[0], tf.zeros_like(value[0])]
+
+
+def _exponential(value: Pair) -> Pair:
+    real, imaginary = _both(value)
+    return _multiply([tf.exp(real)], [tf.cos(imaginary), tf.sin(imaginary)])
+
+
+_ARITHMETIC: dict[str, Callable[..., Pair]] = {
+    "Mul": _multiply,
+    "Square": lambda value: _multiply(value, value),
+    "RealDiv": _divide,
+    "Conj": _conjugate,
+    "Exp": _exponential,
+}
+_TO_REAL: dict[str, Callable[[Pair, Any], Tensor]] = {
+    "Real": lambda value, op: value[0],
+    "Imag": lambda value, op: _both(value)[1],
+    "ComplexAbs": lambda value, op: tf.sqrt(_power(value)),
+    "Angle": lambda value, op: tf.atan2(_both(value)[1], value[0]),
+    "Cast": lambda value, op: tf.cast(value[0], op.outputs[0].dtype),
+    "Shape": lambda value, op: tf.shape(value[0], op.outputs[0].dtype),
+}
+
+
+def has_complex_numbers(graph_def: GraphDef) -> bool:
+    return any(node.op in _SOURCES for node in graph_def.node)
+
+
+def as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str]) -> GraphDef:
+    """What cannot be written so stays as it is, for tf2onnx to convert or refuse."""
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+        for name in ends:
+            if graph.get_tensor_by_name(name).dtype.is_complex:
+                raise LayerError(
+                    graph_defs.node_of(name),
+                    "an input or output cannot be complex in ONNX. Take or return the real and imaginary parts",
+                )
+        lowering = _Lowering(graph_def, weights)
+        for node in graph_defs.in_running_order(graph_def):
+            with tf.name_scope(f"{node.name}/real/"):
+                lowering.visit(graph.get_operation_by_name(node.name))
+    result = graph.as_graph_def()
+    nodes = graph_defs.by_name(result)
+    for name, tensor in lowering.replaced.items():
+        graph_defs.become(nodes[graph_defs.node_of(name)], "Identity", [tensor.name], T=tensor.dtype.as_datatype_enum)
+    return graph_defs.pruned(result, ends)
+
+
+class _Lowering:
+    def __init__(self, graph_def: GraphDef, weights: Weights) -> None:
+        self.replaced: dict[str, Tensor] = {}  # real tensors that now come from real ones
+        self._pairs: dict[str, Pair] = {}
+        self._weights = {f"{name}:0": value for name, value in weights.items()}
+        with tf.Graph().as_default() as copy:
+            tf.import_graph_def(graph_def, name="")
+        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        self._session = tf.compat.v1.Session(graph=copy, config=config)
+
+    def _probe(self, given: Tensor, value: Array, wanted: Tensor) -> Array | None:
+        try:
+            return np.asarray(self._session.run(wanted.name, self._weights | {given.name: value}))
+        except (tf.errors.OpError, ValueError):
+            return None
+
+    def visit(self, op: Any) -> None:
+        complex_inputs = [tensor for tensor in op.inputs if tensor.dtype.is_complex]
+        if not op.outputs or any(tensor.name not in self._pairs for tensor in complex_inputs):
+            return
+        operands = [self._pairs[tensor.name] for tensor in complex_inputs]
+        if op.outputs[0].dtype.is_complex:
+            for tensor, pair in zip(op.outputs, self._complex_results(op, operands), strict=False):
+                self._pairs[tensor.name] = pair
+        elif operands and op.type in _TO_REAL:
+            self.replaced[op.outputs[0].name] = _TO_REAL[op.type](operands[0], op)
+        elif op.type == "IRFFT" and (length := _transform_length(op)) and operands[0][0].shape[-1]:
+            self.replaced |= fourier.inverse(_both(operands[0]), op.outputs[0], length, self._probe)
+
+    def _complex_results(self, op: Any, operands: list[Pair]) -> list[Pair]:
+        dtype = op.outputs[0].dtype.real_dtype
+        if op.type == "Const":
+            value = tf.get_static_value(op.outputs[0])
+            return [[tf.constant(part) for part in ((value.real, value.imag) if value.imag.any() else (value.real,))]]
+        if op.type == "Complex":
+            return [_broadcast(*op.inputs)]
+        if op.type == "Cast":
+            return [[tf.cast(part, dtype) for part in (operands[0] if operands else op.inputs)]]
+        if op.type == "RFFT" and (length := _transform_length(op)):
+            return [fourier.forward(op.inputs[0], length, self._probe)]
+        if op.type in _ARITHMETIC:
+            return [_ARITHMETIC[op.type](*operands)]
+        if op.type not in _LINEAR:
+            return []
+        if any(len(pair) == 2 for pair in operands):
+            operands = list(map(_both, operands))
+        parts = [_on_one_part(op, [pair[index] for pair in operands]) for index in range(len(operands[0]))]
+        return [list(pair) for pair in zip(*parts, strict=True)]
+
+
+def _transform_length(op: Any) -> int | None:
+    length = tf.get_static_value(op.inputs[1])
+    is_known = length is not None and op.inputs[0].shape.rank
+    return int(length[0]) if is_known and length[0] <= _LONGEST_TRANSFORM else None
+
+
+def _broadcast(real: Tensor, imaginary: Tensor) -> Pair:
+    """A dynamic size is taken to be the other part's, as it is unless it is 1."""
+    if real.shape == imaginary.shape:
+        return [real, imaginary]
+    return [real + tf.zeros_like(imaginary), imaginary + tf.zeros_like(real)]
+
+
+def _on_one_part(op: Any, parts: list[Tensor]) -> list[Tensor]:
+    given = iter(parts)
+    inputs = [next(given) if tensor.dtype.is_complex else tensor for tensor in op.inputs]
+    attributes = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    for name in ("T", "Tparams"):
+        if name in attributes:
+            attributes[name] = tf.compat.v1.AttrValue(type=parts[0].dtype.as_datatype_enum)
+    return list(op.graph.create_op(op.type, inputs, attrs=attributes).outputs)

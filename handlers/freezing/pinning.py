@@ -1,0 +1,95 @@
+"""Giving an input a shape, before the graph is simplified, so that no arithmetic on that shape remains."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.graph.nodes import Shape
+from tf2onnx_ctpad_handlers import Graph
+from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
+
+Shapes = dict[str, Shape]
+
+
+def _by_tensor(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> Shapes:
+    """Stock also takes the name of any inner tensor."""
+    nodes = {node.name for node in frozen.graph_def.node} if frozen.graph_def else set()
+    public = {name.removesuffix(":0") for name in frozen.renames.values()}
+    shapes = {}
+    for name, shape in given.items():
+        is_tensor = ":" in name and graph_defs.node_of(name) in nodes - public
+        tensor = name if is_tensor or frozen.inputs is None else frozen.input_named(name)
+        shapes[tensor] = tuple(None if size is None or size < 0 else int(size) for size in shape)
+    return shapes
+
+
+def _merged(name: str, declared: Any, shape: Shape) -> Any:
+    if not declared.is_compatible_with(shape):
+        raise CtpadError(f"the input {name!r} has the shape {declared}, so it cannot be pinned to {list(shape)}")
+    return declared.merge_with(shape)
+
+
+def pinned(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> tuple[FrozenGraph, Shapes]:
+    """The graph with those of the `given` shapes that belong to its placeholders, and the shapes that are left."""
+    shapes = _by_tensor(frozen, given)
+    if frozen.graph_def is None or not shapes:
+        return frozen, shapes
+    state = [tensor for item in frozen.values.state_ends for tensor in (item.input, item.output)]
+    ends = [*(frozen.inputs or ()), *(frozen.outputs or ()), *state]
+    graph_def = graph_defs.pruned(frozen.graph_def, ends)
+    for node in graph_def.node:
+        if node.op == "Placeholder" and (tensor := f"{node.name}:0") in shapes:
+            declared = tf.TensorShape(node.attr["shape"].shape if "shape" in node.attr else None)
+            shape = _merged(frozen.renames.get(tensor, tensor), declared, shapes.pop(tensor))
+            graph_defs.become_placeholder(node, node.attr["dtype"].type, shape)
+    try:
+        with tf.Graph().as_default():
+            tf.import_graph_def(graph_def, name="")
+    except ValueError as error:
+        raise CtpadError(f"the model does not take the pinned shape: {summary(error)}") from error
+    weights = dict(frozen.values.weights)
+    graph_def = grappler.simplified(graph_def, weights, ends)
+    return replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights)), shapes
+
+
+def pin_tflite(graph: Graph, path: str, shapes: Mapping[str, Shape]) -> None:
+    """Give every tensor the shape that TFLite's interpreter finds, if the inputs' shapes are all known."""
+    merged = {}
+    for node in graph.inputs:
+        name = node.output[0]
+        declared = tf.TensorShape([None if size < 0 else size for size in graph.get_shape(name)])
+        shape = tf.TensorShape(shapes.get(name, declared))
+        # TFLite can resize an input that is declared fixed, and many models are meant to be used so.
+        merged[name] = shape if shape.is_fully_defined() else _merged(name, declared, tuple(shape))
+        graph.set_shape(name, [-1 if size is None else size for size in merged[name]])
+    if not all(shape.is_fully_defined() for shape in merged.values()):
+        return
+    first, second = (_tflite_shapes(path, merged, seed) for seed in range(2))
+    for name, shape in first.items():
+        for tensor in (name, f"{name}_dequant", f"{name}_prequant"):  # tf2onnx adds these around a quantized one
+            node = graph.get_node_by_output(tensor)
+            if node is not None and not node.is_const() and second[name] == shape:  # or it depends on the values
+                graph.set_shape(tensor, shape)
+
+
+def _tflite_shapes(path: str, shapes: dict[str, Any], seed: int) -> dict[str, list[int]]:
+    try:
+        interpreter = tf.lite.Interpreter(model_path=path, experimental_preserve_all_tensors=True)
+        inputs = [item for item in interpreter.get_input_details() if item["name"] in shapes]
+        for item in inputs:
+            interpreter.resize_tensor_input(item["index"], shapes[item["name"]].as_list())
+        interpreter.allocate_tensors()
+        for item in inputs:
+            values = np.random.default_rng(seed).uniform(0, 2, shapes[item["name"]].as_list())
+            interpreter.set_tensor(item["index"], np.asarray(values, item["dtype"]))
+        interpreter.invoke()
+    except (RuntimeError, ValueError) as error:
+        raise CtpadError(f"TFLite cannot run the model at the pinned shape: {summary(error)}") from error
+    return {item["name"]: item["shape"].tolist() for item in interpreter.get_tensor_details()}

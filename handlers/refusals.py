@@ -1,0 +1,53 @@
+"""What to say of ops that cannot be converted. Advice is given only if it can work."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+import onnx
+from onnx import ModelProto
+
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, label, standard_opset
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
+
+
+def unsupported_ops(model: ModelProto) -> dict[str, str]:
+    """The first node of each. Stock copies an op that it does not know into the model, and reports success."""
+    users = defaultdict(list)
+    for node in all_nodes(model):
+        if node.domain in STANDARD_DOMAINS:
+            users[node.op_type].append(label(node))
+    return {op: names[0] for op, names in sorted(users.items()) if not _is_onnx_op(op, standard_opset(model))}
+
+
+def _is_onnx_op(op_type: str, opset: int) -> bool:
+    try:
+        onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return False
+    return True
+
+
+def keras_layer_of(node: str, frozen: FrozenGraph) -> str | None:
+    """The innermost layer among the node's scopes. TensorFlow numbers a scope that it enters twice."""
+    for scope in reversed(node.split("/")[:-1]):
+        for name in (scope, re.sub(r"_\d+$", "", scope)):
+            if name in frozen.layers:
+                return f"the {frozen.layers[name]} layer {name!r}"
+    return None
+
+
+def describe(unknown: dict[str, str], opset: int, frozen: FrozenGraph) -> str:
+    places = {
+        op: ", in ".join(filter(None, (f"node {node!r}", keras_layer_of(node, frozen)))) for op, node in unknown.items()
+    }
+    listed = ", ".join(f"{op} ({place})" for op, place in places.items())
+    return f"tf2onnx cannot convert these ops at opset {opset}: {listed}"
+
+
+def way_out(unknown: dict[str, str]) -> str:
+    advice = "No opset helps. Build that part from other ops, or move it out of the model"
+    if any(op.startswith("TFL_") for op in unknown):
+        return advice
+    return f"{advice}. If your runtime has a kernel of its own for it, keep it with --custom-ops {','.join(unknown)}"
