@@ -20,8 +20,8 @@ from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, data_i
 Weights = dict[str, Array]
 _FLOATS = (tf.float16, tf.float32, tf.float64)
 _SET_ASIDE = "_ctpad_set_aside"
-# Quantizers must reach the ONNX model, and control flow has rewriters of its own.
-_NEVER_FOLDED = ("Placeholder", "FakeQuant", "Quantize", "Dequantize", "Switch", "Merge", "Enter", "Exit", "NextIter")
+# As in stock: this quantizer must reach the ONNX model, and control flow has rewriters of its own.
+_NEVER_FOLDED = ("Placeholder", "QuantizeAndDequantize", "Switch", "Merge", "Enter", "Exit", "NextIter")
 
 
 def hold(node: NodeDef, value: Array, weights: Weights) -> None:

@@ -15,6 +15,7 @@ from tf2onnx_ctpad_handlers.ops import (
     conv_transpose,
     convolution,
     draws,
+    integers,
     pooling,
     resize,
     select,
@@ -45,6 +46,9 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (activations.expm1, ["Expm1"]),
     (activations.log1p, ["Log1p"]),
     (activations.sign_bit, [SIGN_BIT]),
+    (integers.floor_mod, ["FloorMod"]),
+    (integers.floor_divide, ["FloorDiv"]),
+    (integers.one_hot, ["OneHot"]),
     (select.select, ["Select", "SelectV2"]),
     (shape_n.shape_n, ["ShapeN"]),
 ]

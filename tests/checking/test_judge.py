@@ -44,6 +44,7 @@ def noisy(scale=1.0, mean=0.0):
 
 SAME = model("y = Identity(x)")
 TIED = "m = ReduceMax<axes = [3]>(x); e = Mul(m, #{1,%s}); y = ArgMax<axis = 3, keepdims = 0>(e)"
+MASKED = "c = %s(x); m = Add(x, #-1e9); e = Concat<axis = 3>(m, c); y = ArgMax<axis = 3, keepdims = 0>(e)"
 WRONG = {
     "the branch of a true flag": (flagged("Neg(x)"), flagged("Abs(x)")),
     "negative inputs": (model("y = Relu(x)"), SAME),
@@ -72,6 +73,19 @@ WRONG = {
         model("a = Abs(x); p = Mul(a, #250); y = Cast<to = 2>(p)", PIXELS),
         model("a = Abs(x); p = Mul(a, #250); q = Add(p, #2); y = Cast<to = 2>(q)", PIXELS),
     ),
+    "a true flag, on negative inputs": (flagged("Relu(x)"), flagged("Abs(x)")),
+    "labels beside a masked class": (
+        model(MASKED % "Identity", LABELS),
+        model(MASKED % "Neg", LABELS),
+    ),
+    "negative integers": (
+        model("y = Identity(x)", "int32[9] y", "int32[9] x"),
+        model("y = Abs(x)", "int32[9] y", "int32[9] x"),
+    ),
+    "a large random output": tuple(
+        model(f"n = RandomNormalLike(x); y = Add(n, #{mean})", "float[1,800,800,2] y", "float[1,800,800,2] x")
+        for mean in (0, 1)
+    ),
     "a frozen draw": (noisy(), SAME),
     "a draw where there is none": (SAME, noisy()),
     "another spread": (noisy(), noisy(scale=1.5)),
@@ -91,6 +105,10 @@ RIGHT = {
     "an empty mask": (
         model("a = Sub(x, #17); e = Exp(a); d = Add(e, #1); y = Div(e, d)"),
         model("a = Sub(x, #17); y = Sigmoid(a)"),
+    ),
+    "values that underflow": (
+        model("a = Sub(x, #{0,100}); y = Exp(a)"),
+        model("a = Sub(x, #{0,100}); e = Exp(a); y = Max(e, #1e-38)"),
     ),
     "the same quantizer": (quantized(0.0078125), quantized(0.0078125)),
     "random draws": (noisy(), noisy()),
@@ -136,6 +154,12 @@ def test_the_first_op_is_named_whatever_the_model_calls_it(cli, tmp_path):
     assert result.code == 1 and "first op to diverge is 'b' (Softmax)" in result.out
     page = (tmp_path / "r.html").read_text()
     assert page.count('alt="output"') == 2 and re.search(r'grows along.*<td>a</td>.*"fail"><td>b</td>', page)
+
+
+def test_a_small_channel_and_a_fused_bias_are_blamed_on_their_own_ops():
+    assert check(*WRONG["a small channel"][::-1]).first_divergent_op == "y"
+    fused = model("m = Mul(x, #3); b = Add(m, #{1,2}); y = Tanh(b)")
+    assert check(model("a = Add(x, #{0.5,0.1}); b = Mul(a, #3); y = Tanh(b)"), fused).first_divergent_op == "b"
 
 
 def test_sizes_are_refused_before_they_are_allocated(refused, tmp_path):

@@ -117,12 +117,18 @@ def test_without_onnxruntime(saved, cli, monkeypatch):
         lambda x: tf.floor(up(x) * 1000) % 2,
         lambda x: tf.reduce_mean((y := up(x)) - tf.reduce_mean(y, [1, 2], True), [1, 2]),
         lambda x: tf.cast(up(x) * 10 + 128, tf.uint8),
+        lambda x: tf.cast(x * 255, tf.uint8),
     ],
-    ids=["random", "tied labels", "rounding", "zero but for rounding", "pixels"],
+    ids=["random", "tied labels", "rounding", "zero but for rounding", "pixels", "pixels that must not be negative"],
 )
 def test_a_right_model_that_cannot_agree_closely_still_passes(body, saved, cli):
     result = cli("convert", saved(body), "-o", "m.onnx")
     assert result.code == 0 and "Verified" in result.out, result
+
+
+def test_integers_get_values_that_the_source_takes(saved, cli):
+    result = cli("convert", saved(lambda a, b: a // b, [tf.TensorSpec([2, 7], tf.int32, name) for name in "ab"]))
+    assert result.code == 0 and "Verified" in result.out
 
 
 def test_the_warnings_of_tf2onnx_are_shown(saved, plant, cli):

@@ -89,6 +89,22 @@ def test_a_captured_tensor_is_no_input(plugin):
     assert [value.name for value in agree(lambda x: up(x) * gain, FIXED, plugin=plugin).graph.input] == ["x"]
 
 
+@pytest.mark.parametrize("opset", [9, 15])
+def test_negative_integers(opset):
+    def body(x):
+        n = tf.cast(x * 20, tf.int32)
+        return n % 3, n // 3, n % -4, n // -4, tf.one_hot(n, 5, axis=1), tf.one_hot(n, 3, 2.0, -1.0)
+
+    agree(lambda x: [tf.cast(value, tf.float32) for value in body(x)], FIXED, opset=opset)
+
+
+@pytest.mark.parametrize("options", [{"narrow_range": True}, {"num_bits": 4}], ids=str)
+def test_large_weights_that_were_trained_for_quantization(options):
+    weights = tf.Variable(random_array([3, 3, 2, 64]))
+    quantize = tf.quantization.fake_quant_with_min_max_vars
+    agree(lambda x: tf.nn.conv2d(x, quantize(weights, -1.0, 1.0, **options), 1, "SAME"), FIXED)
+
+
 def test_pooling_over_channels_is_refused():
     with pytest.raises(LayerError, match="pools over the batch or the channels"):
         converted(lambda x: tf.nn.max_pool2d(x, [1, 1, 1, 2], [1, 1, 1, 2], "VALID"), FIXED)

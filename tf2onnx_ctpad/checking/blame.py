@@ -42,9 +42,9 @@ class Blame:
     growth: tuple[OpError, ...]  # each op that has a partner, in running order
 
 
-def find_blame(ours: Trace, theirs: Trace, output: str, noise: float) -> Blame:
-    """`noise` is the error that rounding explains."""
-    partners = _Partners(ours.values)
+def find_blame(ours: Trace, theirs: Trace, output: str, noise: float, by_channel: bool = False) -> Blame:
+    """`noise` is the error that rounding explains. With `by_channel`, an error is a share of its own channel."""
+    partners = _Partners(ours.values, by_channel)
     found = {item.tensor: partners.nearest(item.value) for item in theirs.values}
     levels: dict[str, float] = defaultdict(float)  # the error so far
     missing = {}
@@ -66,6 +66,13 @@ def find_blame(ours: Trace, theirs: Trace, output: str, noise: float) -> Blame:
     kept_names = {item.op_name for item in ours.values}
     plausible = [item for item in ordered if _is_plausible(item, kept_names)]
     culprit = next(iter(plausible or ordered), None)
+    for item in ordered if culprit else ():
+        is_bias = (
+            item.op_type.lower().removeprefix("bias") in ("add", "addv2") and len(set(item.reads) & found.keys()) == 1
+        )
+        if culprit and culprit.tensor in item.reads and is_bias and partners.has_shifted(culprit.value, noise):
+            culprit = item  # the two were fused, and only what is added is wrong
+            break
 
     closest: dict[str | None, TracedValue] = {}  # an op that was fused away is near another's partner, but not nearest
     for item in sorted(theirs.values, key=lambda item: found[item.tensor][1]):
@@ -86,7 +93,8 @@ def _is_plausible(item: TracedValue, kept_names: set[str]) -> bool:
 
 
 class _Partners:
-    def __init__(self, values: list[TracedValue]) -> None:
+    def __init__(self, values: list[TracedValue], by_channel: bool) -> None:
+        self._by_channel = by_channel
         self._by_size = defaultdict(list)
         for item in values:
             if item.value is not None and item.value.dtype.kind in "fiub":
@@ -105,7 +113,19 @@ class _Partners:
             self._sampled[target.shape] = views, np.stack([_sample(view) for _, view in views])
         views, samples = self._sampled[target.shape]
         likeliest = np.argsort(np.abs(samples - _sample(target)).mean(axis=1), kind="stable")[:3]
-        return min(((views[index][0], _distance(views[index][1], target)) for index in likeliest), key=lambda p: p[1])
+        return min(
+            ((views[index][0], _distance(views[index][1], target, self._by_channel)) for index in likeliest),
+            key=lambda p: p[1],
+        )
+
+    def has_shifted(self, value: Array | None, noise: float) -> bool:
+        """Whether the model has `value` plus a constant for each index of its last axis."""
+        if value is None or value.dtype.kind != "f" or np.squeeze(value).ndim < 2:
+            return False
+        target = np.squeeze(value)
+        axes = tuple(range(target.ndim - 1))
+        limit = 2 * noise * np.abs(target).max()
+        return any(np.ptp(view - target, axes).max() <= limit for _, view in self._sampled.get(target.shape, ([],))[0])
 
 
 def _layouts(value: Array, shape: tuple[int, ...]) -> list[Array]:
@@ -122,11 +142,13 @@ def _sample(value: Array) -> Array:
     ).astype(np.float64)
 
 
-def _distance(ours: Array, theirs: Array) -> float:
+def _distance(ours: Array, theirs: Array, by_channel: bool) -> float:
     ours, theirs = ours.astype(np.float32, copy=False), theirs.astype(np.float32, copy=False)
     finite = np.isfinite(theirs)
     if (np.isfinite(ours) != finite).any():
         return math.inf
     with np.errstate(all="ignore"):
-        error = np.abs(ours - theirs).max(initial=0, where=finite)
-        return float(error / (np.abs(theirs).max(initial=0, where=finite) or 1))
+        axes = tuple(range(theirs.ndim - 1)) if by_channel and theirs.ndim > 1 else None
+        error = np.abs(ours - theirs).max(axes, initial=0, where=finite)
+        largest = np.abs(theirs).max(axes, initial=0, where=finite)
+        return float((error / np.where(largest, largest, 1)).max())

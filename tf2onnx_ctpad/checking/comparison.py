@@ -16,6 +16,9 @@ from tf2onnx_ctpad.graph.nodes import Array
 # a fixed atol would pass any model whose outputs are small, and fail a right one whose outputs are large.
 _RELATIVE = {2: 2e-3, 4: 5e-5, 8: 1e-10}
 _NOISE_MARGIN = 4
+_UNDERFLOW = 1e-30  # engines differ in how they let a value this small reach zero
+_HALF_UNDERFLOW = 2e-7
+_MOST_NUMBERS = 16  # of a vector whose elements are separate quantities, and not a signal
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,7 @@ def compare(
     passed = problem is None and needed <= atol
     is_small_channel = False
     if passed and is_float and noise and tolerance.atol is None:
+        step = max(step, _HALF_UNDERFLOW) if float16_layers else step
         limits = _channel_limits(magnitude, relative, step, np.zeros(magnitude.shape))
         if (excess > limits).any():
             limits = _channel_limits(magnitude, relative, step, noise())
@@ -143,10 +147,13 @@ def compare(
 def _channel_limits(magnitude: Array, relative: float, step: float, noise: Array) -> Array:
     """An atol for each element. Outputs do not say their layout, so the second and the last axis both count."""
     limits = np.array(np.inf)
-    for axis in {1, magnitude.ndim - 1} if magnitude.ndim > 1 else ():
+    axes = {1, magnitude.ndim - 1} if magnitude.ndim > 1 else set()
+    if magnitude.ndim == 1 and magnitude.size <= _MOST_NUMBERS:
+        axes = {0}
+    for axis in axes:
         others = tuple(other for other in range(magnitude.ndim) if other != axis)
         own = relative * magnitude.max(others, keepdims=True) + _NOISE_MARGIN * noise.max(others, keepdims=True)
-        limits = np.minimum(limits, own + step)
+        limits = np.minimum(limits, own + max(step, _UNDERFLOW))
     return limits
 
 

@@ -26,4 +26,7 @@ def blame_for(failure: Difference, judge: Judge, reference: Runnable, trials: li
     noise = judge.tolerance.relative(trial.expected[failure.output], traits.float16_layers)
     if traits.is_quantized:
         noise = _QUANTIZED_NOISE
-    return find_blame(judge.model.trace(trial.feed), reference.trace(trial.feed), failure.output, noise)
+    ours, theirs = judge.model.trace(trial.feed), reference.trace(trial.feed)
+    if failure.is_small_channel:  # a channel's own error is larger, since its values may come from cancelling
+        return find_blame(ours, theirs, failure.output, 20 * noise, by_channel=True)
+    return find_blame(ours, theirs, failure.output, noise)

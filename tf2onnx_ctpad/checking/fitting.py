@@ -31,6 +31,9 @@ class Fitting:
             middle = self._values.shape[axis] // 2
             self._values = self._values.take(middle, axis)
             self._steps.append(f"slice {middle} of axis {axis} taken")
+        if not np.isfinite(self._values).all():
+            self._values = np.where(np.isfinite(self._values), self._values, recording.full_scale[0])
+            self._steps.append("NaN and Inf set to its lowest value")
         self._roles = self._roles_of(shape)
         self._shape = shape
 
@@ -46,6 +49,8 @@ class Fitting:
         spatial = "s" * (self._values.ndim - 1)
         candidates = [f"b{spatial}c", f"bc{spatial}", f"{spatial}c", f"c{spatial}", f"b{spatial}", spatial]
         candidates = [roles for roles in candidates if len(roles) == len(shape)]
+        if shape[:1] == (1,) or (shape[:1] == (None,) and None not in shape[1:] and len(shape) > 1):  # surely a batch
+            candidates = [roles for roles in candidates if roles[0] != "s"]
         for roles in candidates:
             if "c" not in roles or self._could_be_channels(shape[roles.index("c")]):
                 return roles

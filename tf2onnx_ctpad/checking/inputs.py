@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,15 @@ class InputOptions:
     def files(self) -> list[PathLike]:
         given = self.data.values() if isinstance(self.data, Mapping) else [self.data]
         return [item for item in given if isinstance(item, str | os.PathLike)]
+
+
+class Values(enum.Enum):
+    """What is drawn for the inputs that have no range of their own. 8-bit integers always take their whole range."""
+
+    PLAIN = enum.auto()  # 0 to 1, since wider integers may be indices
+    NO_ZEROS = enum.auto()  # the same, but those integers are 1
+    SIGNED_FLOATS = enum.auto()
+    SIGNED = enum.auto()  # the integers too
 
 
 @dataclass(frozen=True)
@@ -159,10 +169,18 @@ class FeedMaker:
     def chooses_sizes(self) -> bool:
         return any(item.shape and None in item.shape for item in self._random_inputs)
 
+    def _chooses(self, kind: str) -> bool:
+        arrays = [item for item in self._random_inputs if item.dtype.kind == kind and item.dtype.itemsize > 1]
+        return any(item.shape != () and self._range(item.name) is None for item in arrays)
+
     @property
-    def chooses_signs(self) -> bool:
-        arrays = [item for item in self._random_inputs if item.dtype.kind == "f" and item.shape != ()]
-        return self._common_range is None and any(item.name not in self._ranges for item in arrays)
+    def plain_values(self) -> list[Values]:
+        """In the order in which to try them."""
+        return [Values.PLAIN, Values.NO_ZEROS] if self._chooses("i") else [Values.PLAIN]
+
+    @property
+    def signed_values(self) -> list[Values]:
+        return [values for kind, values in (("i", Values.SIGNED), ("f", Values.SIGNED_FLOATS)) if self._chooses(kind)]
 
     @property
     def free_flags(self) -> list[str]:
@@ -210,8 +228,8 @@ class FeedMaker:
             sizes.append(size)
         return tuple(sizes)
 
-    def make(self, sizing: Sizing, signed: bool = False) -> Feed:
-        """With `signed`, floats that have no range of their own take negative values too."""
+    def make(self, sizing: Sizing, values: Values = Values.PLAIN) -> Feed:
+        signed = values in (Values.SIGNED, Values.SIGNED_FLOATS)
         random = np.random.default_rng([self._seed, 1] if signed else self._seed)
         shapes = self.shapes(sizing)
         for name, shape in shapes.items():
@@ -225,20 +243,23 @@ class FeedMaker:
             elif item.name in self._fittings:
                 feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, self._range(item.name))[0]
             else:
-                feed[item.name] = self._drawn(item, shapes[item.name], random, signed)
+                feed[item.name] = self._drawn(item, shapes[item.name], random, values)
         return feed
 
-    def _drawn(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator, signed: bool) -> Array:
+    def _drawn(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator, values: Values) -> Array:
         bounds = self._range(item.name)
         if item.dtype.kind == "b":  # a scalar is a flag such as `training`, which must be off for results to repeat
             return np.asarray(random.random(shape) < 0.5 if shape else False)
         if item.dtype.kind == "f":
-            low, high = bounds or (-1 if signed and shape else 0, 1)
+            low, high = bounds or (-1 if values in (Values.SIGNED, Values.SIGNED_FLOATS) and shape else 0, 1)
             return np.asarray(random.uniform(low, high, shape), item.dtype)
         if item.dtype.kind not in "iu":
             raise CtpadError(f"cannot make up values for {item.describe()}: give --data")
         limits = np.iinfo(item.dtype)
-        low, high = bounds or ((limits.min, limits.max) if item.dtype.itemsize == 1 else (0, 1))  # wider ones may index
+        if bounds is None and values is Values.SIGNED and item.dtype.kind == "i" and item.dtype.itemsize > 1 and shape:
+            return np.asarray(random.choice([-7, -3, -2, -1, 1, 2, 3, 7], shape), item.dtype)
+        lowest = 1 if values is Values.NO_ZEROS else 0
+        low, high = bounds or ((limits.min, limits.max) if item.dtype.itemsize == 1 else (lowest, 1))
         if low < limits.min or high > limits.max:
             raise CtpadError(f"--range {low},{high} does not fit {item.describe()}")
         return np.asarray(random.integers(int(low), int(high), shape, item.dtype.type, endpoint=True))

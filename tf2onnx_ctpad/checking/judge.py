@@ -18,7 +18,7 @@ from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 
-_FEWEST_STEPS = 8  # over the reference's range. With fewer, one step would let nearly anything pass
+_FEWEST_STEPS = 16  # over the reference's range. With fewer, one step would let nearly anything pass
 _ROUNDING_OF_THE_LARGEST = 1e-6  # for a model whose inputs cannot be nudged
 
 

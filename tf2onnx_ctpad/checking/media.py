@@ -59,14 +59,17 @@ def _picture(path: Path) -> Recording:
         count = image.n_frames if image.format == "TIFF" else 1
         require_room([count, image.height, image.width, len(image.getbands())], str(path))
         pages = []
+        size = image.size
         for index in range(count):
             image.seek(index)
+            if image.size != size:  # a thumbnail, or a level of a pyramid
+                continue
             page = require("PIL.ImageOps").exif_transpose(image)
             if not page.mode.startswith(("I", "F")) and page.mode not in ("L", "RGB", "RGBA"):
                 page = page.convert("L" if page.mode in ("1", "LA") else "RGB")
             pages.append(np.atleast_3d(np.asarray(page)))
         is_16_bit_png = image.format == "PNG" and image.mode == "I"  # as older releases of Pillow report it
-    values = pages[0] if count == 1 else np.stack(pages)
+    values = pages[0] if len(pages) == 1 else np.stack(pages)
     if values.dtype.kind == "u" or is_16_bit_png:
         return Recording(path.name, values, (0, 255 if values.dtype.itemsize == 1 else 65535))
     return Recording(path.name, values, _own_range(values))
@@ -88,10 +91,11 @@ def _volume(path: Path, is_second_version: bool, is_packed: bool) -> Recording:
         holder = nibabel.FileHolder(fileobj=stream)
         image = kind.from_file_map({"header": holder, "image": holder}, mmap=False)
         require_room(image.shape, str(path))
-        values = np.nan_to_num(image.get_fdata(dtype=np.float32))
+        values = image.get_fdata(dtype=np.float32)
     spatial = values.shape[:3]
     return Recording(path.name, values.reshape(*spatial, -1), _own_range(values))
 
 
 def _own_range(values: Any) -> tuple[float, float]:
-    return float(np.nanmin(values)), float(np.nanmax(values))
+    finite = values[np.isfinite(values)]
+    return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.nodes import bodies, is_op, reads, subgraphs
+from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_op, reads, subgraphs
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.runtime.runnable import OutputTraits
 
 _MOVING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "DepthToSpace", "Gather")
 _AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool", "AveragePool", "ReduceMean", "Clip")
+_NARROW = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
 _DRAWS = ("Random", "Multinomial", "Bernoulli")
 _APPROXIMATION = 1e-6  # runtimes compute Sigmoid and Tanh to about this, however small the result
 
@@ -47,6 +48,7 @@ def traits_of(scope: Scope, output: str) -> OutputTraits:
     return OutputTraits(
         is_random=is_training or any(op_type.startswith(_DRAWS) for op_type in op_types),
         is_quantized=any(word in op_type for op_type in op_types for word in ("uantize", "QLinear", "Integer")),
+        narrows=any(is_op(node, "Cast") and attribute(node, "to") in _NARROW for node in nodes),
         float16_layers=max(layers, bool(halves)),
     )
 
@@ -70,7 +72,7 @@ def is_rounded(scope: Scope, output: str) -> bool:
     node = _origin(scope, output)
     if node is None or is_op(node, "QuantizeLinear"):
         return node is not None
-    is_narrow = scope.dtype(output) in (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
+    is_narrow = scope.dtype(output) in _NARROW
     while node is not None and is_op(node, "Cast", "Clip", "Round", "Floor", "Min", "Max"):
         node = _origin(scope, node.input[0])
     floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)

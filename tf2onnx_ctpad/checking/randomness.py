@@ -9,10 +9,22 @@ from tf2onnx_ctpad.graph.nodes import Array
 DRAWS = 16  # from each side
 _SPLITS = 20_000  # so a right model fails each of the three tests about once in this many checks
 _LEAST_SPREAD_RATIO = 1.1
+_MANY = 100_000  # elements
+_CHANCE_MARGIN = 100  # two runs say little of how far a third can be from them
 
 
 def varies(draws: Array) -> bool:
     return bool(((draws != draws[0]) & (draws == draws)).any())
+
+
+def _gross_difference(actual: Array, expected: Array) -> str | None:
+    """For an output so large that few runs were made. Each run's mean and spread over its elements must be alike."""
+    for name, measure in (("mean", np.mean), ("spread", np.std)):
+        ours, theirs = (np.array([measure(run, dtype=np.float64) for run in runs]) for runs in (actual, expected))
+        chance = _CHANCE_MARGIN * max(np.ptp(ours), np.ptp(theirs))
+        if abs(ours.mean() - theirs.mean()) > chance + (_LEAST_SPREAD_RATIO - 1) * expected.std(dtype=np.float64):
+            return f"the {name} of its elements is {ours.mean():.3g}, and the reference's is {theirs.mean():.3g}"
+    return None
 
 
 def problem_with(actual: Array, expected: Array, allowance: float) -> str | None:
@@ -20,7 +32,7 @@ def problem_with(actual: Array, expected: Array, allowance: float) -> str | None
     if not varies(actual):
         return "the reference draws anew in each run, and the model always gives the same"
     if len(expected) < DRAWS:
-        return None
+        return _gross_difference(actual, expected) if expected[0].size > _MANY else None
     pooled = np.nan_to_num(np.concatenate([actual, expected]).reshape(2 * DRAWS, -1).astype(np.float64))
     pooled -= pooled.mean(axis=0)
     products = pooled @ pooled.T

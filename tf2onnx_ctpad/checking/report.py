@@ -138,7 +138,7 @@ def _allowance_lines(differences: tuple[Difference, ...]) -> list[str]:
         if trials := [str(difference.trial + 1) for difference in own if difference.is_random]:
             lines.append(
                 f"Output {name!r} is random in trial {', '.join(trials)}, so its values cannot be compared. Its shape "
-                "was, and that it varies; and, unless it is very large, its mean and spread."
+                "was, that it varies, and its mean and spread."
             )
         if ties := sum(difference.ties for difference in own):
             lines.append(f"Output {name!r}: {ties} element(s) flip at a tie, which rounding decides.")

@@ -14,6 +14,7 @@ from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.checking.onnx_outputs import computed_from, upstream
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -60,6 +61,19 @@ def at_ties(
     return explained
 
 
+def _usual_largest(build: Builder, sizes: str, is_nonzero: str) -> str:
+    """From the sizes below the mean, so that a few huge ones, such as those of a mask, do not count."""
+
+    def total(value: str) -> str:
+        return build.op("ReduceSum", value, keepdims=0)
+
+    def mean(counted: str) -> str:
+        return build.op("Div", total(build.op("Mul", sizes, counted)), build.op("Max", total(counted), build.number(1)))
+
+    is_below = build.cast(build.op("Not", build.op("Greater", sizes, mean(is_nonzero))), TensorProto.FLOAT)
+    return build.op("Mul", mean(build.op("Mul", is_below, is_nonzero)), build.number(4))
+
+
 def _shaken(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
     copy = loaded.copy()
     editor = open_editor(copy.model)
@@ -70,9 +84,10 @@ def _shaken(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
         index = 0 if node.input[0] in varying else 1
         build = scope.builder(label(node))
         value = build.cast(node.input[index], TensorProto.FLOAT)
-        sizes = build.op("Abs", value)
+        sizes = build.op("Min", build.op("Abs", value), build.number(1e30))  # a mask may be infinite
         noise = build.op("RandomUniformLike", value, low=-rounding, high=rounding, seed=float(seed))
-        reach = build.op("Mul", build.op("ReduceMax", sizes, keepdims=0), build.op("Sign", sizes))  # a zero is exact
+        is_nonzero = build.op("Sign", sizes)  # a zero is exact
+        reach = build.op("Mul", build.op("Add", sizes, _usual_largest(build, sizes, is_nonzero)), is_nonzero)
         inputs = list(node.input)
         inputs[index] = build.cast(build.op("Add", value, build.op("Mul", noise, reach)), scope.dtype(node.input[0]))
         scope.replace(node, [*build.nodes, edited(node, inputs)])

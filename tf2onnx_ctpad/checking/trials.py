@@ -48,7 +48,9 @@ def make_trials(
     trials = [first]
     if not effort.is_single and time.monotonic() - started < effort.seconds:
         trials += maker.further(base, effort.further_sizes) or maker.signed(base)
-        trials += maker.flagged(first)
+        trials += maker.flagged(trials[-1])
+    if overflows(reference, first):
+        notes.append("the reference casts values that do not fit, which is undefined: give --range or --data")
     if reference.is_stateful and not effort.is_single:
         trials = _as_calls_in_a_row(reference, trials)
     return [_with_draws(reference, trial, effort.draws) for trial in trials]
@@ -84,7 +86,7 @@ class _TrialMaker:
         refusals = []
         empty = None
         for sizing in filter(self._is_new, BASE_SIZINGS):
-            trial = self._run(self._feeds.make(sizing))
+            trial = self._on_plain_values(sizing)
             if trial is None:
                 refusals.append(f"{self._described(sizing)}: {self._refusal}")
             elif any(value.size for value in trial.expected.values()):
@@ -98,7 +100,7 @@ class _TrialMaker:
     def further(self, base: Sizing, count: int) -> list[Trial]:
         trials = []
         for sizing in filter(self._is_new, further_sizings(base)[:count] if self._feeds.chooses_sizes else []):
-            trial = self._on_signed_values(sizing) or self._run(self._feeds.make(sizing))
+            trial = self._on_signed_values(sizing) or self._on_plain_values(sizing)
             if trial:
                 trials.append(trial)
             else:
@@ -109,22 +111,45 @@ class _TrialMaker:
         trial = self._on_signed_values(base)
         return [trial] if trial else []
 
-    def _on_signed_values(self, sizing: Sizing) -> Trial | None:
-        trial = self._run(self._feeds.make(sizing, signed=True)) if self._feeds.chooses_signs else None
-        if trial and not all(np.isfinite(value).all() for value in trial.expected.values() if value.dtype.kind == "f"):
-            note = "not tried on negative values, for which the reference gives NaN or Inf"
-            self._notes += [] if note in self._notes else [note]
-            return None
-        return trial
+    def _on_plain_values(self, sizing: Sizing) -> Trial | None:
+        trials = (self._run(self._feeds.make(sizing, values)) for values in self._feeds.plain_values)
+        return next(filter(None, trials), None)
 
-    def flagged(self, first: Trial) -> list[Trial]:
+    def _on_signed_values(self, sizing: Sizing) -> Trial | None:
+        trials = (self._run(self._feeds.make(sizing, values)) for values in self._feeds.signed_values)
+        trial = next(filter(None, trials), None)
+        if trial is None:
+            return None
+        is_finite = all(np.isfinite(value).all() for value in trial.expected.values() if value.dtype.kind == "f")
+        if is_finite and not overflows(self._reference, trial):
+            return trial
+        note = "not tried on negative values, for which the reference gives NaN or Inf, or overflows an integer"
+        self._notes += [] if note in self._notes else [note]
+        return None
+
+    def flagged(self, base: Trial) -> list[Trial]:
         trials = []
         for name in self._feeds.free_flags:
-            value = not first.feed.get(name, False)
-            trial = self._run(first.feed | {name: np.array(value)})
+            value = not base.feed.get(name, False)
+            trial = self._run(base.feed | {name: np.array(value)})
             trials += [trial] if trial else []
             self._notes.append(f"{'also' if trial else 'not'} tried with {name}={str(value).lower()}")
         return trials
+
+
+def overflows(reference: Runnable, trial: Trial) -> bool:
+    """Whether the reference casts a float to an integer type that cannot hold it. Engines differ on the result."""
+    if not any(traits.narrows for traits in reference.traits.values()):
+        return False
+    traced = reference.trace(trial.feed).values
+    values = {item.tensor: item.value for item in traced}
+    for item in traced:
+        source = values.get(item.reads[0]) if item.op_type == "Cast" else None
+        if source is not None and item.value is not None and source.dtype.kind == "f" and item.value.dtype.kind in "iu":
+            limits = np.iinfo(item.value.dtype)
+            if ((source <= limits.min - 1) | (source >= limits.max + 1)).any():
+                return True
+    return False
 
 
 def _as_calls_in_a_row(reference: Runnable, trials: list[Trial]) -> list[Trial]:

@@ -17,7 +17,7 @@ from tf2onnx_ctpad.checking.diagnosis import blame_for, passes_without_optimiser
 from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.checking.judge import Judge
 from tf2onnx_ctpad.checking.onnx_runnable import inputs_of, onnx_runnable
-from tf2onnx_ctpad.checking.trials import Effort, Trial, make_trials
+from tf2onnx_ctpad.checking.trials import Effort, Trial, make_trials, overflows
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, all_nodes
@@ -132,9 +132,13 @@ def _tried(source: OpenedSource, model: Runnable, as_nchw: list[str]) -> tuple[R
     except Exception as error:  # TensorFlow raises anything at all on a model that it cannot run
         reason = summary(error).removesuffix(". Give --shape, --value or --data")
         raise _CannotTry(f"no usable input was found, as {reason}. Run `check` with --data") from error
-    usable = [trial for trial in trials if all(map(_is_usable, trial.expected.values()))]
+    usable = [
+        trial for trial in trials if all(map(_is_usable, trial.expected.values())) and not overflows(reference, trial)
+    ]
     if not usable or (reference.is_stateful and len(usable) < len(trials)):
-        raise _CannotTry("the source gives NaN, Inf or nothing on generated inputs. Run `check` with --data")
+        raise _CannotTry(
+            "the source gives NaN, Inf, an overflow or nothing on generated inputs. Run `check` with --data"
+        )
     return reference, usable
 
 

@@ -22,7 +22,9 @@ def _correct(scope: Scope, graph: GraphProto) -> None:
     keep_only(graph.value_info, lambda value: _is_confirmed(scope, value))
     for value in graph.output:
         stored, inferred = shape_of(value.type), scope.shape(value.name)
-        if stored is not None and inferred is not None and _contradict(stored, inferred):
+        if scope.parent and not _is_confirmed(scope, value):
+            value.type.tensor_type.ClearField("shape")
+        elif stored is not None and inferred is not None and _contradict(stored, inferred):
             del value.type.tensor_type.shape.dim[:]
             for size in inferred:
                 value.type.tensor_type.shape.dim.add(dim_value=size)

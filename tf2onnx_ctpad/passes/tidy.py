@@ -109,7 +109,7 @@ class _Sweep:
         if is_op(node, "Reshape", "Expand"):
             shape = scope.shape(node.input[0])
             return shape is not None and None not in shape and shape == scope.shape(node.output[0])
-        return is_op(node, "Identity")
+        return is_op(node, "Identity") or (is_op(node, "Split") and len(node.output) == 1)
 
     def _identity_of(self, name: str) -> Hashable:
         """Small constants are told apart by their values, since every handler makes its own."""

@@ -39,6 +39,7 @@ class OutputTraits:
 
     is_random: bool = False
     is_quantized: bool = False
+    narrows: bool = False  # by a cast to 8 or 16 bits, which is undefined for a value that does not fit
     float16_layers: int = 0  # convolutions and matrix products, but at least 1 if anything is float16
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,9 @@ from tf2onnx_ctpad_handlers.freezing import draws, graph_defs
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 
+# XLA would make something up for these, where TensorFlow rejects the input.
+_BAD_VALUES = re.compile(r"division by zero|is not in \[|out of (range|bounds)|assertion failed|negative")
+_NARROW = (tf.uint8, tf.int8, tf.uint16, tf.int16)
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
@@ -29,6 +33,8 @@ def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any], prefers
         try:
             results = plain()
         except tf.errors.OpError as refusal:
+            if _BAD_VALUES.search(refusal.message):
+                raise
             try:
                 results = compiled()
             except (tf.errors.OpError, ValueError):
@@ -112,6 +118,7 @@ def _traits(graph_def: Any, tensor: str) -> OutputTraits:
     return OutputTraits(
         is_random=any(draws.is_draw(node.op) for node in used),
         is_quantized=any("Quant" in node.op for node in used),
+        narrows=any(node.op == "Cast" and node.attr["DstT"].type in _NARROW for node in used),
         float16_layers=max(layers, bool(halves)),
     )
 

@@ -73,9 +73,13 @@ def convolution(dice: Dice, x: Any) -> Step:
     weights = dice.weights([*dice.several(rank, 1, 2, 3, 3, 4), x.shape[-1], dice.pick(1, 2, 3)])
     padding = dice.pick("SAME", "SAME", "VALID")
     options = {dice.pick("strides", "strides", "dilations"): dice.several(rank, 1, 1, 2, 3, 4)}
-    return _as_documented(
-        lambda x: tf.nn.convolution(x, weights, padding=padding, **options), rank, options.get("strides", [1])
-    )
+
+    def convolve(x: Any) -> Any:
+        if x.shape[-1] not in (None, weights.shape[-2]):
+            raise ValueError("the number of groups would change from run to run")
+        return tf.nn.convolution(x, weights, padding=padding, **options)
+
+    return _as_documented(convolve, rank, options.get("strides", [1]))
 
 
 @_step()

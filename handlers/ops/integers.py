@@ -1,0 +1,54 @@
+"""Ops on integers that stock gets wrong for negative values."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from tf2onnx_ctpad_handlers.ops.op import Op
+
+_SIGNED = (TensorProto.INT32, TensorProto.INT64)
+
+
+def _remainder(op: Op) -> str:
+    """With the divisor's sign."""
+    build = op.build
+    dividend, divisor = op.inputs
+    if build.opset >= 10:
+        return build.op("Mod", dividend, divisor)
+
+    def truncated(value: str) -> str:
+        return build.op("Sub", value, build.op("Mul", build.op("Div", value, divisor), divisor))
+
+    return truncated(build.op("Add", truncated(dividend), divisor))
+
+
+def floor_mod(op: Op) -> None:
+    if op.dtype() not in _SIGNED:
+        op.leave_to_stock()
+        return
+    op.finish(_remainder(op))
+
+
+def floor_divide(op: Op) -> None:
+    if op.dtype() not in _SIGNED:
+        op.leave_to_stock()
+        return
+    op.finish(op.main("Div", op.build.op("Sub", op.inputs[0], _remainder(op)), op.inputs[1]))
+
+
+def one_hot(op: Op) -> None:
+    """As a comparison. ONNX's OneHot counts a negative index from the end, and has no CUDA kernel for these types."""
+    build = op.build
+    shape = op.shape()
+    axis = op.attribute("axis", -1)
+    if shape is None or build.opset < 9:
+        op.leave_to_stock()
+        return
+    axis %= len(shape) + 1
+    depth, on, off = (op.constant(index) for index in (1, 2, 3))
+    classes = build.count_to(op.cast(1, TensorProto.INT64)) if depth is None else build.integers(range(int(depth)))
+    classes = build.unsqueeze(classes, range(1, len(shape) + 1 - axis))
+    is_hot = op.main("Equal", build.unsqueeze(op.cast(0, TensorProto.INT64), [axis]), classes)
+    is_plain = np.array_equal(np.asarray(on), 1) and np.array_equal(np.asarray(off), 0)
+    op.finish(build.cast(is_hot, op.result_dtype) if is_plain else build.op("Where", is_hot, *op.inputs[2:]))
