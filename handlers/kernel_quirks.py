@@ -22,8 +22,9 @@ def _quirk_of(node: NodeDef, kernel: list[Any] | None = None) -> str | None:
 def quirks_in(graph: Any) -> dict[str, str]:
     """By the name of each such op of a tf.Graph, and of its functions."""
     found: dict[str, str] = {}
-    for function in graph._functions.values():
-        found |= {node.name: quirk for node in function.definition.node_def if (quirk := _quirk_of(node))}
+    with graph.as_default():  # in eager mode, reading a definition registers it, and it may clash with its original
+        for function in graph._functions.values():
+            found |= {node.name: quirk for node in function.definition.node_def if (quirk := _quirk_of(node))}
     for op in graph.get_operations():
         if op.type in ("DepthwiseConv2dNativeBackpropInput", "Conv3D", "MaxPool3D"):
             filters = op.inputs[1].shape if op.type == "Conv3D" else None

@@ -10,9 +10,11 @@ STRATEGIES = ("crop", "grow", "subpixel", "kernel", "explicit")
 SHAPE_ARITHMETIC = {"Shape", "Gather", "Cast"}
 
 
-def open_session(model, library=None, threads=1):
+def open_session(model, library=None, threads=1, exact_int8=False):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads
+    if exact_int8:
+        options.add_session_config_entry("session.qdqisint8allowed", "1")
     if library:
         options.register_custom_ops_library(str(library))
     content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
@@ -22,6 +24,16 @@ def open_session(model, library=None, threads=1):
 def run(model, x=None, library=None, **feed):
     session = open_session(model, library)
     return session.run(None, feed if x is None else {session.get_inputs()[0].name: x, **feed})[0]
+
+
+def stream(model, chunks, **options):
+    """The first output of each call, with the state fed back as the manual shows."""
+    session, state = open_session(model, **options), {}
+    names = [output.name for output in session.get_outputs()]
+    for chunk in chunks:
+        results = dict(zip(names, session.run(None, {session.get_inputs()[0].name: chunk, **state}), strict=True))
+        state = {name.removesuffix(".next"): value for name, value in results.items() if name.startswith("state.")}
+        yield results[names[0]]
 
 
 def nodes(body):

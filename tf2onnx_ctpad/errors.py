@@ -62,9 +62,12 @@ def require_choice(what: str, value: str, choices: Collection[str]) -> None:
 
 def summary(error: BaseException, limit: int = 400) -> str:
     """Another library's error on one line, without the stack traces that TensorFlow embeds."""
-    text = str(getattr(error, "message", None) or error)
+    traced = getattr(error, "ag_error_metadata", None)  # AutoGraph puts a stack before the cause
+    text = str(traced.cause_message if traced else getattr(error, "message", None) or error)
     text = re.sub(r"(?s)Detected at node.*?Node: ", "", text)
-    text = re.split(r"=== Source Location|Stack trace for|Original stack trace|\[\[\{\{node", text)[0]
+    text = re.split(
+        r"=== Source Location|Stack trace for|Original stack trace|(?:Call a|A)rguments received by|\[\[\{\{node", text
+    )[0]
     text = " ".join(re.sub(r"\x1b\[\d+m", "", text).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."
 

@@ -26,11 +26,17 @@ def _by_tensor(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -
     for name, shape in given.items():
         is_tensor = ":" in name and graph_defs.node_of(name) in nodes - public
         tensor = name if is_tensor or frozen.inputs is None else frozen.input_named(name)
-        shapes[tensor] = tuple(None if size is None or size < 0 else int(size) for size in shape)
+        shapes[tensor] = _as_shape(shape)
     return shapes
 
 
-def _merged(name: str, declared: Any, shape: Shape) -> Any:
+def _as_shape(sizes: Sequence[int | None]) -> Shape:
+    return tuple(None if size is None or size < 0 else int(size) for size in sizes)
+
+
+def narrowed(name: str, declared: Any, sizes: Sequence[int | None]) -> Any:
+    """The TensorShape of an input that is `declared` so, once it is pinned."""
+    shape = _as_shape(sizes)
     if not declared.is_compatible_with(shape):
         raise CtpadError(f"the input {name!r} has the shape {declared}, so it cannot be pinned to {list(shape)}")
     return declared.merge_with(shape)
@@ -47,7 +53,7 @@ def pinned(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> tu
     for node in graph_def.node:
         if node.op == "Placeholder" and (tensor := f"{node.name}:0") in shapes:
             declared = tf.TensorShape(node.attr["shape"].shape if "shape" in node.attr else None)
-            shape = _merged(frozen.renames.get(tensor, tensor), declared, shapes.pop(tensor))
+            shape = narrowed(frozen.renames.get(tensor, tensor), declared, shapes.pop(tensor))
             graph_defs.become_placeholder(node, node.attr["dtype"].type, shape)
     try:
         with tf.Graph().as_default():
@@ -67,7 +73,7 @@ def pin_tflite(graph: Graph, path: str, shapes: Mapping[str, Shape]) -> None:
         declared = tf.TensorShape([None if size < 0 else size for size in graph.get_shape(name)])
         shape = tf.TensorShape(shapes.get(name, declared))
         # TFLite can resize an input that is declared fixed, and many models are meant to be used so.
-        merged[name] = shape if shape.is_fully_defined() else _merged(name, declared, tuple(shape))
+        merged[name] = shape if shape.is_fully_defined() else narrowed(name, declared, tuple(shape))
         graph.set_shape(name, [-1 if size is None else size for size in merged[name]])
     if not all(shape.is_fully_defined() for shape in merged.values()):
         return

@@ -14,7 +14,7 @@ import tf2onnx_ctpad
 from lab.cases.onnx_layers import random_array
 from support import assert_close, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, check, convert
-from tf_support import up
+from tf_support import keras_of, up
 
 SPEC = [tf.TensorSpec([None, None, None, 2], name="x")]
 
@@ -161,3 +161,10 @@ def test_state_is_named_and_left_as_it_was_and_fails_the_check():
     assert not report.passed and "keeps state between calls" in report.notes[-1]
     assert module.calls.numpy() == 0
     assert_close(run(model, x), module(x))
+
+
+def test_a_keras_layer_that_traces_to_something_else():
+    keras = keras_of(3)
+    halve = keras.layers.Lambda(lambda x: x / (x.shape[1] or 1), lambda shape: shape)
+    with pytest.warns(CtpadWarning, match="differ"):
+        convert.from_keras(keras.Sequential([keras.Input([None, 2]), halve]))

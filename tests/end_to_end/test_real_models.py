@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support import STRATEGIES, assert_close, assert_safe_for_cuda, run
+from support import SHAPE_ARITHMETIC, STRATEGIES, assert_close, assert_safe_for_cuda, ops, run, stream
 from tf2onnx_ctpad import check, fix
 
 
@@ -98,3 +98,32 @@ def test_prisma_export_keeps_its_output(strategy, models, library):
         assert_safe_for_cuda(repaired)
     for registered in (None, library):
         assert_close(run(repaired, x, registered), run(original, x))
+
+
+def test_lyra_follows_tflite_as_closely_as_its_own_kernels_follow_each_other(models, cli, tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    source, output = models / "lyra/lyragan.tflite", tmp_path / "m.onnx"
+    assert cli("convert", source, "-o", output, "--state-as-io").code == 0
+    chunks = np.random.default_rng(0).standard_normal([8, 1, 1, 64]).astype(np.float32)
+
+    def calls(kernels):
+        interpreter = tf.lite.Interpreter(str(source), experimental_op_resolver_type=kernels)
+        interpreter.allocate_tensors()
+        for chunk in chunks:
+            interpreter.set_tensor(interpreter.get_input_details()[0]["index"], chunk)
+            interpreter.invoke()
+            yield interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+    kinds = tf.lite.experimental.OpResolverType
+    usual, reference = (np.array(list(calls(kind))) for kind in (kinds.BUILTIN, kinds.BUILTIN_REF))
+    ours = np.array(list(stream(onnx.load(output), chunks, exact_int8=True)))
+    forgetful = np.array([next(stream(onnx.load(output), [chunk], exact_int8=True)) for chunk in chunks])
+    assert np.std(ours - usual) < np.std(reference - usual) < np.std(forgetful - usual)
+
+
+def test_hifigan_at_a_pinned_length(models, cli, tmp_path):
+    source, output = models / "hifigan/hifigan_float16.tflite", tmp_path / "m.onnx"
+    result = cli("convert", source, "-o", output, "--inputs", "input[1,80,12]", "--check", "--no-before")
+    assert result.code == 0, result
+    assert not SHAPE_ARITHMETIC & set(ops(onnx.load(output)))
+    assert_safe_for_cuda(onnx.load(output))

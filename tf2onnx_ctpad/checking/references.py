@@ -90,4 +90,4 @@ def open_reference(
     if source.kind == "reference":
         return Reference(load_bundle(source.name))
     hints = [item.name for item in inputs_of(model)], [value.name for value in model.graph.output]
-    return from_opened(open_source(source, hints), model, arguments)
+    return from_opened(open_source(source, hints, arguments.get("shape_override")), model, arguments)

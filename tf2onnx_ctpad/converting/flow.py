@@ -61,7 +61,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     if any(opset.domain == "ai.onnx.contrib" for opset in options.arguments.get("extra_opset") or ()):
         with contextlib.suppress(ImportError):
             importlib.import_module("tensorflow_text")  # as stock does: it registers the text ops
-    opened = _renamed(open_source(source), options)
+    opened = _renamed(open_source(source, shapes=options.arguments.get("shape_override")), options)
     from tf2onnx_ctpad_handlers import driver, state  # TensorFlow is known to be there by now
 
     progress("Converting")

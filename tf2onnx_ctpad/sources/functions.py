@@ -8,13 +8,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
-from tf2onnx_ctpad.sources.spec import SourceFile
+from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions
+from tf2onnx_ctpad.sources.time_distributed import steps_in_the_batch
 from tf2onnx_ctpad_handlers.freezing.loaders import freeze_function, freeze_saved_model
+from tf2onnx_ctpad_handlers.freezing.pinning import narrowed
 
 
 def open_saved_model(source: SourceFile) -> OpenedSource:
@@ -66,7 +68,7 @@ def _flat_call(concrete: Any, owner: Any) -> Callable[..., Any]:
     return call
 
 
-def open_keras(model: Any, signature: Any, state_as_io: bool) -> OpenedSource:
+def open_keras(model: Any, signature: Any, options: SourceOptions) -> OpenedSource:
     """We trace the model ourselves, because stock loses Keras 3's names and fails on its Sequential."""
     known_inputs = _keras_inputs(model)
     signature = [signature] if isinstance(signature, tf.TensorSpec | dict) else list(signature or known_inputs)
@@ -88,7 +90,7 @@ def open_keras(model: Any, signature: Any, state_as_io: bool) -> OpenedSource:
     is_sequential = known_inputs or hasattr(model, "add")
     if not output_names and is_sequential:
         output_names = [layer.name for layer in model.layers[-1:]]
-    return _trace_keras(model, call, signature, input_names, output_names, state_as_io)
+    return _trace_keras(model, call, signature, input_names, output_names, options)
 
 
 def _keras_inputs(model: Any) -> list[Any]:
@@ -100,7 +102,7 @@ def _keras_inputs(model: Any) -> list[Any]:
 
 
 def _trace_keras(
-    model: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], state_as_io: bool
+    model: Any, call: Any, signature: list[Any], inputs: list[Any], outputs: list[str], options: SourceOptions
 ) -> OpenedSource:
     traced_names: list[str] = []
 
@@ -114,13 +116,29 @@ def _trace_keras(
             traced_names[:] = outputs if len(outputs) == len(values) else [f"output_{i}" for i in range(len(values))]
         return list(values)
 
-    specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in tf.nest.flatten(signature)]
-    concrete = tf.function(flat_call).get_concrete_function(*specs)
     names = UniqueNames(set())
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
+    pins = {name.removesuffix(":0"): shape for name, shape in (options.shapes or {}).items()}
+    specs = [
+        tf.TensorSpec(narrowed(name, spec.shape, pins[name]) if name in pins else spec.shape, spec.dtype)
+        for name, spec in zip(input_names, tf.nest.flatten(signature), strict=True)
+    ]
+    try:
+        with steps_in_the_batch(model):
+            concrete = tf.function(flat_call).get_concrete_function(*specs)
+    except Exception as error:
+        raise CtpadError(f"cannot trace the model: {summary(error)}{_advice_to_pin(input_names, specs)}") from error
     output_names = list(map(names.fresh, traced_names))
-    frozen = freeze_function(model.name, model, concrete, (input_names, output_names), state_as_io)
+    frozen = freeze_function(model.name, model, concrete, (input_names, output_names), options.state_as_io)
     frozen = replace(
         frozen, layers={layer.name: type(layer).__name__ for layer in model._flatten_layers() if layer is not model}
     )
-    return OpenedSource(frozen, lambda: function_runnable(frozen, concrete))
+    # The eager model is the truth: a layer can trace to something else, mostly at dynamic sizes.
+    return OpenedSource(frozen, lambda: function_runnable(frozen, concrete, flat_call))
+
+
+def _advice_to_pin(names: list[str], specs: list[Any]) -> str:
+    unsized = [name for name, spec in zip(names, specs, strict=True) if not spec.shape.is_fully_defined()]
+    if not unsized:
+        return ""
+    return f" (if the layer needs fixed sizes, pin them with --inputs '{unsized[0]}[...]' or shape_override)"

@@ -36,7 +36,7 @@ def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
     if source.kind == "keras":
         with tf.device("/cpu:0"):
             model = keras_files.load(source.path, options.trust_model)
-        return functions.open_keras(model, None, options.state_as_io)
+        return functions.open_keras(model, None, options)
     if source.kind == "tflite":
         return lite.open_tflite(source)
     if source.kind == "tfjs":
@@ -47,7 +47,7 @@ def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
 
 def _open_object(source: SourceObject) -> OpenedSource:
     if source.kind == "keras object":
-        return functions.open_keras(source.model, source.signature, source.options.state_as_io)
+        return functions.open_keras(source.model, source.signature, source.options)
     if source.kind == "function":
         return functions.open_function(source.model, source.signature, source.options.state_as_io)
     return graphs.open_graph_def(source)

@@ -143,8 +143,10 @@ def _computed_from(graph: Any, inputs: set[str]) -> list[tuple[Any, bool]]:
     return found
 
 
-def function_runnable(frozen: FrozenGraph, call: Callable[..., Any]) -> Runnable:
-    """Outputs come from `call`, which takes the inputs in order. Only the trace comes from the frozen graph."""
+def function_runnable(
+    frozen: FrozenGraph, call: Callable[..., Any], eager: Callable[..., Any] | None = None
+) -> Runnable:
+    """Outputs come from `eager` or else `call`, given the inputs in order. Only the trace is the frozen graph's."""
     runnable = graph_runnable(frozen)
     compiled = tf.function(call, jit_compile=True, autograph=False)
     prefers_xla = bool(quirks_in(_imported(frozen.graph_def))) and not frozen.values.state
@@ -152,7 +154,7 @@ def function_runnable(frozen: FrozenGraph, call: Callable[..., Any]) -> Runnable
     def run(feed: Feed) -> list[Array]:
         with tf.device("/cpu:0"):
             arguments = [tf.constant(feed[item.name]) for item in runnable.inputs]
-        return _plain_or_xla(lambda: call(*arguments), lambda: compiled(*arguments), prefers_xla)
+        return _plain_or_xla(lambda: (eager or call)(*arguments), lambda: compiled(*arguments), prefers_xla)
 
     def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
         """The variables are the user's own, so they get their values back."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class SourceOptions:
     trust_model: bool = False
     load_op_libraries: list[str] | None = None
     state_as_io: bool = False
+    shapes: Mapping[str, Sequence[int | None]] | None = None  # pinned; some Keras layers can be traced only with them
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tf2onnx_ctpad.errors import require
@@ -19,9 +20,13 @@ def keep_tensorflow_off_the_gpu() -> None:
         tf.config.set_visible_devices([], "GPU")
 
 
-def open_source(source: Source, hints: tuple[Sequence[str], Sequence[str]] = ((), ())) -> OpenedSource:
+def open_source(
+    source: Source,
+    hints: tuple[Sequence[str], Sequence[str]] = ((), ()),
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+) -> OpenedSource:
     """`hints` are the input and output names to try for a bare graph whose options give none."""
     require("tensorflow")
     from tf2onnx_ctpad.sources import loading
 
-    return loading.load(source, hints)
+    return loading.load(replace(source, options=replace(source.options, shapes=shapes)), hints)

@@ -39,6 +39,7 @@ _SPECIAL: dict[str, Callable[[Any], Any]] = {
     "Discretization": lambda x: L.Discretization([-0.3, 0.4])(x),
     "EinsumDense": lambda x: L.EinsumDense("abcd,de->abce", (None, None, 3), bias_axes="e")(x),
     "Embedding": lambda x: L.Embedding(2, 3)(_as_indices(x)),
+    "Equalization": lambda x: L.Lambda(L.Equalization((-1, 1)), x.shape[1:])(x),  # it has no symbolic call
     "GroupNormalization": lambda x: L.GroupNormalization(2)(x),
     "Lambda": lambda x: L.Lambda(lambda value: value * 2)(x),
     "MelSpectrogram": lambda x: L.MelSpectrogram(8, 2, num_mel_bins=3)(L.Flatten()(x)),
@@ -46,6 +47,7 @@ _SPECIAL: dict[str, Callable[[Any], Any]] = {
     "Permute": lambda x: L.Permute((2, 3, 1))(x),
     "Pipeline": lambda x: L.Pipeline([L.Rescaling(2), L.ReLU()])(x),
     "PReLU": lambda x: L.PReLU(shared_axes=[1, 2])(x),
+    "RandomPosterization": lambda x: L.RandomPosterization(4)(x),
     "RandomShear": lambda x: L.RandomShear(0.2)(x),
     "RepeatVector": lambda x: L.RepeatVector(2)(L.GlobalMaxPooling2D()(x)),
     "Reshape": lambda x: L.Reshape((-1, 2))(x),

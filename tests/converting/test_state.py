@@ -1,0 +1,92 @@
+"""State as inputs and outputs, against the source called several times in a row."""
+
+import numpy as np
+import onnx
+import pytest
+import tensorflow as tf
+
+from lab.cases.onnx_layers import random_array
+from support import assert_close, stream
+from tf2onnx_ctpad import CtpadWarning, check, convert
+from tf_support import keras_of, up
+
+SHAPE = [1, 4, 2]
+CHUNKS = [random_array(SHAPE, seed) for seed in range(5)]
+
+
+class Vocoder(tf.Module):
+    def __init__(self):
+        self.tail = tf.Variable(random_array([1, 2, 2], 9), name="tail")
+        self.gain = tf.Variable(2.0, name="gain")  # only read
+        self.calls = tf.Variable(0.0, name="calls")  # the outputs do not depend on it
+
+    @tf.function(input_signature=[tf.TensorSpec(SHAPE, name="x")], autograph=False)
+    def __call__(self, x):
+        joined = tf.concat([self.tail, x], 1)
+        self.tail.assign(joined[:, -2:] + 0.5 * joined[:, :2])
+        self.calls.assign_add(1.0)
+        return up(joined) * self.gain
+
+
+def assert_follows(model, source):
+    for actual, chunk in zip(stream(model, CHUNKS), CHUNKS, strict=True):
+        assert_close(actual, source(chunk))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    module = Vocoder()
+    tf.saved_model.save(module, str(tmp_path / "saved"), module.__call__)
+    return tmp_path / "saved"
+
+
+def test_a_function():
+    module = Vocoder()
+    model, _ = convert.from_function(module.__call__, state_as_io=True)
+    assert [value.name for value in model.graph.input] == ["x", "state.tail"]
+    assert [value.name for value in model.graph.output][1:] == ["state.tail.next"]
+    assert check(model, module.__call__).passed
+    assert_follows(model, module)  # which also shows that the variables got their values back
+
+
+@pytest.mark.parametrize("kind", ["saved model", "tflite"])
+def test_from_the_command_line(kind, saved, cli, tmp_path):
+    source, output = saved, tmp_path / "m.onnx"
+    if kind == "tflite":
+        source = tmp_path / "m.tflite"
+        source.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(saved)).convert())
+    assert cli("convert", source, "-o", output, "--state-as-io").code == 0
+    assert_follows(onnx.load(output), Vocoder())
+    assert cli("check", output, source).code == 0
+
+
+def test_check_sees_frozen_state_and_state_that_is_wrong(saved):
+    with pytest.warns(CtpadWarning, match="tail.*--state-as-io"):
+        frozen, _ = convert.from_saved_model(saved)
+    assert not check(frozen, saved, before=False).passed
+    model, _ = convert.from_saved_model(saved, state_as_io=True)
+    (last,) = (node for node in model.graph.node if "state.tail.next" in node.output)
+    last.output[0] = "right"
+    model.graph.node.append(onnx.helper.make_node("Neg", ["right"], ["state.tail.next"]))
+    assert not check(model, saved, before=False).passed
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("layer, states", [("LSTM", 2), ("GRU", 1), ("SimpleRNN", 1)])
+def test_stateful_keras_layers(layer, states, version):
+    keras = keras_of(version)
+    keras.utils.set_random_seed(0)
+    value = first = keras.Input(SHAPE[1:], 1)
+    for _ in range(2):
+        value = getattr(keras.layers, layer)(3, stateful=True, return_sequences=True)(value)
+    source = keras.Model(first, keras.layers.Conv1DTranspose(2, 3, 2, "same")(value))
+    model, _ = convert.from_keras(source, state_as_io=True)
+    assert len(model.graph.input) == 1 + 2 * states
+    assert_follows(model, source)
+
+
+def test_a_counter_that_is_read_after_its_update():
+    step = tf.Variable(np.int32(3), name="step")
+    function = tf.function(lambda x: x * tf.cast(step.assign_add(2), tf.float32), autograph=False)
+    model, _ = convert.from_function(function, [tf.TensorSpec(SHAPE)], state_as_io=True)
+    assert_follows(model, function)
