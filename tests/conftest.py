@@ -59,7 +59,7 @@ def models():
 
 @pytest.fixture(scope="session")
 def null_libraries(tmp_path_factory):
-    from lab.gpu import null_cuda
+    from tf2onnx_ctpad.placement import null_cuda
 
     try:
         return null_cuda.build(tmp_path_factory.mktemp("null_cuda"))

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad import convert
     from tf2onnx_ctpad.checking.flow import check
     from tf2onnx_ctpad.checking.report import CheckReport
+    from tf2onnx_ctpad.converting.fixing import fix
     from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
     from tf2onnx_ctpad.kernel.build import kernel_library
-    from tf2onnx_ctpad.passes.fixing import fix
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
     from tf2onnx_ctpad.runtime.sessions import session
     from tf2onnx_ctpad_handlers.plugin import register
@@ -43,7 +43,7 @@ _HOMES = {
     "LayerError": ".errors",
     "audit": ".placement.auditing",
     "check": ".checking.flow",
-    "fix": ".passes.fixing",
+    "fix": ".converting.fixing",
     "kernel_library": ".kernel.build",
     "register": "tf2onnx_ctpad_handlers.plugin",
     "session": ".runtime.sessions",

@@ -14,11 +14,11 @@ from onnx import helper
 from conftest import unavailable
 from lab.cases.kernel_calls import call, decoder_layer, run_on_cpu
 from lab.cases.onnx_layers import draw, layer_model, make_model, random_array
-from lab.gpu import null_cuda
 from support import assert_close, open_session, ops, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, kernel_library, session
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.kernel import build, toolchain
+from tf2onnx_ctpad.placement import null_cuda
 from tf2onnx_ctpad.runtime import sessions
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)

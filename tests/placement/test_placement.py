@@ -8,9 +8,9 @@ import pytest
 
 from lab.cases.networks import NETWORKS, network
 from lab.cases.onnx_layers import draw
-from lab.gpu import null_cuda
 from support import attributes
 from tf2onnx_ctpad import audit, fix
+from tf2onnx_ctpad.placement import null_cuda
 
 
 @pytest.mark.parametrize("name", NETWORKS)

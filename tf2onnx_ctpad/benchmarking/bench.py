@@ -14,11 +14,11 @@ from tf2onnx_ctpad.checking.trials import Effort, Trial, make_trials
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.converting.fixing import repair
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.kernel import build
-from tf2onnx_ctpad.passes.fixing import repair
 from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions

@@ -11,9 +11,9 @@ from tf2onnx_ctpad.cli import arguments, check_command, flags
 from tf2onnx_ctpad.cli.reports import show_outcomes
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
+from tf2onnx_ctpad.converting.fixing import repair
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
-from tf2onnx_ctpad.passes.fixing import repair
 from tf2onnx_ctpad.passes.job import fix_options
 
 

@@ -16,12 +16,12 @@ from onnx import ModelProto
 
 from lab.cases.layer_space import relative_error
 from lab.cases.networks import NETWORKS, network
-from lab.gpu import null_cuda
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_op
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.placement import null_cuda
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
 

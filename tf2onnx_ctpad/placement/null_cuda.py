@@ -73,7 +73,7 @@ def place(libraries: Path, models: Sequence[onnx.ModelProto], kernel_library: Pa
     with tempfile.TemporaryDirectory() as folder:
         for index, model in enumerate(models):
             onnx.save(model, Path(folder, f"{index:05}.onnx"))
-        command = [sys.executable, "-m", "lab.gpu.null_cuda", folder, str(kernel_library or "")]
+        command = [sys.executable, "-m", __name__, folder, str(kernel_library or "")]
         child = subprocess.run(command, env=environment(libraries), capture_output=True, text=True)
     if child.returncode:
         raise RuntimeError(f"the placement probe failed:\n{child.stderr[-3000:]}")
