@@ -52,6 +52,22 @@ class ConvertedModel:
             large_model.save_zip(self.model, self.storage, path)
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A converted model whose large weights are still beside it."""
+
+    model: ModelProto
+    weights: WeightStore
+    outcomes: list[LayerOutcome]
+
+    def finished(self, large: bool) -> ConvertedModel:
+        size = sum(map(external.byte_count, all_tensors(self.model)))
+        if large:
+            return ConvertedModel(self.model, large_model.from_store(self.model, self.weights), self.outcomes, size)
+        self.weights.embed(self.model)
+        return ConvertedModel(self.model, None, self.outcomes, size)
+
+
 @contextmanager
 def calling_tf2onnx(doing: str) -> Iterator[None]:
     """tf2onnx and TensorFlow raise anything at all on a model that they cannot take."""
@@ -64,7 +80,7 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def run(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> ConvertedModel:
+def run(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> Draft:
     """Convert with our handlers on. `arguments` are tf2onnx's. Nothing is written."""
     conversion = replace(conversion, is_strict=not arguments.get("continue_on_error"), weights=WeightStore())
     assert conversion.weights is not None
@@ -86,12 +102,7 @@ def run(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conver
     _warn_of_idle_names(frozen, model, arguments)
     _settle_state(model, conversion)
 
-    size = sum(map(external.byte_count, all_tensors(model)))
-    outcomes = conversion.outcomes or []
-    if arguments.get("large_model"):
-        return ConvertedModel(model, large_model.from_store(model, conversion.weights), outcomes, size)
-    conversion.weights.embed(model)
-    return ConvertedModel(model, None, outcomes, size)
+    return Draft(model, conversion.weights, conversion.outcomes or [])
 
 
 def _convert(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> ModelProto:

@@ -8,6 +8,8 @@ import pytest
 
 from tf2onnx_ctpad import CtpadError, kernel_library
 from tf2onnx_ctpad.cli.main import main
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.placement import null_cuda, probe
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CTPAD_CACHE", str(Path(__file__).parents[1] / ".cache" / "kernel"))
@@ -58,13 +60,30 @@ def models():
 
 
 @pytest.fixture(scope="session")
-def null_libraries(tmp_path_factory):
-    from tf2onnx_ctpad.placement import null_cuda
-
+def null_libraries():
     try:
-        return null_cuda.build(tmp_path_factory.mktemp("null_cuda"))
+        return null_cuda.libraries()
     except CtpadError as error:
         unavailable(f"the do-nothing CUDA libraries cannot be built: {error}")
+
+
+@pytest.fixture
+def place(null_libraries):
+    """The real CUDA provider's answer for each model."""
+
+    def ask(*models, kernel=None):
+        answers = probe.ask([OnnxFile(model) for model in models], kernel)
+        assert [answer for answer in answers if isinstance(answer, CtpadError)] == []
+        return answers
+
+    return ask
+
+
+@pytest.fixture(autouse=True)
+def provider_is_asked_only_on_request(request, monkeypatch):
+    """Each question starts a process, and hundreds of tests run `check` without looking at its copies."""
+    if "null_libraries" not in request.fixturenames:
+        monkeypatch.setattr(probe, "ask", lambda models: [CtpadError("this test does not ask")] * len(models))
 
 
 @pytest.fixture(scope="session")

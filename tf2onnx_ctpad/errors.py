@@ -69,6 +69,9 @@ def summary(error: BaseException, limit: int = 400) -> str:
         r"=== Source Location|Stack trace for|Original stack trace|(?:Call a|A)rguments received by|\[\[\{\{node", text
     )[0]
     text = " ".join(re.sub(r"\x1b\[\d+m", "", text).split()) or type(error).__name__
+    if re.search(r"(?i)cuda|cudnn|cublas", text):  # their cause comes after long paths and C++ signatures
+        limit *= 10
+        return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
     return text if len(text) <= limit else text[:limit] + "..."
 
 

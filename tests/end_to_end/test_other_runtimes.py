@@ -1,11 +1,15 @@
-"""Each strategy's output on OpenVINO and Apache TVM, against the oracle. It needs no TensorFlow."""
+"""Each strategy's output on OpenVINO and Apache TVM, against the oracle, and in TensorRT. It needs no TensorFlow."""
+
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from lab.cases.layer_space import draw, relative_error
 from lab.cases.onnx_layers import layer_model
-from tf2onnx_ctpad import fix
+from lab.gpu import tensorrt
+from tf2onnx_ctpad import CtpadError, fix
 
 pytestmark = pytest.mark.other_runtimes
 STRATEGIES = ("crop", "grow", "subpixel", "explicit", "kernel")
@@ -28,20 +32,11 @@ def on_tvm(model, x):
     return tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](tvm.runtime.tensor(x)).numpy()
 
 
-RUNTIMES = {"openvino": on_openvino, "tvm": on_tvm}
-
-
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(
-    "runtime, seed", [("openvino", seed) for seed in range(60)] + [("tvm", seed) for seed in range(30)]
-)
-def test_values(runtime, seed, strategy):
-    spec = draw(seed)
+def model_of(spec, is_dynamic=False):
     x, weights = spec.x.astype(np.float32), spec.weights.astype(np.float32)
     axes = zip(spec.sizes, spec.strides, spec.kernel, spec.dilations, spec.begins, spec.out, strict=True)
     ends = [(n - 1) * s + (k - 1) * d + 1 - begin - out for n, s, k, d, begin, out in axes]
-    is_dynamic = runtime == "openvino" and spec.knowledge == "any size"
-    model = layer_model(
+    return layer_model(
         [*x.shape[:2], *"abc"[: spec.rank]] if is_dynamic else x.shape,
         weights,
         None if spec.bias is None else spec.bias.astype(np.float32),
@@ -51,7 +46,44 @@ def test_values(runtime, seed, strategy):
         pads=[*spec.begins, *(max(end, 0) for end in ends)],
         output_padding=[max(-end, 0) for end in ends],
     )
+
+
+RUNTIMES = {"openvino": on_openvino, "tvm": on_tvm}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    "runtime, seed", [("openvino", seed) for seed in range(60)] + [("tvm", seed) for seed in range(30)]
+)
+def test_values(runtime, seed, strategy):
+    spec = draw(seed)
+    x = spec.x.astype(np.float32)
+    model = model_of(spec, runtime == "openvino" and spec.knowledge == "any size")
     fixed = fix(model, strategy=strategy)
     if strategy == "kernel":  # our op is for onnxruntime, and this is the way from it to any other runtime
         fixed = fix(fixed)
     assert relative_error(RUNTIMES[runtime](fixed, x), spec.expected) < 1e-5
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("seed", range(12))
+def test_tensorrt_builds_the_right_shape_or_refuses(seed, strategy):
+    """Its parser and builder need no GPU. Running the engine would, so this shows no values."""
+    spec = draw(seed)
+    model = fix(model_of(spec), strategy=strategy)
+    is_strided_and_dilated = max(spec.strides) > 1 and max(spec.dilations) > 1
+    try:
+        shape = tensorrt.built_shape(model, spec.x.shape)
+    except CtpadError:
+        assert strategy == "kernel" or (is_strided_and_dilated and strategy != "subpixel")
+    else:
+        assert shape == spec.expected.shape and strategy != "kernel"
+
+
+def test_tensorrt_refuses_a_kernel_file_once_it_is_mended():
+    folder = Path(__file__).parents[1] / "data" / "v1"
+    stored = np.load(folder / "reference.npz")
+    old, shape = onnx.load(folder / "kernel.onnx"), stored["trial0_input0"].shape
+    assert tensorrt.built_shape(fix(old, strategy="explicit"), shape) == stored["trial0_output0"].shape
+    with pytest.raises(CtpadError, match="PaddedConvTranspose"):
+        tensorrt.built_shape(fix(old, strategy="kernel"), shape)

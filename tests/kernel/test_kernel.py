@@ -18,7 +18,6 @@ from support import assert_close, open_session, ops, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, kernel_library, session
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.kernel import build, toolchain
-from tf2onnx_ctpad.placement import null_cuda
 from tf2onnx_ctpad.runtime import sessions
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)
@@ -136,7 +135,7 @@ def test_a_model_from_a_later_format_is_refused():
 
 
 @pytest.mark.nvcc
-def test_cuda_build_has_no_spills_and_the_provider_places_the_op(null_libraries):
+def test_cuda_build_has_no_spills_and_the_provider_places_the_op(place):
     library = kernel_library()
     if not build.has_cuda(library):
         unavailable("nvcc was not found")
@@ -145,8 +144,9 @@ def test_cuda_build_has_no_spills_and_the_provider_places_the_op(null_libraries)
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
 
     half = layer_model(X.shape, W.astype(np.float16), strides=[2, 2], pads=[0, 0, 1, 1])
-    for placement in null_cuda.place(null_libraries, [MODEL, fix(half, strategy="kernel")], library):
-        assert placement == null_cuda.Placement(["PaddedConvTranspose"], [], 0)
+    for placement in place(MODEL, fix(half, strategy="kernel"), kernel=library):
+        assert (placement.op_types(on_cpu=False), placement.op_types(on_cpu=True)) == (["PaddedConvTranspose"], [])
+        assert placement.copies == 0
     assert np.array_equal(run(MODEL, X, library), run(MODEL, X, kernel_library(cpu_only=True)))
     if sessions.gpu_name() is None:  # the launch must fail with CUDA's reason, before it touches these pointers
         with pytest.raises(RuntimeError, match=r"(?i)driver|device"):

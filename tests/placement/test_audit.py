@@ -1,11 +1,12 @@
 import json
 import shlex
+from pathlib import Path
 
 import onnx
 import pytest
 
 from lab.cases.onnx_layers import layer_model, random_array
-from tf2onnx_ctpad import audit
+from tf2onnx_ctpad import audit, fix
 
 W, SHAPE = random_array([2, 3, 3, 3]), [1, 2, 3, 4]
 
@@ -50,6 +51,40 @@ def test_findings_and_that_their_remedy_works(name, cli, tmp_path, monkeypatch):
 def test_a_new_opset_alone_is_only_a_warning():
     report = audit(model(opset=22))
     assert report.ok and [(item.kind, item.severity) for item in report.findings] == [("new-opset", "warning")]
+
+
+@pytest.mark.parametrize(
+    "op, opset, release",
+    [
+        ("Pad", 17, None),
+        ("Pad", 18, "1.17"),
+        ("Pad", 19, "1.23"),
+        ("Equal", 19, "1.26"),
+        ("Transpose", 20, None),
+        ("Transpose", 21, "1.23"),
+        ("MaxPool", 22, "1.32"),
+    ],
+)
+def test_opset_table(op, opset, release):
+    proto = model(opset=opset)
+    proto.graph.node.append(onnx.helper.make_node(op, ["y"], ["unread"]))
+    text = " ".join(finding.message for finding in audit(proto).findings)
+    assert f"{op} up to {release}" in text if release else f" {op} up to" not in text
+
+
+def test_four_spatial_axes_are_a_warning():
+    report = audit(layer_model([1, 2, 2, 2, 2, 2], random_array([2, 1, 2, 2, 2, 2])))
+    assert report.ok and [item.kind for item in report.findings] == ["four-axes"] and not report.layers[0].on_gpu
+
+
+def test_output_shape_claims_no_copy():
+    assert audit(model(output_shape=[6, 8])).layers[0].transfer_bytes == 0
+
+
+def test_a_kernel_file_of_the_first_release_is_warned_of_and_mended():
+    old = Path(__file__).parents[1] / "data" / "v1" / "kernel.onnx"
+    assert audit(old).ok and [item.kind for item in audit(old).findings] == ["old-kernel"]
+    assert audit(fix(old, strategy="kernel")).findings == ()
 
 
 def test_pads_and_bytes():

@@ -1,5 +1,6 @@
 """The real CUDA provider's placement, on CUDA libraries that do nothing. No value is computed here."""
 
+import os
 import subprocess
 import sys
 
@@ -10,47 +11,50 @@ from lab.cases.networks import NETWORKS, network
 from lab.cases.onnx_layers import draw
 from support import attributes
 from tf2onnx_ctpad import audit, fix
-from tf2onnx_ctpad.placement import null_cuda
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_every_node_of_a_network_is_on_cuda(name, null_libraries):
+def test_every_node_of_a_network_is_on_cuda(name, place):
     net = network(name, width=4)
     ours = net.ours()
     models = [ours, *(fix(ours, strategy=strategy) for strategy in ("grow", "subpixel", "kernel"))]
     is_static = "any size" not in name and name != "1D U-Net"
-    *placements, other = null_cuda.place(
-        null_libraries, [*models, net.stock() if is_static else fix(ours, strategy="explicit")]
-    )
+    *placements, other = place(*models, net.stock() if is_static else fix(ours, strategy="explicit"))
     for placement in placements:
-        assert (placement.on_cpu, placement.copies) == ([], 0)
-        assert {"Conv", "ConvTranspose"} & set(placement.on_cuda)
-    assert "ConvTranspose" in other.on_cpu and other.copies >= 2
+        assert (placement.op_types(on_cpu=True), placement.copies) == ([], 0)
+        assert {"Conv", "ConvTranspose"} & set(placement.op_types(on_cpu=False))
+    assert "ConvTranspose" in other.op_types(on_cpu=True) and other.copies >= 2
 
 
-def test_static_1d_unet_is_on_cuda(null_libraries):
+def test_static_1d_unet_is_on_cuda(place):
     from tf2onnx_ctpad import convert
     from tf2onnx_ctpad.sources.networks import unet
 
-    (placement,) = null_cuda.place(null_libraries, [convert.from_keras(unet((32,), width=2, depth=2))[0]])
-    assert (placement.on_cpu, placement.copies, placement.on_cuda.count("ConvTranspose")) == ([], 0, 2)
+    (placement,) = place(convert.from_keras(unet((32,), width=2, depth=2))[0])
+    assert (
+        placement.op_types(on_cpu=True),
+        placement.copies,
+        placement.op_types(on_cpu=False).count("ConvTranspose"),
+    ) == ([], 0, 2)
 
 
-def test_audit_agrees_with_the_provider_and_fix_satisfies_it(null_libraries):
+def test_audit_agrees_with_the_provider_and_fix_satisfies_it(place):
     models = [draw(seed)[0] for seed in range(200)]
     fixed = [fix(model) for model in models]
-    placements = null_cuda.place(null_libraries, models + fixed)
+    placements = place(*models, *fixed)
     for model, placement in zip(models + fixed, placements, strict=True):
         flagged_on_purpose = "output_shape" in attributes(model.graph.node[0])
-        assert audit(model).layers[0].on_gpu == ("ConvTranspose" in placement.on_cuda and not flagged_on_purpose)
-    assert 40 < sum("ConvTranspose" in placement.on_cpu for placement in placements[:200]) < 160
-    assert all("ConvTranspose" in placement.on_cuda for placement in placements[200:])
+        assert audit(model).layers[0].on_gpu == (
+            "ConvTranspose" in placement.op_types(on_cpu=False) and not flagged_on_purpose
+        )
+    assert 40 < sum("ConvTranspose" in placement.op_types(on_cpu=True) for placement in placements[:200]) < 160
+    assert all("ConvTranspose" in placement.op_types(on_cpu=False) for placement in placements[200:])
 
 
 def test_null_libraries_are_not_taken_for_a_gpu(null_libraries, tmp_path):
     onnx.save(draw(0)[0], tmp_path / "m.onnx")
     command = [sys.executable, "-m", "tf2onnx_ctpad", "check", "m.onnx", "--onnx", "m.onnx", "--provider", "cuda"]
     result = subprocess.run(
-        command, cwd=tmp_path, env=null_cuda.environment(null_libraries), capture_output=True, text=True
+        command, cwd=tmp_path, env=os.environ | {"LD_LIBRARY_PATH": str(null_libraries)}, capture_output=True, text=True
     )
     assert result.returncode == 2 and "CUDA is not usable" in result.stderr

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
+from tf2onnx_ctpad.benchmarking.sizes import at_another_size
 from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.checking.judge import Judge
@@ -22,7 +24,7 @@ from tf2onnx_ctpad.kernel import build
 from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.runtime.runnable import Runnable
+from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 from tf2onnx_ctpad.runtime.timing import Timing, bound_run, interleaved
 
 FORMAT_VERSION = 1
@@ -40,6 +42,7 @@ class Variant:
     agrees: bool | None = None
     max_error: float | None = None
     timing_ms: Timing | None = None
+    alternating_ms: Timing | None = None  # for each run, when the size changes every time
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class BenchReport:
     shapes: dict[str, list[int]]
     variants: tuple[Variant, ...]
     fastest: str
+    options: dict[str, str] = field(default_factory=dict)  # the CUDA provider's, in the timed sessions
+    other_shapes: dict[str, list[int]] | None = None  # those that alternated with `shapes`
+    why_cpu: str | None = None  # if the provider was "auto"
 
     @property
     def ok(self) -> bool:
@@ -67,9 +73,10 @@ def bench(
     inputs: InputOptions,
     tolerance: Tolerance,
     runs: int,
+    times_tf32: bool = True,
     progress: Progress = quietly,
 ) -> tuple[BenchReport, OnnxFile]:
-    """Return the report and the fastest model."""
+    """Return the report and the fastest model. Outputs are compared under `settings`, but timed as they are served."""
     if runs < 1:
         raise CtpadError("--runs must be at least 1")
     progress("Rewriting the model")
@@ -81,16 +88,20 @@ def bench(
     truth = onnx_runnable(models[DEFAULT if changes else AS_IT_IS], sessions.SessionSettings("cpu"))
     trial = make_trials(truth, inputs, [], Effort(is_single=True))[0]
 
-    calls = {}
+    serving = replace(settings, reproducible=False, tf32=times_tf32)  # onnxruntime's own defaults
+    opened = {}
     for name, variant in variants.items():
         progress(f"Checking {name}")
         if variant.same_as is None:
             try:
-                variants[name], calls[name] = _prepare(variant, models[name], settings, truth, trial, tolerance)
+                variants[name] = _judged(variant, models[name], settings, truth, trial, tolerance)
+                opened[name] = sessions.open_session(models[name], serving)
             except CtpadError as error:
                 variants[name] = replace(variant, skipped=str(error))
     progress("Timing")
-    timings = interleaved(calls, runs)
+    timings = interleaved({name: bound_run(item, trial.feed, settings.provider) for name, item in opened.items()}, runs)
+    other = at_another_size(truth, trial.feed)
+    alternating = _alternating(opened, [trial.feed, other], settings.provider, runs) if other else {}
     for name, variant in variants.items():
         timed = variants[variant.same_as or name]
         variants[name] = replace(
@@ -99,6 +110,7 @@ def bench(
             max_error=timed.max_error,
             skipped=timed.skipped,
             timing_ms=timings.get(timed.name),
+            alternating_ms=alternating.get(timed.name),
         )
 
     fastest = min((name for name in timings if variants[name].agrees), key=lambda n: timings[n].median, default=None)
@@ -108,7 +120,29 @@ def bench(
         )
     gpu = sessions.gpu_name() if settings.provider == "cuda" else None
     engine = truth.engine.replace("(cpu)", f"({settings.provider})")
-    return BenchReport(engine, settings.provider, gpu, trial.shapes, tuple(variants.values()), fastest), models[fastest]
+    report = BenchReport(
+        engine,
+        settings.provider,
+        gpu,
+        trial.shapes,
+        tuple(variants.values()),
+        fastest,
+        options=sessions.cuda_options(loaded, serving) if settings.provider == "cuda" else {},
+        other_shapes={name: list(value.shape) for name, value in other.items()} if other else None,
+        why_cpu=settings.why_cpu,
+    )
+    return report, models[fastest]
+
+
+def _alternating(opened: dict[str, Any], feeds: list[Feed], provider: str, runs: int) -> dict[str, Timing]:
+    """On CUDA, ConvTranspose makes a new plan at each change of size, also back to one that it has seen."""
+
+    def in_turn(session: Any) -> Callable[[], object]:
+        calls = [bound_run(session, feed, provider) for feed in feeds]
+        return lambda: [call() for call in calls]
+
+    pairs = interleaved({name: in_turn(session) for name, session in opened.items()}, -(-runs // 2), warm_up=1)
+    return {name: Timing(pair.median / 2, pair.low / 2, pair.high / 2, pair.runs * 2) for name, pair in pairs.items()}
 
 
 def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, OnnxFile], dict[str, Variant]]:
@@ -116,7 +150,7 @@ def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, Onnx
     variants = {}
     for name in (AS_IT_IS, *STRATEGIES):
         model = loaded.copy()
-        outcomes = [] if name == AS_IT_IS else repair(model, replace(rewrite, strategy=name))
+        outcomes = [] if name == AS_IT_IS else repair(model, replace(rewrite, strategy=name)).outcomes
         variants[name] = Variant(
             name,
             nodes=sum(1 for _ in all_nodes(model.model)),
@@ -128,24 +162,22 @@ def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, Onnx
     return models, variants
 
 
-def _prepare(
+def _judged(
     variant: Variant,
     model: OnnxFile,
     settings: sessions.SessionSettings,
     truth: Runnable,
     trial: Trial,
     tolerance: Tolerance,
-) -> tuple[Variant, Callable[[], object]]:
+) -> Variant:
     if variant.name != AS_IT_IS and uses_kernel(model.model):  # without the library, this would time `crop` again
         library = build.built_library()
         if library is None or (settings.provider == "cuda" and not build.has_cuda(library)):
             raise CtpadError(f"no kernel library for {settings.provider}. Run: tf2onnx-ctpad build-kernel")
-    session = sessions.open_session(model, settings)
-    runnable = onnx_runnable(model, settings, session)
+    runnable = onnx_runnable(model, settings)
     differences = Judge(model, runnable, settings, tolerance, truth.traits).differences([trial])
-    variant = replace(
+    return replace(
         variant,
         agrees=all(difference.passed for difference in differences),
         max_error=max((d.max_error for d in differences if d.max_error is not None), default=None),
     )
-    return variant, bound_run(session, trial.feed, settings.provider)

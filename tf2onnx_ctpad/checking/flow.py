@@ -16,7 +16,7 @@ from tf2onnx_ctpad.checking.diagnosis import blame_for, passes_without_optimiser
 from tf2onnx_ctpad.checking.inputs import Data, InputOptions
 from tf2onnx_ctpad.checking.judge import Judge
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, quantized_types
-from tf2onnx_ctpad.checking.references import BeforeModel, Reference, locate_reference, open_reference
+from tf2onnx_ctpad.checking.references import BeforeModel, Reference, locate_reference, needs_tensorflow, open_reference
 from tf2onnx_ctpad.checking.report import CheckReport, ModelRow
 from tf2onnx_ctpad.checking.trials import Trial, make_trials
 from tf2onnx_ctpad.common.constants import KERNEL_OP
@@ -24,11 +24,13 @@ from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
 from tf2onnx_ctpad.sources.spec import Source, SourceOptions
+from tf2onnx_ctpad.sources.startup import leave_gpu_memory_free
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def check(
     command's flags: see docs/checking.md.
     """
     options = CheckOptions(
-        sessions.SessionSettings(sessions.choose_provider(provider), tf32=tf32),
+        sessions.choose_settings(provider, tf32=tf32),
         InputOptions(shapes or {}, ranges or {}, values or {}, data, seed),
         Tolerance(atol, rtol, tf32),
         repeat,
@@ -95,7 +97,10 @@ def check(
         save_reference,
     )
     choice = SourceOptions(inputs, outputs, signature_def=signature_def, trust_model=trust_model)
-    return check_against(load(model), locate_reference(source, choice), options)
+    reference = locate_reference(source, choice)
+    if options.settings.provider == "cuda" and needs_tensorflow(reference):
+        leave_gpu_memory_free()
+    return check_against(load(model), reference, options)
 
 
 def check_against(loaded: OnnxFile, source: Source, options: CheckOptions, progress: Progress = quietly) -> CheckReport:
@@ -112,6 +117,8 @@ def run_check(
     notes: list[str] = []
     progress("Loading the model")
     model = onnx_runnable(loaded, options.settings)
+    if options.settings.provider == "cpu" and any(item.float16_layers for item in model.traits.values()):
+        notes.append("each float16 value was rounded as a GPU stores it, which onnxruntime's CPU provider would skip")
     truth = reference.truth
     progress("Running the reference")
     if isinstance(truth, ReferenceBundle):
@@ -154,6 +161,7 @@ def run_check(
         after=replace(after, latency_ms=medians.get("after")),
         warnings=tuple(_warnings(loaded, model, trials, options)),
         notes=tuple(notes),
+        why_cpu=options.settings.why_cpu,
     )
     if after.passed or after.worst is None:
         return report
@@ -182,6 +190,12 @@ def _ends(runnable: Runnable) -> list[str]:
 def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow:
     layers = audit(judge.loaded).layers
     row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
+    if judge.settings.provider == "cpu":
+        (answer,) = probe.ask([judge.loaded])
+        if isinstance(answer, CtpadError):
+            row = replace(row, copies_problem=str(answer))
+        else:
+            row = replace(row, copies=answer.copies)
     try:
         row = replace(row, differences=judge.differences(trials))
     except CtpadError as error:
@@ -193,7 +207,12 @@ def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow
     if judge.settings.provider == "cuda":
         nodes = judge.model.placement(trials[0].feed)
         dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != sessions.CUDA for node in nodes)
-        row = replace(row, placement=tuple(nodes), layers_off_gpu=dropped)
+        row = replace(
+            row,
+            placement=tuple(nodes),
+            layers_off_gpu=dropped,
+            copies=sum(node.op.startswith("Memcpy") for node in nodes),
+        )
     return row
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, helper
@@ -49,13 +49,16 @@ def state_of(model: ModelProto) -> dict[str, str]:
     return {name: name + STATE_SUFFIX for name in names if name in defaults and name + STATE_SUFFIX in outputs}
 
 
-def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings, session: Any = None) -> Runnable:
+def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
     """Its state is fed back from call to call, and is not among its inputs and outputs."""
-    session = session or sessions.open_session(loaded, settings)
     scope = open_editor(loaded.model).root
     state = state_of(loaded.model)
     every_output = [value.name for value in loaded.model.graph.output]
     outputs = [name for name in every_output if name not in state.values()]
+    traits = {name: traits_of(scope, name) for name in outputs}
+    if settings.provider == "cpu" and any(item.float16_layers for item in traits.values()):
+        settings = replace(settings, rounds_float16=True)
+    session = sessions.open_session(loaded, settings)
 
     def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
         carried: Feed = {}
@@ -71,7 +74,7 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings, session:
         [item for item in inputs_of(loaded.model) if item.name not in state],
         outputs,
         run_calls,
-        {name: traits_of(scope, name) for name in outputs},
+        traits,
         is_stateful=bool(state),
         trace=lambda feed: _trace(loaded, settings, feed),
         placement=lambda feed: sessions.real_placement(loaded, settings, feed),

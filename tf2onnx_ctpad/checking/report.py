@@ -12,7 +12,7 @@ from tf2onnx_ctpad.runtime.sessions import CUDA
 
 FORMAT_VERSION = 1
 _MOST_ADVISED = 0.1  # of an output's range
-COLUMNS = ("model", "layers off GPU", "max error", "mean error", "worst element", "latency", "result")
+COLUMNS = ("model", "layers off GPU", "copies", "max error", "mean error", "worst element", "latency", "result")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class ModelRow:
     latency_ms: float | None = None
     bits_repeat: bool | None = None
     placement: tuple[PlacedNode, ...] = ()  # measured, and only on CUDA
+    copies: int | None = None  # between host and GPU: measured on CUDA, and otherwise asked of its provider
+    copies_problem: str | None = None  # why it could not be asked
 
     @property
     def passed(self) -> bool:
@@ -43,13 +45,14 @@ class ModelRow:
     def cells(self) -> list[str]:
         worst = self.worst
         layers = "-" if self.layers is None else f"{self.layers_off_gpu} of {self.layers}"
+        copies = "-" if self.copies is None else str(self.copies)
         if self.error or worst is None:
-            return [self.label, layers, "-", "-", "-", "-", "failed"]
+            return [self.label, layers, copies, "-", "-", "-", "-", "failed"]
         unit = " steps" if worst.unit == "steps" else ""
         errors = ["-" if value is None else f"{value:.3g}{unit}" for value in (worst.max_error, worst.mean_error)]
         where = f"{worst.output} {list(worst.worst_index)}" if worst.worst_index and worst.max_error else "-"
         latency = "-" if self.latency_ms is None else f"{self.latency_ms:.2f} ms"
-        return [self.label, layers, *errors, where, latency, "passes" if self.passed else "DIFFERS"]
+        return [self.label, layers, copies, *errors, where, latency, "passes" if self.passed else "DIFFERS"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class CheckReport:
     first_divergent_op: str | None = None  # of any type, by the reference's name for it
     first_divergent_op_type: str | None = None
     error_growth: tuple[OpError, ...] = ()  # for a failure, along the reference's graph
+    why_cpu: str | None = None  # if the provider was "auto"
 
     @property
     def passed(self) -> bool:
@@ -81,7 +85,14 @@ class CheckReport:
     def setting(self) -> list[str]:
         sizes = "; ".join(", ".join(f"{name}={shape}" for name, shape in trial.items()) for trial in self.trials)
         lines = [f"Ran on {self.gpu or 'the CPU'} with {self.engine}, against {self.reference}.", f"Inputs: {sizes}"]
-        return lines if self.gpu else [*lines, "No GPU ran: 'layers off GPU' follows the CUDA provider's rules."]
+        if self.gpu:
+            return lines
+        if self.why_cpu:
+            lines.append(f"CUDA was not used: {self.why_cpu}.")
+        copies = "'copies' is its own placement of the nodes"
+        if self.after.copies is None:
+            copies = f"copies were not counted: {self.after.copies_problem}"
+        return [*lines, f"No GPU ran: 'layers off GPU' follows the CUDA provider's rules, and {copies}."]
 
     def findings(self) -> list[str]:
         lines = [f"{row.label}: {row.error}" for row in self.rows if row.error]
@@ -146,7 +157,7 @@ def _allowance_lines(differences: tuple[Difference, ...]) -> list[str]:
 
 
 def _placement_line(row: ModelRow) -> str:
-    copies = sum(node.op.startswith("Memcpy") for node in row.placement)
+    copies = row.copies or 0
     on_cpu = [f"{node.name} ({node.op})" for node in row.placement if node.provider != CUDA]
     shown = [*on_cpu[:8], "..."] if len(on_cpu) > 8 else on_cpu
     listed = f": {', '.join(shown)}" if shown else ""

@@ -82,6 +82,10 @@ def input_options(args: argparse.Namespace) -> InputOptions:
     return InputOptions(dict(args.shape), dict(args.range), dict(args.value), _data(args.data or []), args.seed or 0)
 
 
+def float16_inputs(args: argparse.Namespace) -> InputOptions | None:
+    return input_options(args) if args.float16 else None
+
+
 def _data(given: list[str]) -> str | dict[str, str] | None:
     files = {}
     for text in given:
@@ -91,8 +95,8 @@ def _data(given: list[str]) -> str | dict[str, str] | None:
     return files[""] if list(files) == [""] else files or None
 
 
-def provider(args: argparse.Namespace) -> str:
-    return sessions.choose_provider(args.provider or "auto")
+def session_settings(args: argparse.Namespace) -> sessions.SessionSettings:
+    return sessions.choose_settings(args.provider or "auto", tf32=args.tf32)
 
 
 def report_files(args: argparse.Namespace) -> list[str]:
@@ -101,7 +105,7 @@ def report_files(args: argparse.Namespace) -> list[str]:
 
 def check_options(args: argparse.Namespace) -> CheckOptions:
     return CheckOptions(
-        sessions.SessionSettings(provider(args), tf32=args.tf32),
+        session_settings(args),
         input_options(args),
         Tolerance(args.atol, args.rtol, args.tf32),
         repeat=1 if args.repeat is None else args.repeat,
@@ -116,12 +120,13 @@ def optional_check(args: argparse.Namespace) -> CheckOptions | None:
     """For `convert` and `fix`. It is called first, so that a check that cannot run stops them before they write."""
     if args.check:
         return check_options(args)
-    for flag in ("--html", "--json", "--save-reference", "--data", "--shape", "--range", "--value", "--atol", "--rtol"):
+    inputs = () if args.float16 else ("--data", "--shape", "--range", "--value")
+    for flag in ("--html", "--json", "--save-reference", *inputs, "--atol", "--rtol"):
         if _value_of(args, flag):
             raise CtpadError(f"{flag} needs --check")
     # Released scripts may pass these, or a tolerance of 0, so they are no error.
-    flags = ["--atol", "--rtol", "--provider", "--tf32", "--seed", "--repeat", "--no-before"]
-    warn_if_given(args, flags, "without --check")
+    flags = ["--atol", "--rtol", "--provider", "--tf32", "--repeat", "--no-before"]
+    warn_if_given(args, flags if args.float16 else [*flags, "--seed"], "without --check")
     return None
 
 

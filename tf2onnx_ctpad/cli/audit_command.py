@@ -9,33 +9,96 @@ from rich.filesize import decimal
 
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.conv_transpose.outcome_text import layer_text, pads_text
-from tf2onnx_ctpad.placement.auditing import AuditReport, LayerAudit, audit
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.placement.auditing import AuditReport, Finding, LayerAudit, audit
+from tf2onnx_ctpad.placement.copies import HostCopy, Placement
+
+_MOST_NAMES = 8
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    report = audit(args.model)
-    if not terminal.json(report.to_json()):
-        _show(terminal, report)
-    return 0 if report.ok else 1
+    if args.max_copies is not None and (args.quick or args.max_copies < 0):
+        raise CtpadError("--max-copies takes a count of 0 or more, and cannot go with --quick, which counts none")
+    paths = [args.model, *args.more_models]
+    reports = []
+    problems = []
+    code = 0
+    for path in paths:
+        terminal.step(f"Auditing {path}")
+        try:
+            report = audit(path, placement=not args.quick)
+        except CtpadError as error:  # the other files still get their answer
+            problems.append(str(error) if path in str(error) or len(paths) == 1 else f"{path}: {error}")
+            continue
+        reports.append(report)
+        if not args.json:
+            _show(terminal, report, is_one_of_several=len(paths) > 1)
+        code = max(code, int(not report.ok))
+        if args.max_copies is not None and report.placement is None:
+            problems.append(f"--max-copies cannot be tested on {path}: {report.placement_problem}")
+        elif args.max_copies is not None and report.placement and report.placement.copies > args.max_copies:
+            terminal.say(f"{path} has {report.placement.copies} copies, over --max-copies {args.max_copies}.", "red")
+            code = 1
+    if len(paths) > 1:
+        terminal.json("[" + ",\n".join(report.to_json() for report in reports) + "]")
+    elif reports:
+        terminal.json(reports[0].to_json())
+    if problems:
+        raise CtpadError("; ".join(problems))
+    return code
 
 
-def _cells(layer: LayerAudit) -> list[str]:
-    copied = "unknown" if layer.transfer_bytes is None else "-"
-    if layer.transfer_bytes:
-        copied = decimal(layer.transfer_bytes)
+def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> None:
+    if is_one_of_several:
+        terminal.say(f"{report.model}:", "bold")
+    if report.layers:
+        terminal.table(["layer", "pads", "safe on CUDA", "host/GPU copies each run"], map(_layer_cells, report.layers))
+    else:
+        terminal.say("The model has no transposed convolution.")
+    terminal.say()
+    if report.placement:
+        _show_placement(terminal, report.placement)
+    else:
+        more = report.placement_problem or "leave out --quick"
+        terminal.say(f"Only the transposed convolutions were judged, by rule. To cover every node: {more}.")
+    _show_findings(terminal, report.findings)
+    if not report.findings and (report.layers or report.placement):
+        terminal.say("Nothing to mend." if report.placement else "Nothing to mend in those layers.")
+    if is_one_of_several:
+        terminal.say()
+
+
+def _size(count: int | None) -> str:
+    return "unknown" if count is None else decimal(count)
+
+
+def _layer_cells(layer: LayerAudit) -> list[str]:
+    copied = "-" if layer.transfer_bytes == 0 else _size(layer.transfer_bytes)
     return [layer_text(layer.name, layer.place), pads_text(layer.pads), "yes" if layer.on_gpu else "NO", copied]
 
 
-def _show(terminal: Terminal, report: AuditReport) -> None:
-    if report.layers:
-        terminal.table(["layer", "pads", "safe on CUDA", "host/GPU copies each run"], map(_cells, report.layers))
+def _copy_cells(item: HostCopy) -> list[str]:
+    return [item.direction, _size(item.bytes), layer_text(item.cause.node, item.cause.place), item.cause.op]
+
+
+def _show_placement(terminal: Terminal, placement: Placement) -> None:
+    terminal.say(f"Asked {placement.origin}.", "dim")
+    terminal.say(f"Copies between host and GPU: {placement.copies or 'none'}.")
+    if placement.transfers:
+        terminal.table(["copy", "size", "caused by", "op"], map(_copy_cells, placement.transfers))
+    if placement.shape_nodes:
+        terminal.say(f"{placement.shape_nodes} node(s) of shape arithmetic run on the host, and cause no copy.")
+
+
+def _show_findings(terminal: Terminal, findings: tuple[Finding, ...]) -> None:
     grouped = defaultdict(list)
-    for finding in report.findings:
+    for finding in findings:
         grouped[finding.severity, finding.message, finding.remedy].append(finding.layer)
     for (severity, message, remedy), layers in grouped.items():
+        names = list(filter(None, layers))
+        if severity != "error" and len(names) > _MOST_NAMES:
+            names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES} more"]
         terminal.say()
-        subject = ", ".join(filter(None, layers))
-        terminal.say(": ".join(filter(None, (severity, subject, message))), "red" if severity == "error" else "yellow")
+        line = ": ".join(filter(None, (severity, ", ".join(names), message)))
+        terminal.say(line, "red" if severity == "error" else "yellow")
         terminal.say(f"  to mend it: {remedy}")
-    if not report.findings:
-        terminal.say("Nothing to mend." if report.layers else "The model has no transposed convolution.")

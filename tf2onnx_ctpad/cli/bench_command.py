@@ -10,13 +10,18 @@ from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import sessions
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    settings = sessions.SessionSettings(arguments.provider(args), reproducible=False, tf32=args.tf32)
+    settings = arguments.session_settings(args)
+    if args.tf32 and args.no_tf32:
+        raise CtpadError("give --tf32 or --no-tf32, not both")
+    if settings.provider == "cpu":
+        arguments.warn_if_given(args, ["--no-tf32"], "on the CPU")
     loaded = load(args.model)
     inputs = arguments.input_options(args)
     reports = arguments.report_files(args)
@@ -24,7 +29,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     refuse_overwrites([args.output, *reports], inputs.files())
     rewrite = fix_options(match=args.match, fold=args.fold)
     tolerance = Tolerance(args.atol, args.rtol, args.tf32)
-    report, fastest = bench(loaded, rewrite, settings, inputs, tolerance, args.runs, terminal.step)
+    report, fastest = bench(loaded, rewrite, settings, inputs, tolerance, args.runs, not args.no_tf32, terminal.step)
     if args.output:
         save(fastest, args.output)
     if not terminal.json(report.to_json()):
@@ -38,11 +43,22 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     return 0 if report.ok else 1
 
 
+def _described(shapes: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name}={shape}" for name, shape in shapes.items())
+
+
 def _show(terminal: Terminal, report: BenchReport) -> None:
-    shapes = ", ".join(f"{name}={shape}" for name, shape in report.shapes.items())
-    terminal.say(f"Ran on {report.gpu or 'the CPU'} with {report.engine}. Inputs: {shapes}", "dim")
+    terminal.say(f"Ran on {report.gpu or 'the CPU'} with {report.engine}. Inputs: {_described(report.shapes)}", "dim")
+    if report.why_cpu:
+        terminal.say(f"CUDA was not used: {report.why_cpu}.", "dim")
+    options = ", ".join(f"{name}={value}" for name, value in report.options.items()) or "onnxruntime's defaults"
+    terminal.say(f"Timed with {options}, and {sessions.KEEP_INT8}=1.", "dim")
+    if report.other_shapes:
+        terminal.say(
+            f"'alternating' is the mean of a run at that size and one at {_described(report.other_shapes)}.", "dim"
+        )
     baseline = next(variant.timing_ms.median for variant in report.variants if variant.timing_ms)
-    columns = ["variant", "median", "middle half", "ratio", "nodes", "layers off GPU", "outputs", "note"]
+    columns = ["variant", "median", "middle half", "ratio", "alternating", "nodes", "layers off GPU", "outputs", "note"]
     terminal.table(columns, (_cells(variant, baseline) for variant in report.variants))
 
 
@@ -64,6 +80,7 @@ def _cells(variant: Variant, baseline: float) -> list[str]:
     return [
         variant.name,
         *times,
+        f"{variant.alternating_ms.median:.3f} ms" if variant.alternating_ms else "-",
         str(variant.nodes),
         str(variant.layers_off_gpu),
         verdict,

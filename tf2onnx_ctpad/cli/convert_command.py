@@ -11,11 +11,10 @@ from onnx import helper
 from tf2onnx_ctpad.checking import references
 from tf2onnx_ctpad.checking.flow import run_check
 from tf2onnx_ctpad.cli import arguments, check_command
-from tf2onnx_ctpad.cli.reports import show_outcomes
+from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
-from tf2onnx_ctpad.converting.verification import Verdict
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.sources.spec import SourceFile, locate
@@ -38,6 +37,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         rename_inputs=args.rename_inputs or (),
         rename_outputs=args.rename_outputs or (),
         verify=not args.no_verify,
+        float16_inputs=arguments.float16_inputs(args),
     )
     check_options = arguments.optional_check(args)
     if check_options:
@@ -50,9 +50,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if args.output and args.large_model:
         terminal.say("It is a zip: unpack it, and open __MODEL_PROTO.onnx.")
     show_outcomes(terminal, result.converted.outcomes)
-    differs = bool(result.verification and result.verification.verdict is Verdict.DIFFERS)
-    if result.verification:
-        terminal.say(result.verification.message, "bold red" if differs else "")
+    differs = show_result(terminal, result.float16, result.verification)
     if check_options is None:
         return int(differs)
     model = OnnxFile(result.converted.embedded(), Path(args.output) if args.output else None)

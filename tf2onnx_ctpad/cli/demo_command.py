@@ -20,7 +20,7 @@ _NETWORKS = {"2D U-Net, 64 x 64": (64, 64), "3D U-Net, 16 x 16 x 16": (16, 16, 1
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    options = CheckOptions(sessions.SessionSettings(sessions.choose_provider(args.provider)))
+    options = CheckOptions(sessions.choose_settings(args.provider))
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
     from tf2onnx_ctpad.sources.networks import unet

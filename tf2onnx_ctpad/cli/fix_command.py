@@ -8,7 +8,7 @@ from dataclasses import replace
 from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
 from tf2onnx_ctpad.checking.references import BeforeModel, Reference, from_onnx, open_reference
 from tf2onnx_ctpad.cli import arguments, check_command, flags
-from tf2onnx_ctpad.cli.reports import show_outcomes
+from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.converting.fixing import repair
@@ -34,13 +34,16 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     # Opened before anything is written, since OUT may be IN.
     reference = _reference(args, loaded.copy(), check_options) if check_options else None
 
-    outcomes = repair(loaded, fix_options(args.strategy, args.match, args.fold), args.output)
+    options = fix_options(args.strategy, args.match, args.fold)
+    result = repair(loaded, options, args.output, arguments.float16_inputs(args))
     terminal.say(f"Wrote {args.output}")
-    show_outcomes(terminal, outcomes)
+    show_outcomes(terminal, result.outcomes)
+    differs = show_result(terminal, result.float16, result.verification)
     if reference is None or check_options is None:
-        return 0
+        return int(differs)
     terminal.say()
-    return check_command.deliver(args, terminal, run_check(load(args.output), reference, check_options, terminal.step))
+    report = run_check(load(args.output), reference, check_options, terminal.step)
+    return max(check_command.deliver(args, terminal, report), int(differs))
 
 
 def _reference(args: argparse.Namespace, original: OnnxFile, options: CheckOptions) -> Reference:

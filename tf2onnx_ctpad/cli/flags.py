@@ -121,6 +121,12 @@ def add_strategy(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_float16(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--float16", action="store_true", help="compute in float16 where that is safe for --data or --range"
+    )
+
+
 def add_repair(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--match", choices=MATCHES, default="ort", help="whose result an ambiguous node keeps (default: ort)"

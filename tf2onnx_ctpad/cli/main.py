@@ -49,12 +49,16 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--no-verify", action="store_true", help="do not try the result on a generated input")
     convert.add_argument("--state-as-io", action="store_true", help="make assigned variables inputs and outputs")
     flags.add_strategy(convert)
+    flags.add_float16(convert)
     flags.add_source(convert, references=False)
     flags.add_tf2onnx(convert)
     flags.add_checking(convert)
 
-    audit = command("audit", "find the layers of an ONNX file that are off the GPU or wrong", "MODEL [--json]")
+    audit = command("audit", "find what keeps an ONNX file off the GPU, or makes it wrong", "MODEL... [options]")
     audit.add_argument("model", metavar="MODEL")
+    audit.add_argument("more_models", nargs="*", default=[], metavar="MODEL", help=argparse.SUPPRESS)
+    audit.add_argument("--quick", action="store_true", help="judge only the transposed convolutions, by rule")
+    audit.add_argument("--max-copies", metavar="N", type=int, help="exit 1 if the CUDA provider makes more copies")
     audit.add_argument("--json", action="store_const", const="-", help="print the report as JSON")
 
     fix = command("fix", "repair an ONNX file, without TensorFlow", "IN -o OUT [options]")
@@ -63,6 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     fix.add_argument("-o", "--output", metavar="OUT", required=True, help="may be IN")
     fix.add_argument("--check", action="store_true", help="then compare the result with IN, or with a source")
     flags.add_strategy(fix)
+    flags.add_float16(fix)
     flags.add_repair(fix)
     flags.add_source(fix, references=True)
     flags.add_checking(fix)
@@ -77,6 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument("model", metavar="MODEL")
     bench.add_argument("-o", "--output", metavar="BEST", help="write the fastest variant")
     bench.add_argument("--runs", metavar="N", type=int, default=30, help="timed runs of each variant (default: 30)")
+    bench.add_argument("--no-tf32", action="store_true", help="time with TF32 off, as tf2onnx_ctpad.session serves")
     flags.add_repair(bench)
     flags.add_running(bench)
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from tf2onnx_ctpad.checking.report import COLUMNS, CheckReport
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
-
-if TYPE_CHECKING:
-    from tf2onnx_ctpad.checking.report import CheckReport
+from tf2onnx_ctpad.converting.narrowing import Float16Outcome
+from tf2onnx_ctpad.converting.verification import Verdict, Verification
 
 KERNEL_STATUS = "The kernel's CUDA half is compiled and emulated only: it has not yet run on a GPU."
 
@@ -25,9 +25,23 @@ def show_outcomes(terminal: Terminal, outcomes: Sequence[LayerOutcome]) -> None:
         terminal.say(f"To use the kernel, run `tf2onnx-ctpad build-kernel` and register that library. {KERNEL_STATUS}")
 
 
-def show_check(terminal: Terminal, report: CheckReport) -> None:
-    from tf2onnx_ctpad.checking.report import COLUMNS
+def show_result(terminal: Terminal, float16: Float16Outcome | None, verification: Verification | None) -> bool:
+    """What `convert` and `fix` say after the table of layers. Return whether the model clearly differs."""
+    if float16:
+        measured = f", as measured on {float16.measured_on}" if float16.measured_on else ""
+        terminal.say(f"{float16.narrowed} node(s) compute in float16{measured}.")
+        kept = defaultdict(list)
+        for node in float16.kept:
+            kept[node.reason].append(f"{node.name} ({node.op})")
+        for reason, names in kept.items():
+            terminal.say(f"  float32, since {reason}: {', '.join(names)}")
+    differs = bool(verification and verification.verdict is Verdict.DIFFERS)
+    if verification:
+        terminal.say(verification.message, "bold red" if differs else "")
+    return differs
 
+
+def show_check(terminal: Terminal, report: CheckReport) -> None:
     for line in (*report.setting(), *(f"Note: {note}." for note in report.notes)):
         terminal.say(line, "dim")
     terminal.table(COLUMNS, (row.cells() for row in report.rows))

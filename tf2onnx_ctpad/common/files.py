@@ -70,3 +70,8 @@ def read_head(path: PathLike) -> bytes:
     if head.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
         raise CtpadError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
     return head
+
+
+def cache_folder() -> Path:
+    common = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("CTPAD_CACHE") or Path(common, "tf2onnx-ctpad")).absolute()

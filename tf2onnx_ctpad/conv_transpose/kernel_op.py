@@ -9,16 +9,25 @@ from tf2onnx_ctpad.graph.nodes import all_nodes, keep_only, standard_opset
 
 CROP_BOUNDS = ("starts", "ends", "axes")
 _FIRST_IR_WITH_FUNCTIONS = 8
+# TensorRT ignores a ConvTranspose's attribute references, and would build a wrong engine. It does refuse a call that
+# leaves out an input, which ONNX allows. So the function has one input that no call gives.
+_INPUTS = ["X", "W", "B", "not_for_tensorrt"]
 
 
 def uses_kernel(model: ModelProto) -> bool:
     return any(node.domain == DOMAIN for node in all_nodes(model))
 
 
+def misleads_tensorrt(model: ModelProto) -> bool:
+    """Whether it has the function as release 0.1.0 wrote it."""
+    return uses_kernel(model) and any(item.domain == DOMAIN and item.input == _INPUTS[:3] for item in model.functions)
+
+
 def update_imports(model: ModelProto) -> None:
     """Give `model` our function and opset if a node uses them, and take them away if none does."""
-    if not uses_kernel(model):
+    if not uses_kernel(model) or misleads_tensorrt(model):
         keep_only(model.functions, lambda function: function.domain != DOMAIN)
+    if not uses_kernel(model):
         for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
             keep_only(imports, lambda item: item.domain != DOMAIN)
     elif all(function.domain != DOMAIN for function in model.functions):
@@ -51,4 +60,4 @@ def _crop_function(opset: int) -> FunctionProto:
     attributes = ["group", "strides", "dilations", "pads", "output_padding"]
     attributes += [f"crop_{name}" for name in ("pads", "output_padding", *CROP_BOUNDS)]
     opsets = [helper.make_opsetid("", opset)]
-    return helper.make_function(DOMAIN, KERNEL_OP, ["X", "W", "B"], ["Y"], [*nodes, crop], opsets, attributes)
+    return helper.make_function(DOMAIN, KERNEL_OP, _INPUTS, ["Y"], [*nodes, crop], opsets, attributes)

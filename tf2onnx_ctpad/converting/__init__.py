@@ -1,1 +1,1 @@
-"""The flow behind the `convert` command and the functions of `tf2onnx_ctpad.convert`."""
+"""The flows behind `convert` and `fix`, for the commands and for Python."""

@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
 from tf2onnx_ctpad.converting.verification import Verdict, Verification, verify
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -35,6 +37,7 @@ class ConvertOptions:
     rename_inputs: Sequence[str] = ()  # by position
     rename_outputs: Sequence[str] = ()
     verify: bool = True
+    float16_inputs: InputOptions | None = None  # given for float16: what its values are measured on
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
@@ -49,12 +52,14 @@ class ConversionResult:
     source: OpenedSource
     converted: ConvertedModel
     verification: Verification | None
+    float16: Float16Outcome | None
 
 
 def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
     if options.arguments.get("dequantize") and source.kind != "tflite":
         raise CtpadError("--dequantize is only for TFLite models")
-    refuse_overwrites(options.outputs, source.files())
+    inputs = options.float16_inputs or InputOptions()
+    refuse_overwrites(options.outputs, [*source.files(), *inputs.files()])
     warn_of_unused_options(source, options.arguments | {"output_frozen_graph": options.output_frozen_graph})
 
     progress(f"Loading {source.name}")
@@ -66,35 +71,37 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
 
     progress("Converting")
     wishes = state.Conversion(strategy=options.strategy, state_as_io=source.options.state_as_io)
-    converted = driver.run(opened.frozen, options.arguments, wishes)
+    draft = driver.run(opened.frozen, options.arguments, wishes)
+    float16 = None
+    if options.float16_inputs is not None:
+        progress("Measuring for float16")
+        float16 = to_float16(draft.model, inputs, draft.weights.read, draft.weights.tensor)
+    converted = draft.finished(options.arguments.get("large_model", False))
     verification = None
     if options.verify:
         progress("Verifying")
-        verification = _verified(opened, converted, options, wishes)
+        verification = _verified(opened, converted, options, wishes, inputs)
     if options.output:
         converted.save(options.output)
     if options.output_frozen_graph and opened.frozen.graph_def is not None:
         write_atomically(options.output_frozen_graph, opened.frozen.whole_graph_def().SerializeToString())
-    return ConversionResult(opened, converted, verification)
+    return ConversionResult(opened, converted, verification, float16)
 
 
 def _verified(
-    opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions, wishes: Conversion
+    opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions, wishes: Conversion, inputs: InputOptions
 ) -> Verification:
     from tf2onnx_ctpad_handlers import driver
 
     def untidied() -> OnnxFile:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CtpadWarning)  # they have been given once
-            return OnnxFile(
-                driver.run(
-                    opened.frozen, options.arguments, replace(wishes, strategy=DEFAULT, runs_passes=False)
-                ).embedded()
-            )
+            plain = replace(wishes, strategy=DEFAULT, runs_passes=False)
+            return OnnxFile(driver.run(opened.frozen, options.arguments, plain).finished(large=False).model)
 
     as_nchw = [name for key in ("inputs_as_nchw", "outputs_as_nchw") for name in options.arguments.get(key) or ()]
     try:
-        return verify(opened, converted, [opened.frozen.renames.get(name, name) for name in as_nchw], untidied)
+        return verify(opened, converted, [opened.frozen.renames.get(name, name) for name in as_nchw], untidied, inputs)
     except CtpadError as error:
         if not options.arguments.get("continue_on_error"):
             raise

@@ -20,7 +20,8 @@ from tf2onnx_ctpad.checking.onnx_runnable import inputs_of, onnx_runnable
 from tf2onnx_ctpad.checking.trials import Effort, Trial, make_trials, overflows
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, all_nodes
+from tf2onnx_ctpad.graph import external
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, all_nodes, all_tensors
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
@@ -58,13 +59,45 @@ class _CannotTry(Exception):
 
 
 def verify(
-    source: OpenedSource, converted: ConvertedModel, as_nchw: list[str], untidied: Callable[[], OnnxFile]
+    source: OpenedSource,
+    converted: ConvertedModel,
+    as_nchw: list[str],
+    untidied: Callable[[], OnnxFile],
+    inputs: InputOptions,
 ) -> Verification:
     """Raise `CtpadError` if the model is invalid or fails to run. `untidied` converts again, without our passes."""
+    return _too_large(converted.weight_bytes) or _verify(
+        source.runnable, OnnxFile(converted.embedded()), as_nchw, untidied, inputs
+    )
+
+
+def verify_rewrite(original: OnnxFile, rewritten: OnnxFile, inputs: InputOptions) -> Verification:
+    """The same for a float16 model, against the model that it was made from."""
+    if too_large := _too_large(sum(map(external.byte_count, all_tensors(original.model)))):
+        return too_large
     try:
-        loaded = _within_limits(converted)
+        reference = replace(onnx_runnable(original, _SETTINGS), engine="the float32 model")
+    except CtpadError as error:
+        return Verification(Verdict.NOT_TRIED, f"The model was not verified: {error}.")
+    return _verify(lambda: reference, rewritten, [], lambda: rewritten, inputs)
+
+
+def _too_large(weight_bytes: int) -> Verification | None:
+    reason = f"with {weight_bytes / 1e9:.1f} GB of weights it is too large. Run `check` on it"
+    is_large = weight_bytes > _MOST_WEIGHT_BYTES
+    return Verification(Verdict.NOT_TRIED, f"The model was not verified: {reason}.") if is_large else None
+
+
+def _verify(
+    source: Callable[[], Runnable],
+    loaded: OnnxFile,
+    as_nchw: list[str],
+    untidied: Callable[[], OnnxFile],
+    inputs: InputOptions,
+) -> Verification:
+    try:
         model, settings = _opened(loaded)
-        reference, trials = _tried(source, model, as_nchw)
+        reference, trials = _tried(source, model, as_nchw, inputs)
         judge = Judge(loaded, model, settings, _CLEAR, reference.traits)
         differences = _differences(judge, trials)
     except _CannotTry as reason:
@@ -73,12 +106,6 @@ def verify(
     if failures:
         return Verification(Verdict.DIFFERS, _accusation(failures[0], judge, reference, trials, untidied))
     return Verification(Verdict.AGREES, _agreement(differences, judge, reference))
-
-
-def _within_limits(converted: ConvertedModel) -> OnnxFile:
-    if converted.weight_bytes > _MOST_WEIGHT_BYTES:
-        raise _CannotTry(f"with {converted.weight_bytes / 1e9:.1f} GB of weights it is too large. Run `check` on it")
-    return OnnxFile(converted.embedded())
 
 
 def _opened(loaded: OnnxFile) -> tuple[Runnable, sessions.SessionSettings]:
@@ -122,13 +149,15 @@ def _raise_for(error: CtpadError, fault: str) -> NoReturn:
     ) from error
 
 
-def _tried(source: OpenedSource, model: Runnable, as_nchw: list[str]) -> tuple[Runnable, list[Trial]]:
+def _tried(
+    source: Callable[[], Runnable], model: Runnable, as_nchw: list[str], inputs: InputOptions
+) -> tuple[Runnable, list[Trial]]:
     try:
-        reference = source.runnable()
+        reference = source()
         if reference.is_stateful and not model.is_stateful:  # the user has been told that only the first call is right
             reference = replace(reference, is_stateful=False)
         reference = align(reference, model.inputs, model.outputs, as_nchw, [])
-        trials = make_trials(reference, InputOptions(), [], _EFFORT)
+        trials = make_trials(reference, inputs, [], _EFFORT)
     except Exception as error:  # TensorFlow raises anything at all on a model that it cannot run
         reason = summary(error).removesuffix(". Give --shape, --value or --data")
         raise _CannotTry(f"no usable input was found, as {reason}. Run `check` with --data") from error

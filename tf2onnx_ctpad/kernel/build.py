@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import platform
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.common.files import PathLike, cache_folder
+from tf2onnx_ctpad.common.programs import execute
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.kernel.toolchain import Toolchain, execute, find_headers, find_toolchain
+from tf2onnx_ctpad.kernel.toolchain import Toolchain, find_headers, find_toolchain
 
 SOURCES = Path(__file__).parent / "src"
 # Contraction is off in both compilers, so that the only fused multiply-adds are the ones that the source asks for.
@@ -53,11 +53,6 @@ def built_library() -> Path | None:
 
 def has_cuda(library: Path) -> bool:
     return library.stem.endswith("_cuda")
-
-
-def cache_folder() -> Path:
-    common = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("CTPAD_CACHE") or Path(common, "tf2onnx-ctpad")).absolute()
 
 
 def _cached_path(toolchain: Toolchain) -> Path:

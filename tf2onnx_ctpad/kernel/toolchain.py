@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.common.programs import execute
 from tf2onnx_ctpad.errors import CtpadError
 
 _HEADER = "onnxruntime_c_api.h"
@@ -41,18 +40,6 @@ class Toolchain:
             raise CtpadError(f"{self.nvcc} cannot build for sm_75 or later")
         flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in wanted]
         return [*flags, f"-gencode=arch=compute_{wanted[-1]},code=compute_{wanted[-1]}"]
-
-
-def execute(command: Sequence[PathLike]) -> str:
-    try:
-        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-    except OSError as error:
-        raise CtpadError(f"cannot run {command[0]}: {error.strerror}") from error
-    if result.returncode:
-        lines = result.stdout.strip().splitlines()
-        cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "no output")
-        raise CtpadError(f"{Path(command[0]).name} failed: {cause.strip()}")
-    return result.stdout
 
 
 def find_toolchain(cpu_only: bool = False) -> Toolchain:

@@ -1,4 +1,4 @@
-"""`audit`: what is wrong with a model's transposed convolutions, and which command mends it."""
+"""`audit`: what is wrong with a model or keeps it off the GPU, and which command mends it."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ import json
 import math
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from onnx import ModelProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.conv_transpose.cuda_rules import TOO_MANY_AXES, why_dropped, why_unsafe
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
-from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.conv_transpose.kernel_op import misleads_tensorrt, uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
-from tf2onnx_ctpad.placement.rules import OPSET_GAPS, SAFE_OPSET, why_off_gpu
+from tf2onnx_ctpad.placement import probe
+from tf2onnx_ctpad.placement.copies import Placement, explain
+from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
+from tf2onnx_ctpad.runtime import sessions
 
 FORMAT_VERSION = 1
 
@@ -47,10 +52,13 @@ class Finding:
 class AuditReport:
     layers: tuple[LayerAudit, ...]
     findings: tuple[Finding, ...]
+    placement: Placement | None = None  # of every node
+    placement_problem: str | None = None  # why there is none, if it was asked for
+    model: str | None = None  # its path
 
     @property
     def ok(self) -> bool:
-        """True unless something is off the GPU or wrong."""
+        """True unless a transposed convolution is off the GPU, or something is wrong."""
         return all(finding.severity != "error" for finding in self.findings)
 
     def to_json(self) -> str:
@@ -58,8 +66,11 @@ class AuditReport:
         return json.dumps(header | asdict(self), indent=2)
 
 
-def audit(model: ModelLike | OnnxFile) -> AuditReport:
-    """Inspect a ModelProto or a file. This needs no TensorFlow, no onnxruntime and no GPU, and reads no weights."""
+def audit(model: ModelLike | OnnxFile, placement: bool = False) -> AuditReport:
+    """Inspect a ModelProto or a file. Judging its transposed convolutions needs no onnxruntime, and reads no weights.
+
+    With `placement`, onnxruntime-gpu's CUDA provider is also asked where it puts every node. That needs no GPU.
+    """
     loaded = load(model)
     validate(loaded.model)
     command = f"tf2onnx-ctpad fix {shlex.quote(str(loaded.path or 'MODEL.onnx'))} -o fixed.onnx"
@@ -67,12 +78,37 @@ def audit(model: ModelLike | OnnxFile) -> AuditReport:
     findings: list[Finding] = []
     for layer in read_layers(open_editor(loaded.model).root):
         windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
-        reason = why_off_gpu(layer)
-        moved = _transfer_bytes(layer, windows) if reason else 0
+        reason = why_unsafe(layer)
+        moved = _transfer_bytes(layer, windows) if why_dropped(layer) else 0
         pads = None if windows is None else flat(windows)
         layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
         findings += _layer_findings(layer, windows, reason, command)
-    return AuditReport(tuple(layers), (*findings, *_model_findings(loaded.model, command)))
+    findings += _model_findings(loaded.model, command)
+    report = AuditReport(tuple(layers), tuple(findings), model=str(loaded.path) if loaded.path else None)
+    return _with_placement(report, loaded, command) if placement else report
+
+
+def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> AuditReport:
+    (answer,) = probe.ask([loaded])
+    if isinstance(answer, CtpadError):
+        return replace(report, placement_problem=str(answer))
+    placement = explain(answer, loaded.model, sessions.version(), command)
+    blamed = dict.fromkeys(item.cause for item in placement.transfers)
+    known = {layer.name for layer in report.layers if not layer.on_gpu}
+    findings = [
+        Finding(
+            "copy" if cause in blamed else "on-cpu", "warning", cause.node, f"{cause.op}: {cause.reason}", cause.remedy
+        )
+        for cause in blamed | dict.fromkeys(placement.on_cpu)
+        if cause.node not in known
+    ]
+    layers = tuple(replace(layer, transfer_bytes=_bytes_caused(layer.name, placement)) for layer in report.layers)
+    return replace(report, layers=layers, findings=(*report.findings, *findings), placement=placement)
+
+
+def _bytes_caused(name: str, placement: Placement) -> int | None:
+    sizes = [item.bytes for item in placement.transfers if item.cause.node == name]
+    return None if None in sizes else sum(filter(None, sizes))
 
 
 def _layer_findings(layer: Layer, windows: Windows | None, reason: str | None, command: str) -> Iterator[Finding]:
@@ -82,7 +118,9 @@ def _layer_findings(layer: Layer, windows: Windows | None, reason: str | None, c
     if (layer.kernel or layer.output_shape) and (disagreement := tensorflow_disagreement(layer)):
         command += " --match tensorflow"
         yield error("wrong-side", disagreement, command)
-    if reason:
+    if layer.rank > 3:
+        yield Finding("four-axes", "warning", layer.name, TOO_MANY_AXES, "serve this model on the CPU")
+    if reason and reason != TOO_MANY_AXES:
         mendable = layer.dtype != TensorProto.BFLOAT16
         yield error("off-gpu", reason, command if mendable else "convert the model in float16 or float32")
     if layer.is_same and (windows is None or windows != resolve(layer, "ort-1.12")):
@@ -98,11 +136,14 @@ def _layer_findings(layer: Layer, windows: Windows | None, reason: str | None, c
 def _model_findings(model: ModelProto, command: str) -> Iterator[Finding]:
     opset = standard_opset(model)
     present = {node.op_type for node in all_nodes(model) if node.domain in STANDARD_DOMAINS}
-    gaps = [f"{op} in {releases}" for op, (first, releases) in OPSET_GAPS.items() if opset >= first and op in present]
-    if gaps:
+    gaps = [f"{op} up to {release}" for op in sorted(present) if (release := last_release_without(op, opset))]
+    if gaps and opset > SAFE_OPSET:
         message = f"at opset {opset}, some onnxruntime releases have no CUDA kernel and use the CPU: {'; '.join(gaps)}"
         remedy = f"tf2onnx-ctpad convert SOURCE --opset {SAFE_OPSET}, or a newer onnxruntime-gpu"
         yield Finding("new-opset", "warning", None, message, remedy)
+    if misleads_tensorrt(model):
+        message = "TensorRT misreads this form of our op, and builds an engine with a wrong output without complaint"
+        yield Finding("old-kernel", "warning", None, message, f"{command} --strategy kernel (for TensorRT: explicit)")
     if any(item.domain == DOMAIN for item in model.opset_import) and not uses_kernel(model):
         message = f"the model imports {DOMAIN} and no node uses it: `--extra ctpad:1` ran without our package installed"
         yield Finding("leftover-import", "error", None, message, f"tf2onnx-ctpad convert SOURCE, or {command}")

@@ -1,20 +1,32 @@
 /* The few CUDA calls whose answers onnxruntime's CUDA provider looks at while it opens a session. They pretend that
- * there is one GPU, whose memory is the host's. null_cuda.py makes every other call return 0, which means success. */
-#define __CUDA_RUNTIME_API_H__ /* only the types are wanted: our prototypes differ from the real ones */
-#include <driver_types.h>
+ * there is one GPU, whose memory is the host's. null_cuda.py makes every other call return 0, which means success.
+ * No CUDA header is included, so that a C compiler is all that this needs. */
+#include <stddef.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define ALIAS(name, target) extern __typeof(target) name __attribute__((alias(#target)));
 
-static const size_t memory_bytes = (size_t)16 << 30;
+static const size_t memory_bytes = (size_t)1 << 40;
 
-static long allocate(void** result, size_t bytes) { return posix_memalign(result, 256, bytes + 1); }
+/* Aligned as on a GPU. calloc leaves pages untouched until they are used, and the block's start is kept before them. */
+static long allocate(void** result, size_t bytes) {
+  char* block = calloc(1, bytes + 512);
+  if (!block) return 2; /* out of memory */
+  void** aligned = (void**)(block + 256 + (-(uintptr_t)block & 255));
+  aligned[-1] = block;
+  *result = aligned;
+  return 0;
+}
 ALIAS(cudaMalloc, allocate)
 ALIAS(cudaMallocHost, allocate)
 ALIAS(cudaHostAlloc, allocate)
 
-static long release(void* memory) { return free(memory), 0; }
+static long release(void** memory) {
+  if (memory) free(memory[-1]);
+  return 0;
+}
 ALIAS(cudaFree, release)
 ALIAS(cudaFreeHost, release)
 
@@ -31,9 +43,19 @@ ALIAS(cublasCreate_v2, make_handle)
 ALIAS(cublasLtCreate, make_handle)
 ALIAS(cudnnCreate, make_handle)
 
-long cudaGetDeviceProperties(struct cudaDeviceProp* device) {
-  *device = (struct cudaDeviceProp){.major = 8, .warpSize = 32, .maxThreadsPerBlock = 1024,
-                                    .multiProcessorCount = 64, .totalGlobalMem = memory_bytes};
+/* The start of cudaDeviceProp, as CUDA 11 to 13 lay it out. */
+struct Device {
+  char identity[288];
+  size_t memory_bytes, shared_bytes;
+  int registers, warp_size;
+  size_t pitch;
+  int threads_per_block, unread[9], major, minor, also_unread[4];
+  int multiprocessors[2]; /* CUDA 13 reads the first, and earlier releases the second */
+};
+
+long cudaGetDeviceProperties(struct Device* device) {
+  *device = (struct Device){.memory_bytes = memory_bytes, .shared_bytes = 48 << 10, .warp_size = 32,
+                            .threads_per_block = 1024, .major = 8, .multiprocessors = {1, 1}};
   return 0;
 }
 ALIAS(cudaGetDeviceProperties_v2, cudaGetDeviceProperties)
@@ -43,3 +65,19 @@ long cudaGetDevice(int* device) { return *device = 0; }
 long cudaMemGetInfo(size_t* available, size_t* total) { return *available = *total = memory_bytes, 0; }
 long cudaStreamIsCapturing(void* stream, int* status) { return *status = 0; }
 long cudnnGetVersion(void) { return 91000; }
+
+/* A recurrent layer asks where each of its matrices goes, and how large it is. Each is one element, at the start. */
+long cudnnDropoutGetStatesSize(void* handle, size_t* bytes) { return *bytes = 1, 0; }
+
+long cudnnGetRNNWeightParams(void* handle, void* rnn, int layer, size_t bytes, void* space, int gate,
+                             void* matrix_descriptor, void** matrix, void* bias_descriptor, void** bias) {
+  *matrix = space;
+  *bias = space;
+  return 0;
+}
+
+long cudnnGetTensorNdDescriptor(void* descriptor, int room, int* type, int* rank, int* sizes, int* strides) {
+  for (int axis = 0; axis < room; ++axis) sizes[axis] = strides[axis] = 1;
+  *rank = room;
+  return 0;
+}

@@ -1,104 +1,84 @@
-"""Ask onnxruntime-gpu's real CUDA provider where it places nodes, on a machine with no GPU.
+"""CUDA libraries that do nothing, on which onnxruntime-gpu's real CUDA provider loads without a GPU.
 
-The provider is loaded against CUDA libraries that do nothing. It partitions a graph as it would on a GPU, but such
-a session computes no values: this shows placement and nothing else.
+The provider then partitions a graph as it would on a GPU. Such a session computes no values.
 """
 
 from __future__ import annotations
 
+import hashlib
 import importlib.util
-import json
+import mmap
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
-import onnx
-
+from tf2onnx_ctpad.common.files import cache_folder
+from tf2onnx_ctpad.common.programs import execute
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import all_nodes
-from tf2onnx_ctpad.kernel.toolchain import execute, find_toolchain
 
 _SOURCE = Path(__file__).with_suffix(".c")
+_LIBRARY = re.compile(rb"lib(?:cu|nv)[\w-]+\.so\.\d+(?=\0)")
+# cuDNN is opened at run time and its functions are looked up by name, so the ELF tables would not list them all.
+_FUNCTION = re.compile(rb"\0((?:__)?(?:cu(?:da|dnn|blas|fft|rand|sparse)?|nvrtc)[A-Z]\w+)(?=\0)")
 
 
-@dataclass(frozen=True)
-class Placement:
-    on_cuda: list[str]  # op types
-    on_cpu: list[str]
-    copies: int
-
-
-def build(folder: Path) -> Path:
-    """Write the libraries into `folder`, or raise `CtpadError` with the reason why that cannot be done here."""
+def provider_file() -> Path | None:
     spec = importlib.util.find_spec("onnxruntime")
-    provider = Path(spec.origin).parent / "capi" / "libonnxruntime_providers_cuda.so" if spec and spec.origin else None
-    if provider is None or not provider.exists():
-        raise CtpadError("onnxruntime-gpu for Linux is not installed")
-    if not hasattr(importlib.import_module("onnxruntime").InferenceSession, "get_provider_graph_assignment_info"):
-        raise CtpadError("this onnxruntime-gpu cannot report placement without running: 1.24 or later is needed")
-    toolchain = find_toolchain()
-    if toolchain.nvcc is None or not shutil.which("objdump"):
-        raise CtpadError("nvcc (for CUDA's headers) and objdump are needed")
+    folder = Path(spec.origin).parent / "capi" if spec and spec.origin else None
+    return next(folder.glob("*onnxruntime_providers_cuda.*"), None) if folder else None
 
-    dump = execute(["objdump", "--private-headers", "--dynamic-syms", provider])
-    # cuDNN is opened at run time and its functions are looked up by name, so they show only as strings.
-    libraries = {*re.findall(r"NEEDED\s+(lib(?:cu|nv)\S+)", dump), "libcudnn.so.9"}
-    functions = set(re.findall(r"\*UND\*.*\s((?:__)?(?:cu|nv)\w+)$", dump, re.MULTILINE))
-    functions |= {name.decode() for name in re.findall(rb"(?<=\0)cudnn[A-Z]\w+(?=\0)", provider.read_bytes())}
-    folder.mkdir(parents=True, exist_ok=True)
-    defaults = folder / "defaults.c"
-    defaults.write_text(
-        "".join(f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in sorted(functions))
-    )
-    objects = [folder / "answers.o", folder / "defaults.o"]
-    for source, target in zip((_SOURCE, defaults), objects, strict=True):
-        execute([toolchain.nvcc, "-c", "-Xcompiler=-fPIC", source, "-o", target])
-    for name in libraries:  # the provider asks for symbols whose version is the library's own name
-        execute([toolchain.cxx, "-shared", *objects, f"-Wl,-soname,{name},--default-symver", "-o", folder / name])
+
+def libraries(further_sources: Sequence[Path] = ()) -> Path:
+    """The folder that holds them, built once for each provider. `CtpadError` says why that cannot be done here."""
+    provider = provider_file()
+    if provider is None:
+        raise CtpadError("onnxruntime-gpu is not installed. Install it in place of onnxruntime: no GPU is needed")
+    if sys.platform != "linux":
+        raise CtpadError("without a working GPU, the CUDA provider can be asked only on Linux")
+    sources = [_SOURCE, *further_sources]
+    digest = hashlib.sha256(f"{provider}{provider.stat().st_size}{provider.stat().st_mtime_ns}".encode())
+    for source in (*sources, Path(__file__)):
+        digest.update(source.read_bytes())
+    folder = cache_folder() / f"null-cuda-{digest.hexdigest()[:16]}"
+    try:
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                built = _build(provider, sources, Path(scratch))
+                with suppress(OSError):  # another process may have been quicker
+                    built.rename(folder)
+    except OSError as error:
+        raise CtpadError(
+            f"cannot build in {folder.parent}: {error.strerror}. Set CTPAD_CACHE to another folder"
+        ) from error
     return folder
 
 
-def environment(libraries: Path) -> dict[str, str]:
-    return os.environ | {"LD_LIBRARY_PATH": str(libraries), "PYTHONPATH": str(Path(__file__).parents[2])}
+def _build(provider: Path, sources: list[Path], scratch: Path) -> Path:
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
+    compiler = next(filter(None, map(shutil.which, names)), None)
+    if compiler is None:
+        raise CtpadError(f"no C compiler was found ({', '.join(names)}). Install gcc, or name one in CC")
+    with provider.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        needed = {name.decode() for name in _LIBRARY.findall(content)} | {"libcudnn.so.9"}
+        functions = {name.decode() for name in _FUNCTION.findall(content)}
+    functions |= {name.removeprefix("__") for name in functions}  # the linker stores a name inside a longer one
+    defaults = scratch / "defaults.c"
+    defaults.write_text("".join(f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in functions))
+    objects = [scratch / f"{source.stem}.o" for source in (*sources, defaults)]
+    for source, target in zip((*sources, defaults), objects, strict=True):
+        execute([compiler, "-c", "-fPIC", source, "-o", target])
 
-
-def place(libraries: Path, models: Sequence[onnx.ModelProto], kernel_library: Path | None = None) -> list[Placement]:
-    """In a child process, since the search path for libraries is fixed when a process starts."""
-    with tempfile.TemporaryDirectory() as folder:
-        for index, model in enumerate(models):
-            onnx.save(model, Path(folder, f"{index:05}.onnx"))
-        command = [sys.executable, "-m", __name__, folder, str(kernel_library or "")]
-        child = subprocess.run(command, env=environment(libraries), capture_output=True, text=True)
-    if child.returncode:
-        raise RuntimeError(f"the placement probe failed:\n{child.stderr[-3000:]}")
-    return [Placement(**item) for item in json.loads(child.stdout.splitlines()[-1])]
-
-
-def _probe(path: Path, kernel_library: str) -> dict[str, object]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.optimized_model_filepath = str(path.with_suffix(".placed"))
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if kernel_library:
-        options.register_custom_ops_library(kernel_library)
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CUDAExecutionProvider"], enable_fallback=0)
-    if "CUDAExecutionProvider" not in session.get_providers():
-        raise RuntimeError("the CUDA provider did not load")
-    ops: dict[str, list[str]] = {"CUDAExecutionProvider": [], "CPUExecutionProvider": []}
-    for part in session.get_provider_graph_assignment_info():
-        ops[part.ep_name] += [node.op_type for node in part.get_nodes()]
-    placed = onnx.ModelProto.FromString(Path(options.optimized_model_filepath).read_bytes())
-    copies = sum(node.op_type.startswith("Memcpy") for node in all_nodes(placed))
-    return {"on_cuda": ops["CUDAExecutionProvider"], "on_cpu": ops["CPUExecutionProvider"], "copies": copies}
-
-
-if __name__ == "__main__":
-    print(json.dumps([_probe(path, sys.argv[2]) for path in sorted(Path(sys.argv[1]).glob("*.onnx"))]))
+    result = scratch / "libraries"
+    result.mkdir()
+    versions = scratch / "versions"
+    for name in needed:  # the provider asks for symbols whose version is the library's own name
+        versions.write_text(f"{name} {{ global: *; }};")
+        linking = ["-Xlinker", f"-soname={name}", "-Xlinker", f"--version-script={versions}"]
+        execute([compiler, "-shared", *objects, *linking, "-o", result / name])
+    return result

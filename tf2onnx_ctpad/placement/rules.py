@@ -1,35 +1,49 @@
-"""What onnxruntime's CUDA provider does with a model, as rules that need no GPU.
-
-The tests hold these rules against the real provider.
-"""
+"""What is known of the CUDA provider's kernels beyond the installed release, and what mends a node that has none."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from onnx import TensorProto
 
-from tf2onnx_ctpad.conv_transpose.layer import Layer
+SAFE_OPSET = 17
 
-_DROP_RULES: tuple[tuple[Callable[[Layer], bool], str], ...] = (
-    (lambda layer: layer.is_same, "auto_pad=SAME_* may need asymmetric pads, so the provider refuses it"),
-    (lambda layer: not layer.is_symmetric, "its pads are asymmetric, which cuDNN does not take"),
-    (lambda layer: layer.dtype == TensorProto.BFLOAT16, "the provider has no bfloat16 ConvTranspose"),
-    # Not a refusal but worse: the provider keeps the node, so we count it as unsafe on purpose.
-    (lambda layer: bool(layer.output_shape), "output_shape can hand asymmetric pads to cuDNN unchecked"),
-)
-
-# For each op: the first opset that some release has no CUDA kernel for, and those releases.
-OPSET_GAPS = {
-    "ConvTranspose": (22, "up to 1.26"),
-    "Pad": (19, "1.24"),
-    "Reshape": (24, "up to 1.26"),
-    "Transpose": (24, "up to 1.25"),
+_POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool")
+# For each release that was asked, newest first: the first opset at which these ops have no CUDA kernel.
+_GAPS: dict[str, dict[int, tuple[str, ...]]] = {
+    "1.32": {22: ("MaxPool", "InstanceNormalization", "Elu", "Selu", "Dropout")},
+    "1.26": {
+        19: ("Equal",),
+        20: ("ReduceMax", "ReduceMin"),
+        22: ("ConvTranspose", "Softplus"),
+        24: ("Reshape", "Cast"),
+    },
+    "1.23": {
+        19: ("Pad", "Resize", "AveragePool"),
+        21: ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Cast"),
+        22: ("Conv", *_POOLS, "HardSigmoid", "Softsign", "ThresholdedRelu"),
+    },
+    "1.17": {13: ("ArgMax",), 18: ("Pad", "Resize")},
 }
-SAFE_OPSET = 18
 
 
-def why_off_gpu(layer: Layer) -> str | None:
-    if layer.is_ours:
-        return None  # with the library it has a CUDA kernel, and without it the function is symmetric
-    return next((reason for applies, reason in _DROP_RULES if applies(layer)), None)
+def last_release_without(op_type: str, opset: int) -> str | None:
+    """The newest of the releases that were asked that has no CUDA kernel for the op at this opset."""
+    for release, gaps in _GAPS.items():
+        if any(opset >= first and op_type in op_types for first, op_types in gaps.items()):
+            return release
+    return None
+
+
+def remedy_for_missing_kernel(op_type: str, dtype: int, opset: int) -> str:
+    if op_type == "DequantizeLinear" and dtype == TensorProto.INT32:
+        return "leave the biases in float32. In onnxruntime's quantizer: extra_options={'QuantizeBias': False}"
+    if any(word in op_type for word in ("uantize", "QLinear", "Integer")):
+        return "serve the float model on a GPU, with --float16. For a TFLite source: convert --dequantize"
+    if opset > SAFE_OPSET and last_release_without(op_type, opset):
+        return f"tf2onnx-ctpad convert SOURCE --opset {SAFE_OPSET}"
+    if op_type == "OneHot":
+        return "tf2onnx-ctpad convert SOURCE, which writes a comparison instead"
+    if dtype in (TensorProto.DOUBLE, TensorProto.BFLOAT16):
+        return "make the source model compute in float32"
+    if dtype not in (TensorProto.FLOAT, TensorProto.UNDEFINED):
+        return "in the source model, do this step in float32, or move it out of the model"
+    return "in the source model, replace this step, or move it out of the model"

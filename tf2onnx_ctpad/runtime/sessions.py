@@ -8,28 +8,33 @@ import functools
 import importlib.util
 import io
 import json
+import os
+import re
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import PROVIDERS
+from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError, require, require_choice, summary, warn
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.kernel import build
-from tf2onnx_ctpad.placement.auditing import audit
+from tf2onnx_ctpad.runtime import float16
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 # Without this option onnxruntime turns int8 activations into uint8, whose convolutions saturate on x86 without VNNI.
 KEEP_INT8 = "session.qdqisint8allowed"
 _EMBED_LIMIT = 1 << 30
+_INSTALL_CUDA = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class SessionSettings:
     tf32: bool = False
     optimise: bool = True
     uses_library: bool = True  # for a model with our op, which otherwise runs as `crop`
+    rounds_float16: bool = False  # on the CPU, as a GPU does
+    why_cpu: str | None = None  # if "auto" was asked for
 
 
 def session(model: ModelLike, provider: str = "auto", reproducible: bool = True, *, tf32: bool = False) -> Any:
@@ -48,20 +55,22 @@ def session(model: ModelLike, provider: str = "auto", reproducible: bool = True,
     output from run to run; docs/checking.md says what that promises. A model with our op gets the kernel library.
     """
     loaded = load(model)
-    settings = SessionSettings(choose_provider(provider), reproducible, tf32)
-    if settings.provider == "cuda" and (dropped := [layer.name for layer in audit(loaded).layers if not layer.on_gpu]):
+    settings = choose_settings(provider, reproducible, tf32)
+    if settings.why_cpu and gpu_name():
+        warn(f"there is a GPU, but this session runs on the CPU: {settings.why_cpu}")
+    if settings.provider == "cuda" and (dropped := unsafe_layers(loaded.model)):
         warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix")
     return open_session(loaded, settings)
 
 
-def choose_provider(provider: str) -> str:
+def choose_settings(provider: str, reproducible: bool = True, tf32: bool = False) -> SessionSettings:
     provider = {CUDA: "cuda", CPU: "cpu"}.get(provider, provider)
     require_choice("provider", provider, PROVIDERS)
     require("onnxruntime")
     problem = None if provider == "cpu" else cuda_problem()
     if provider == "cuda" and problem:
         raise CtpadError(f"CUDA is not usable here: {problem}")
-    return "cpu" if provider == "cpu" or problem else "cuda"
+    return SessionSettings("cpu" if provider == "cpu" or problem else "cuda", reproducible, tf32, why_cpu=problem)
 
 
 @functools.cache
@@ -69,21 +78,36 @@ def cuda_problem() -> str | None:
     """Why CUDA cannot be used, or None. A session that merely opens proves nothing, so this computes something."""
     ort = require("onnxruntime")
     if CUDA not in ort.get_available_providers():
-        return "this onnxruntime has no CUDA provider. Run: pip uninstall onnxruntime && pip install onnxruntime-gpu"
+        return f"this onnxruntime has no CUDA provider. Run: pip uninstall onnxruntime && {_INSTALL_CUDA}"
     if gpu_name() is None:
         return "no NVIDIA driver or GPU was found"
     x, w, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1, 1, 1]) for name in "xwy")
     graph = helper.make_graph([helper.make_node("ConvTranspose", ["x", "w"], ["y"])], "probe", [x, w], [y])
     probe = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)
-    try:
-        if hasattr(ort, "preload_dlls") and importlib.util.find_spec("nvidia"):  # CUDA libraries installed by pip
-            with contextlib.redirect_stdout(io.StringIO()):
-                ort.preload_dlls()
-        three = np.full((1, 1, 1, 1), 3, np.float32)
-        result = open_session(OnnxFile(probe), SessionSettings("cuda")).run(None, {"x": three, "w": three})[0]
-    except Exception as error:  # onnxruntime's errors share no other base class
-        return summary(error)
+    three = np.full((1, 1, 1, 1), 3, np.float32)
+    with _standard_error_captured() as log:  # only the log says which library could not be loaded
+        try:
+            if hasattr(ort, "preload_dlls") and importlib.util.find_spec("nvidia"):  # CUDA libraries installed by pip
+                with contextlib.redirect_stdout(io.StringIO()):
+                    ort.preload_dlls()
+            result = open_session(OnnxFile(probe), SessionSettings("cuda")).run(None, {"x": three, "w": three})[0]
+        except Exception as error:  # onnxruntime's errors share no other base class
+            log.seek(0)
+            text = f"{summary(error)} {log.read().decode(errors='replace')}"
+            if missing := re.search(r"\S+: cannot open shared object file|[\w.]+\.dll\W+which is missing", text):
+                return f"{missing[0]}. Run: {_INSTALL_CUDA}"
+            return summary(Exception(text))
     return None if result.item() == 9 else "the CUDA provider loads, but does not compute"
+
+
+@contextlib.contextmanager
+def _standard_error_captured() -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as log, os.fdopen(os.dup(2), "wb") as earlier:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(earlier.fileno(), 2)
 
 
 def gpu_name() -> str | None:
@@ -118,22 +142,30 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if settings.uses_library and uses_kernel(loaded.model):
         _register_kernel(options, settings.provider)
-    providers: list[Any] = [CPU]
-    if settings.provider == "cuda":
-        cuda = {"cudnn_conv_algo_search": "HEURISTIC" if settings.reproducible else "EXHAUSTIVE"}
-        if tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 18):  # older releases refuse the option
-            cuda["use_tf32"] = str(int(settings.tf32))
-        elif not settings.tf32:
-            warn("this onnxruntime cannot turn TF32 off: set NVIDIA_TF32_OVERRIDE=0 in the environment")
-        providers.insert(0, (CUDA, cuda))
+    providers = [(CUDA, cuda_options(loaded, settings)), CPU] if settings.provider == "cuda" else [CPU]
+    further: dict[str, Any] = {"enable_fallback": 0}
+    if settings.rounds_float16:
+        loaded = OnnxFile(float16.with_true_rounding(loaded.model), loaded.path)
+        further["disabled_optimizers"] = float16.KEEP_IDENTITIES
     try:
-        result = ort.InferenceSession(_serialised(loaded, options), options, providers=providers, enable_fallback=0)
+        result = ort.InferenceSession(_serialised(loaded, options), options, providers=providers, **further)
     except Exception as error:
         raise CtpadError(f"onnxruntime cannot load {loaded.path or 'the model'}: {summary(error)}") from error
     if settings.provider == "cuda" and CUDA not in result.get_providers():
         raise CtpadError("onnxruntime could not start its CUDA provider: check that CUDA and cuDNN are installed")
     result.disable_fallback()
     return result
+
+
+def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
+    options = {"cudnn_conv_algo_search": "HEURISTIC" if settings.reproducible else "EXHAUSTIVE"}
+    # Without TF32 the provider takes no tensor-core engine at all, not even for float16.
+    tf32 = settings.tf32 or float16.has_float16_convolution(loaded.model)
+    if tuple(map(int, version().split(".")[:2])) >= (1, 18):  # older releases refuse the option
+        options["use_tf32"] = str(int(tf32))
+    elif not tf32:
+        warn("this onnxruntime cannot turn TF32 off: set NVIDIA_TF32_OVERRIDE=0 in the environment")
+    return options
 
 
 def _register_kernel(options: Any, provider: str) -> None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tf2onnx_ctpad.errors import require
+from tf2onnx_ctpad.errors import require, warn
 from tf2onnx_ctpad.sources.spec import Source
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
+
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_started_by_us = threading.Event()
 
 
 def keep_tensorflow_off_the_gpu() -> None:
@@ -18,6 +23,35 @@ def keep_tensorflow_off_the_gpu() -> None:
     tf = require("tensorflow")
     if tf.config.get_visible_devices("GPU"):
         tf.config.set_visible_devices([], "GPU")
+
+
+def leave_gpu_memory_free() -> None:
+    """As it starts, TensorFlow takes nearly all of a GPU's memory, also to compute on the CPU.
+
+    A library may not hide the GPU from its caller, or set anything in `tf.config`. A TensorFlow that has not started
+    can still be started so that it takes memory only as it needs it.
+    """
+    tf = require("tensorflow")
+    greedy = [
+        gpu
+        for gpu in tf.config.get_visible_devices("GPU")
+        if not tf.config.experimental.get_memory_growth(gpu) and not tf.config.get_logical_device_configuration(gpu)
+    ]
+    if not greedy or os.environ.get(_GROWTH) == "true" or _started_by_us.is_set():
+        return
+    context = require("tensorflow.python.eager.context").context()
+    if _GROWTH in os.environ or getattr(context, "_initialized", True):
+        warn(
+            "TensorFlow holds most of the GPU's memory, so onnxruntime may run out of it. Set "
+            f"{_GROWTH}=true before TensorFlow starts, or use the `check` command"
+        )
+        return
+    os.environ[_GROWTH] = "true"
+    try:
+        context.ensure_initialized()
+        _started_by_us.set()
+    finally:
+        del os.environ[_GROWTH]
 
 
 def open_source(

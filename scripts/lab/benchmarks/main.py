@@ -23,7 +23,7 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
-        sessions.choose_provider(args.provider)
+        sessions.choose_settings(args.provider)
         device = sessions.gpu_name() if args.provider == "cuda" else f"{os.cpu_count()} {platform.machine()} cores"
         ort = importlib.import_module("onnxruntime").__version__
         print(f"{device}; onnxruntime {ort}, tf2onnx {version('tf2onnx')}, TensorFlow {version('tensorflow')}\n")

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean, median
 
 import onnxslim
@@ -21,7 +19,7 @@ from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_op
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.placement import null_cuda
+from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
 
@@ -52,7 +50,7 @@ def floor(explicit: ModelProto) -> ModelProto:
     return model
 
 
-def measure(name: str, provider: str, runs: int, libraries: Path | None, width: int = 16) -> Result:
+def measure(name: str, provider: str, runs: int, width: int = 16) -> Result:
     net = network(name, width)
     conversion = interleaved({"stock": net.stock, "ours": net.ours}, rounds=min(runs, 3), warm_up=1)
     models = {"stock": net.stock(), "crop": net.ours()}
@@ -84,25 +82,19 @@ def measure(name: str, provider: str, runs: int, libraries: Path | None, width: 
             for label, timing in group.items()
         }
         passes.append((together["stock"].median, ratios))
-    placements = null_cuda.place(libraries, [models[label] for label in _COUNTED]) if libraries else None
+    answers = dict(zip(_COUNTED, probe.ask([OnnxFile(models[label]) for label in _COUNTED]), strict=True))
     return Result(
         median(stock for stock, _ in passes),
         {label: median(ratios[label] for _, ratios in passes) for label in _TIMED},
         {label: len(models[label].graph.node) for label in _COUNTED},
-        {label: item.copies for label, item in zip(_COUNTED, placements, strict=True)} if placements else None,
+        {label: item.copies for label, item in answers.items() if isinstance(item, probe.Answer)} or None,
         (conversion["stock"].median / 1e3, conversion["ours"].median / 1e3),
     )
 
 
 def run(args: argparse.Namespace) -> None:
     tf.config.set_visible_devices([], "GPU")
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            libraries = null_cuda.build(Path(folder))
-        except CtpadError as error:
-            libraries = None
-            print(f"Host/GPU copies are not counted: {error}\n")
-        show({name: measure(name, args.provider, args.runs, libraries) for name in NETWORKS})
+    show({name: measure(name, args.provider, args.runs) for name in NETWORKS})
 
 
 def show(results: dict[str, Result]) -> None:

@@ -42,7 +42,7 @@ def with_onnxruntime(cases: list[Case], device: str, runs: int) -> Results:
     from lab.gpu import gpu_onnxruntime
     from tf2onnx_ctpad.runtime import sessions
 
-    sessions.choose_provider(device)
+    sessions.choose_settings(device)
     version = importlib.import_module("onnxruntime").__version__
     print(f"## onnxruntime {version} on {_where(sessions.gpu_name() if device == 'cuda' else None)}, TF32 off\n")
     strategies = list(gpu_onnxruntime.STRATEGIES)
@@ -52,14 +52,9 @@ def with_onnxruntime(cases: list[Case], device: str, runs: int) -> Results:
     except CtpadError as error:
         print(f"NOT CHECKED: the kernel as an op: {error}\n")
         strategies.remove("kernel")
-    results = {
-        f"onnxruntime, {case.name}, {name}": gpu_onnxruntime.faults(case, name, device)
-        for case in cases
-        for name in strategies
-    }
-    if not any(results.values()):  # the time of a wrong model means nothing
-        gpu_onnxruntime.show_timings(cases, strategies, device, runs)
-    return results
+    faults = {(case.name, name): gpu_onnxruntime.faults(case, name, device) for case in cases for name in strategies}
+    gpu_onnxruntime.show_timings(cases, strategies, device, runs, {key for key, found in faults.items() if found})
+    return {f"onnxruntime, {case}, {name}": found for (case, name), found in faults.items()}
 
 
 def with_torch(cases: list[Case], device: str, runs: int) -> Results:

@@ -5,6 +5,8 @@ With the provider "cpu" it is a rehearsal of this code, and says nothing about a
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx
 
@@ -51,12 +53,17 @@ def faults(case: Case, strategy: str, provider: str) -> list[str]:
     return found
 
 
-def show_timings(cases: list[Case], strategies: list[str], provider: str, runs: int) -> None:
+def show_timings(
+    cases: list[Case], strategies: list[str], provider: str, runs: int, failed: Collection[tuple[str, str]] = ()
+) -> None:
+    """A case and strategy in `failed` gets no figure, since the time of a wrong model means nothing."""
     rows = []
+    settings = sessions.SessionSettings(provider, reproducible=False)
     for case in (case for case in cases if "stock" in case.models):
-        settings = sessions.SessionSettings(provider, reproducible=False)
-        opened = {name: sessions.open_session(_variant(case, name), settings) for name in ("stock", *strategies)}
+        names = ["stock", *(name for name in strategies if (case.name, name) not in failed)]
+        opened = {name: sessions.open_session(_variant(case, name), settings) for name in names}
         timings = interleaved({name: bound_run(item, case.feed, provider) for name, item in opened.items()}, runs)
         stock = timings["stock"].median
-        rows.append([case.name, f"{stock:.2f} ms", *(f"{timings[name].median / stock:.2f}" for name in strategies)])
+        ratios = (f"{timings[name].median / stock:.2f}" if name in timings else "failed" for name in strategies)
+        rows.append([case.name, f"{stock:.2f} ms", *ratios])
     print_table(["network", "stock", *(f"{name}, ratio" for name in strategies)], rows)

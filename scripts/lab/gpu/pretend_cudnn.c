@@ -1,0 +1,67 @@
+/* cuDNN 9's backend interface, as far as a session on the null libraries needs it to run. It computes nothing.
+ *
+ * Every convolution is offered two engines: first one on tensor cores, then a plain one. Each engine that is run is
+ * named on a line of the file $PRETEND_CUDNN_LOG. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum Engine { kTensorCore, kPlain, kEngines };
+enum Attribute {
+  kHeuristicResults = 202,
+  kEngineOfConfig = 300,
+  kConfigOfPlan = 401,
+  kEngineCount = 802,
+  kEngineIndex = 1301,
+  kNumericalNote = 1303,
+};
+enum Type { kInt64 = 3, kInt32 = 23 };
+
+/* All that any descriptor remembers is the engine that it stands for. */
+typedef int64_t* Descriptor;
+
+static int names_a_descriptor(int attribute) { return attribute == kEngineOfConfig || attribute == kConfigOfPlan; }
+
+long cudnnGetCudartVersion(void) { return 13000; }
+
+long cudnnBackendCreateDescriptor(int kind, Descriptor* made) {
+  *made = calloc(1, sizeof(int64_t));
+  return 0;
+}
+
+long cudnnBackendSetAttribute(Descriptor self, int attribute, int type, int64_t count, const void* given) {
+  if (attribute == kEngineIndex) *self = *(const int64_t*)given;
+  if (names_a_descriptor(attribute)) *self = **(const Descriptor*)given;
+  return 0;
+}
+
+static int64_t how_many(Descriptor self, int attribute, int type, int has_room) {
+  if (attribute == kHeuristicResults) return kEngines;
+  if (attribute == kNumericalNote) return *self == kTensorCore;
+  return has_room && (names_a_descriptor(attribute) || type == kInt64 || type == kInt32);
+}
+
+long cudnnBackendGetAttribute(Descriptor self, int attribute, int type, int64_t room, int64_t* count, void* answers) {
+  const int has_room = answers && room;
+  int64_t total = how_many(self, attribute, type, has_room);
+  if (has_room && total > room) total = room;
+  if (count) *count = total;
+  for (int64_t index = 0; has_room && index < total; ++index) {
+    if (attribute == kHeuristicResults || names_a_descriptor(attribute)) {
+      *((Descriptor*)answers)[index] = attribute == kHeuristicResults ? index : *self;
+    } else if (type == kInt64) {
+      *(int64_t*)answers = attribute == kEngineIndex ? *self : attribute == kEngineCount ? kEngines : 0;
+    } else {
+      *(int32_t*)answers = 0; /* as a numerical note, this says "tensor cores" */
+    }
+  }
+  return 0;
+}
+
+long cudnnBackendExecute(void* handle, Descriptor plan, void* tensors) {
+  const char* path = getenv("PRETEND_CUDNN_LOG");
+  FILE* log = path ? fopen(path, "a") : NULL;
+  if (!log) return 0;
+  fputs(*plan == kTensorCore ? "tensor-core\n" : "plain\n", log);
+  return fclose(log);
+}

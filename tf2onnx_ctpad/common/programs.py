@@ -1,0 +1,22 @@
+"""Running compilers and other programs."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.errors import CtpadError
+
+
+def execute(command: Sequence[PathLike]) -> str:
+    try:
+        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    except OSError as error:
+        raise CtpadError(f"cannot run {command[0]}: {error.strerror}") from error
+    if result.returncode:
+        lines = result.stdout.strip().splitlines()
+        cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "no output")
+        raise CtpadError(f"{Path(command[0]).name} failed: {cause.strip()}")
+    return result.stdout

@@ -1,0 +1,151 @@
+"""Computing in float16, between float32 inputs and outputs.
+
+A run of float16 nodes starts at a convolution or a matrix product, where the gain is, and goes on through the ops
+that are safe there. What scales a raw input, or takes statistics, so stays as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from tf2onnx_ctpad.conv_transpose.dialect import is_layer
+from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label, reads
+from tf2onnx_ctpad.graph.scope import Scope
+
+LARGEST = 65504.0
+SMALLEST_PEAK = 1e-4  # float16 starts to lose digits just below this
+
+# The first opset from which the CUDA provider has each in float16. A test asks it.
+FOLLOWERS = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Neg", "Abs", "Erf", "Tanh", "Sigmoid"), 7),
+    **dict.fromkeys(("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Softplus", "Softsign", "HardSigmoid"), 7),
+    **dict.fromkeys(("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Softmax"), 7),
+    **dict.fromkeys(("BatchNormalization", "InstanceNormalization", "LayerNormalization"), 7),
+    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split"), 7),
+    **dict.fromkeys(("Slice", "Pad", "Gather", "Tile", "Expand", "DepthToSpace", "SpaceToDepth"), 7),
+    **dict.fromkeys(("Resize", "Upsample", "Where"), 7),
+    **{"Clip": 12, "Pow": 12, "Gelu": 20},
+}
+_ONLY_THE_FIRST_INPUT = ("Resize", "Upsample")  # their scales are float32 always
+
+
+@dataclass(frozen=True)
+class KeptNode:
+    name: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Vetoes:
+    """What running the model has shown."""
+
+    out_of_range: dict[str, str] = field(default_factory=dict)  # values that float16 cannot hold, and why
+    inaccurate: set[str] = field(default_factory=set)  # values that must be computed in float32
+
+
+@dataclass
+class Narrowing:
+    narrowed: int = 0  # nodes
+    kept: list[KeptNode] = field(default_factory=list)  # where a run of float16 could not start or go on
+    halves: dict[str, str] = field(default_factory=dict)  # the float16 name of each value that is now computed so
+
+
+def starts_a_run(node: NodeProto) -> bool:
+    return is_layer(node) or is_op(node, "Conv", "MatMul", "Gemm")
+
+
+def narrow(root: Scope, vetoes: Vetoes) -> Narrowing:
+    """Queue the edits. Each float32 value keeps its name."""
+    result = Narrowing()
+    cast: dict[str, str] = {}
+    for scope, node in root.walk():
+        follows = scope is root and any(name in result.halves for name in reads(node))
+        if follows and is_op(node, "Shape", "Size"):
+            root.replace(node, [edited(node, [result.halves[node.input[0]]])])
+        elif follows or (starts_a_run(node) and _operands(scope, node)):
+            if reason := _why_kept(scope, node, result.halves, vetoes):
+                result.kept.append(KeptNode(scope.name_of(node), node.op_type, reason))
+            else:
+                _rewrite(root, node, result.halves, cast)
+                result.narrowed += 1
+    return result
+
+
+def _operands(scope: Scope, node: NodeProto) -> list[str]:
+    """The inputs that have the type of the result, if that is float32."""
+    names = node.input[:1] if is_op(node, *_ONLY_THE_FIRST_INPUT) else node.input
+    return [name for name in names if name and scope.dtype(name) == TensorProto.FLOAT]
+
+
+def _why_kept(scope: Scope, node: NodeProto, halves: Mapping[str, str], vetoes: Vetoes) -> str | None:
+    operands = _operands(scope, node)
+    if scope.place != "main graph":
+        return "it is inside a loop, a branch or a function, where its values cannot be measured"
+    if is_op(node, "QuantizeLinear") or any(is_op(scope.producer(name), "DequantizeLinear") for name in operands):
+        return "it is quantized"
+    if veto := next(filter(None, map(vetoes.out_of_range.get, (*node.output, *operands))), None):
+        return veto
+    if not vetoes.inaccurate.isdisjoint(node.output):
+        return "its result, or what is computed from it, would lose its accuracy"
+    if not starts_a_run(node) and (reason := _why_no_follower(scope, node, halves)):
+        return reason
+    for value in (scope.constant(name) for name in operands):
+        peak = 0 if value is None else float(np.abs(value[np.isfinite(value)]).max(initial=0))
+        if peak > LARGEST or 0 < peak < SMALLEST_PEAK:
+            return f"a constant of size {peak:.2g} does not fit float16"
+    return None
+
+
+def _why_no_follower(scope: Scope, node: NodeProto, halves: Mapping[str, str]) -> str | None:
+    operands = _operands(scope, node)
+    is_square = is_op(node, "Mul") and node.input[0] == node.input[1]
+    if node.op_type.startswith("Reduce") or ((is_square or is_op(node, "Pow")) and not _ends_in_tanh(scope, node)):
+        return "sums and powers overflow early, or lose their accuracy"
+    if not is_op(node, *FOLLOWERS) or attribute(node, "training_mode", 0) or not operands:
+        return "this op is not known to be accurate and on the GPU in float16"
+    if scope.opset < FOLLOWERS[node.op_type]:
+        return f"it would leave the GPU before opset {FOLLOWERS[node.op_type]}"
+    if any(name not in halves and scope.constant(name) is None for name in operands):
+        return "another of its inputs is float32"
+    return None
+
+
+def _ends_in_tanh(scope: Scope, node: NodeProto, steps: int = 5) -> bool:
+    """As the cube in gelu does, for which an overflow gives the right result."""
+    reader = scope.sole_consumer(node.output[0])
+    if reader is None or not steps:
+        return False
+    return is_op(reader, "Tanh") or (is_op(reader, "Mul", "Add") and _ends_in_tanh(scope, reader, steps - 1))
+
+
+def _rewrite(scope: Scope, node: NodeProto, halves: dict[str, str], cast: dict[str, str]) -> None:
+    build = scope.builder(label(node))
+    operands = _operands(scope, node)
+    for name in operands:
+        if name not in halves and name not in cast:
+            cast[name] = _as_float16(scope, build, name)
+    inputs = [(halves.get(name) or cast[name]) if name in operands else name for name in node.input]
+    results = list(node.output if is_op(node, "Split") else node.output[:1])
+    halves.update((name, build.name("half")) for name in results)
+    rewritten = edited(node, inputs, [halves.get(name, name) for name in node.output])
+    rewritten.name = scope.name_of(node)
+    build.nodes.append(rewritten)
+    for name in results:  # those that nothing reads are dropped
+        build.cast(halves[name], TensorProto.FLOAT)
+        build.finish(name)
+        if not is_op(node, node.op_type):  # onnxruntime infers no type for our op
+            scope.declare(halves[name], helper.make_tensor_type_proto(TensorProto.FLOAT16, scope.shape(name)))
+    scope.replace(node, build.nodes)
+
+
+def _as_float16(scope: Scope, build: Builder, name: str) -> str:
+    value = scope.constant(name)
+    return (
+        build.cast(name, TensorProto.FLOAT16) if value is None else build.constant(value.astype(np.float16), "weights")
+    )

@@ -1,0 +1,133 @@
+"""The provider's answer as the user needs it: each copy between host and GPU, its cause, and what mends it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.graph.nodes import Shape, copied
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.placement import rules
+from tf2onnx_ctpad.placement.probe import Answer, is_copy
+
+_PIN = "pin the input's shape: tf2onnx-ctpad convert SOURCE --inputs 'NAME[1,256,256,3]'"
+_DEVICE_SUFFIX = "_CUDAExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Cause:
+    node: str
+    op: str
+    place: str
+    reason: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class HostCopy:
+    tensor: str
+    direction: str  # "to host" or "to GPU"
+    bytes: int | None  # counting a dynamic batch as 1; None when other sizes are unknown
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Placement:
+    source: str  # "gpu", or "null-libraries"
+    gpu: str | None
+    onnxruntime: str
+    copies: int
+    transfers: tuple[HostCopy, ...]
+    on_cpu: tuple[Cause, ...]  # all such nodes but the shape arithmetic
+    shape_nodes: int  # on the CPU by design, and the cause of no copy
+
+    @property
+    def origin(self) -> str:
+        where = self.gpu or "do-nothing CUDA libraries (placement only: no GPU ran)"
+        return f"the CUDA provider of onnxruntime {self.onnxruntime}, on {where}"
+
+
+def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -> Placement:
+    root = open_editor(answer.placed).root
+    reader = _Reader(answer, _types_of(answer.placed) | _types_of(model), fix_command)
+    transfers = tuple(reader.copy(scope, node) for scope, node in root.walk() if is_copy(node))
+    blamed = {item.cause for item in transfers}
+    on_cpu = [(node, reader.cause(scope, node)) for scope, node in root.walk() if answer.is_on_cpu(node)]
+    listed = tuple(cause for node, cause in on_cpu if cause in blamed or not reader.is_shape_arithmetic(node))
+    source = "gpu" if answer.gpu else "null-libraries"
+    return Placement(source, answer.gpu, release, len(transfers), transfers, listed, len(on_cpu) - len(listed))
+
+
+def _types_of(model: ModelProto) -> dict[str, tuple[int, Shape | None]]:
+    """Of every value that a node reads or gives, at a batch of 1."""
+    single = copied(model)
+    for value in single.graph.input:
+        dims = value.type.tensor_type.shape.dim
+        if len(dims) > 1 and dims[0].dim_value < 1:
+            dims[0].dim_value = 1
+    values = ((scope, name) for scope, node in open_editor(single).root.walk() for name in (*node.input, *node.output))
+    return {name: (scope.dtype(name), scope.shape(name)) for scope, name in values if scope.dtype(name)}
+
+
+@dataclass(frozen=True)
+class _Reader:
+    answer: Answer
+    types: dict[str, tuple[int, Shape | None]]
+    fix_command: str
+
+    def copy(self, scope: Scope, node: NodeProto) -> HostCopy:
+        tensor = min(node.input[0], node.output[0], key=len).removesuffix(_DEVICE_SUFFIX)
+        direction = "to host" if node.op_type == "MemcpyToHost" else "to GPU"
+        return HostCopy(tensor, direction, self._bytes(tensor), self.cause(scope, self._culprit(scope, node)))
+
+    def _culprit(self, scope: Scope, copy: NodeProto) -> NodeProto:
+        """The node that wants the value on the host, or that has it there."""
+        on_host = copy.output[0] if copy.op_type == "MemcpyToHost" else copy.input[0]
+        producer = scope.producer(on_host)
+        if producer is not None and producer is not copy:
+            return producer
+        readers = [node for node in scope.consumers(on_host) if node is not copy]
+        return next(filter(self.answer.is_on_cpu, readers), readers[0] if readers else copy)
+
+    def _bytes(self, tensor: str) -> int | None:
+        dtype, shape = self.types.get(tensor, (0, None))
+        if shape is None or None in shape or dtype == TensorProto.STRING:
+            return None
+        return math.prod(size or 0 for size in shape) * int(helper.tensor_dtype_to_np_dtype(dtype).itemsize)
+
+    def _dtype(self, tensor: str) -> int:
+        return self.types.get(tensor.removesuffix(_DEVICE_SUFFIX), (0, None))[0]
+
+    def is_shape_arithmetic(self, node: NodeProto) -> bool:
+        if self.answer.says("Force fallback to CPU", node):
+            return True
+        shapes = [self.types.get(name, (0, None))[1] for name in node.output]
+        is_small = all(shape is not None and math.prod(size or 99 for size in shape) <= 16 for shape in shapes)
+        return is_small and self._dtype(node.output[0]) in (TensorProto.INT32, TensorProto.INT64)
+
+    def cause(self, scope: Scope, node: NodeProto) -> Cause:
+        place = self.answer.untagged(scope.place)
+        return Cause(self.answer.name_of(node), node.op_type, place, *self._reason_and_remedy(scope, node))
+
+    def _reason_and_remedy(self, scope: Scope, node: NodeProto) -> tuple[str, str]:
+        answer = self.answer
+        dtype = self._dtype(node.input[0]) if node.input else 0
+        if not answer.is_on_cpu(node):
+            if node.op_type in ("Shape", "Size"):
+                return "its sizes are on the host, and the GPU computes with them", _PIN
+            return (
+                "it takes sizes or a condition on the host, which the GPU also uses",
+                f"make them constant, or {_PIN}",
+            )
+        if answer.says("Dropping the ConvTranspose node", node):
+            return "the CUDA provider does not take asymmetric pads", self.fix_command
+        if answer.says("Force fallback to CPU", node):
+            return "it computes on sizes, which stay on the host, and the GPU uses its result", _PIN
+        remedy = rules.remedy_for_missing_kernel(node.op_type, dtype, scope.opset)
+        if answer.says("CUDA kernel not found", node):
+            typed = f" on {helper.tensor_dtype_to_np_dtype(dtype)}" if dtype else ""
+            return f"the CUDA provider has no kernel for this op{typed} at opset {scope.opset}", remedy
+        return "the CUDA provider does not take this op with these attributes or operands", remedy

@@ -1,0 +1,135 @@
+"""Asking the installed onnxruntime-gpu's own CUDA provider what it does with a model."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import ModelProto, NodeProto
+
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.graph.nodes import all_nodes, label
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.placement import null_cuda
+from tf2onnx_ctpad.runtime import placing, sessions
+
+# The log knows nodes only by name, and a model's own names may be empty, repeated or look like the log.
+_TAG = re.compile(r"ctpad(\d+)node")
+_SECTION = re.compile(r"(?:Node\(s\)|All nodes) placed on \[(\w+)\]")
+_LISTED = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]   (\S+) \((.*)\)$")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The graph that the provider would run, after its optimiser, with tags for the names of its nodes."""
+
+    placed: ModelProto
+    log: str
+    names: list[str]  # the model's own, by tag
+    gpu: str | None  # None on libraries that do nothing
+    cpu_nodes: frozenset[tuple[str, str]] | None  # each one's op and name. None if all nodes are there
+
+    def is_on_cpu(self, node: NodeProto) -> bool:
+        return self.cpu_nodes is None or (node.op_type, node.name) in self.cpu_nodes
+
+    def says(self, words: str, node: NodeProto) -> bool:
+        """Whether a line of the log has `words`, and then the node or the one that it was made from."""
+        tag = _TAG.search(node.name)
+        return bool(node.name and re.search(f"{re.escape(words)}.*{re.escape(tag[0] if tag else node.name)}", self.log))
+
+    def untagged(self, text: str) -> str:
+        return _untagged(text, self.names)
+
+    def name_of(self, node: NodeProto) -> str:
+        tag = _TAG.search(node.name)
+        return self.untagged(tag[0]) if tag else label(node)
+
+    def op_types(self, on_cpu: bool) -> list[str]:
+        nodes = (node for node in all_nodes(self.placed) if not is_copy(node))
+        return [node.op_type for node in nodes if self.is_on_cpu(node) == on_cpu]
+
+    @property
+    def copies(self) -> int:
+        return sum(map(is_copy, all_nodes(self.placed)))
+
+
+def is_copy(node: NodeProto) -> bool:
+    return node.op_type in ("MemcpyToHost", "MemcpyFromHost")
+
+
+def ask(models: Sequence[OnnxFile], kernel_library: Path | None = None) -> list[Answer | CtpadError]:
+    """On the GPU if one works. An error for a model says why there is no answer for it."""
+    if null_cuda.provider_file() and (gpu := sessions.gpu_name()):
+        answers = _ask_child(models, None, kernel_library, gpu)
+        if any(isinstance(answer, Answer) for answer in answers):
+            return answers
+    try:
+        return _ask_child(models, null_cuda.libraries(), kernel_library, None)
+    except CtpadError as error:
+        return [error] * len(models)
+
+
+def _ask_child(
+    models: Sequence[OnnxFile], libraries: Path | None, kernel_library: Path | None, gpu: str | None
+) -> list[Answer | CtpadError]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [Path(folder, f"{number}.onnx") for number in range(len(models))]
+            names = [_write_tagged(model, path) for model, path in zip(models, paths, strict=True)]
+            command = [sys.executable, placing.__file__, str(libraries or ""), str(kernel_library or "")]
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(item).absolute()) for item in sys.path)}
+            child = subprocess.run(
+                [*command, *(path.name for path in paths)], cwd=folder, env=environment, capture_output=True
+            )
+            return [_read(path, own, gpu, child) for path, own in zip(paths, names, strict=True)]
+    except (OSError, ValueError) as error:  # a full disk, or over 2 GB in memory
+        return [CtpadError(f"the model cannot be handed to the provider: {summary(error)}")] * len(models)
+
+
+def _write_tagged(loaded: OnnxFile, path: Path) -> list[str]:
+    model = loaded.copy().model
+    names = []
+    for number, node in enumerate(all_nodes(model)):
+        names.append(label(node))
+        node.name = f"ctpad{number}node"
+    path.write_bytes(model.SerializeToString())
+    folder = loaded.path.parent if loaded.path else Path()
+    path.with_suffix(".folder").write_text(str(folder.absolute()), encoding="utf-8")
+    return names
+
+
+def _untagged(text: str, names: list[str]) -> str:
+    return _TAG.sub(lambda tag: names[int(tag[1])] if int(tag[1]) < len(names) else tag[0], text)
+
+
+def _read(
+    path: Path, names: list[str], gpu: str | None, child: subprocess.CompletedProcess[bytes]
+) -> Answer | CtpadError:
+    if path.with_suffix(".error").exists():
+        error = _untagged(path.with_suffix(".error").read_text(encoding="utf-8"), names)
+        return CtpadError(f"the CUDA provider cannot load the model: {summary(Exception(error))}")
+    if not path.with_suffix(".done").exists():
+        last_words = "".join(child.stderr.decode(errors="replace").strip().splitlines()[-1:])
+        return CtpadError(f"the process that asks the CUDA provider ended with {last_words or child.returncode}")
+    log = path.with_suffix(".log").read_text(encoding="utf-8", errors="replace")
+    placed = ModelProto.FromString(path.with_suffix(".placed").read_bytes())
+    return Answer(placed, log, names, gpu, _cpu_nodes(log))
+
+
+def _cpu_nodes(log: str) -> frozenset[tuple[str, str]] | None:
+    if f"All nodes placed on [{sessions.CPU}]" in log:
+        return None
+    provider = ""
+    found = set()
+    for line in log.splitlines():
+        if section := _SECTION.search(line):
+            provider = section[1]
+        elif provider == sessions.CPU and (listed := _LISTED.search(line)):
+            found.add((listed[1], listed[2]))
+    return frozenset(found)

@@ -1,0 +1,57 @@
+"""A program that opens models on the CUDA provider, and keeps the provider's log and the graph that it would run.
+
+    python placing.py LIBRARIES KERNEL_LIBRARY MODEL...
+
+It runs as a child, since CUDA libraries cannot be unloaded and the log goes to a file descriptor. To start fast it
+imports nothing of ours. LIBRARIES is a folder of stand-ins, or empty for the real ones.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+CUDA = "CUDAExecutionProvider"
+
+
+def place(ort: Any, model: Path, kernel_library: str) -> None:
+    """Leave MODEL.log, and MODEL.placed and MODEL.done or else MODEL.error. MODEL.folder says where its weights are."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 0
+    options.intra_op_num_threads = 1
+    options.optimized_model_filepath = str(model.with_suffix(".placed"))
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "placed.data")
+    folder = model.with_suffix(".folder").read_text(encoding="utf-8")
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    with model.with_suffix(".log").open("wb") as log:
+        os.dup2(log.fileno(), 2)
+    try:
+        if kernel_library:
+            options.register_custom_ops_library(kernel_library)
+        session = ort.InferenceSession(model.read_bytes(), options, providers=[CUDA], enable_fallback=0)
+        if CUDA not in session.get_providers():
+            raise RuntimeError("the CUDA provider did not load")
+        model.with_suffix(".done").touch()
+    except Exception as error:  # onnxruntime's errors share no other base class
+        model.with_suffix(".error").write_text(str(error), encoding="utf-8")
+
+
+def main(libraries: str, kernel_library: str, *models: str) -> None:
+    # Once these are loaded, the provider's requests for their names find them before any real ones.
+    for library in Path(libraries).iterdir() if libraries else ():
+        ctypes.CDLL(str(library))
+    import onnxruntime
+
+    if not libraries and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+    onnxruntime.set_default_logger_severity(1)
+    for model in models:
+        place(onnxruntime, Path(model), kernel_library)
+    os._exit(0)  # unloading the provider takes time, and nothing needs it
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
