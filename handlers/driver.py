@@ -24,6 +24,7 @@ from tf2onnx_ctpad.graph.storage import OnnxFile, save
 from tf2onnx_ctpad.graph.weights import WeightStore
 from tf2onnx_ctpad_handlers import large_model, refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
+from tf2onnx_ctpad_handlers.freezing.complex_numbers import without_complex_numbers
 from tf2onnx_ctpad_handlers.freezing.functions import warn_of_frozen_state
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.freezing.pinning import pinned
@@ -111,6 +112,7 @@ def _convert(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.C
         opsets.append(onnx.helper.make_opsetid(DOMAIN, PLUGIN_VERSION))
     with calling_tf2onnx("pin the shapes"):
         frozen, conversion.pinned_shapes = pinned(frozen, arguments.get("shape_override") or {})
+    frozen = _without_complex_numbers(frozen, arguments)
     conversion.frozen = frozen.values
     ends = frozen.values.state_ends
     if ends:
@@ -128,6 +130,16 @@ def _convert(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.C
     if conversion.outcomes is None:
         raise moved("it built the model without running our passes")
     return model
+
+
+def _without_complex_numbers(frozen: FrozenGraph, arguments: dict[str, Any]) -> FrozenGraph:
+    if frozen.graph_def is None:
+        return frozen
+    own = [*(arguments.get("custom_ops") or ()), *(arguments.get("custom_op_handlers") or ())]
+    weights = dict(frozen.values.weights)
+    with calling_tf2onnx("convert its complex numbers"):
+        graph_def = without_complex_numbers(frozen.graph_def, weights, frozen.ends, own)
+    return replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights))
 
 
 def _as_lists(shapes: Mapping[str, Shape]) -> dict[str, list[int | None]]:

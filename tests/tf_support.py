@@ -54,3 +54,9 @@ def agree(body, signature, *shapes, limit=2e-5, offset=0, **options):
             assert actual.dtype == expected.numpy().dtype
             assert_close(actual, expected, limit)
     return model
+
+
+def as_tflite(body, signature, folder):
+    function = tf.function(lambda x: body(x), autograph=False).get_concrete_function(tf.TensorSpec(signature, name="x"))
+    (folder / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([function]).convert())
+    return str(folder / "m.tflite")

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.freezing import fourier, graph_defs
+from tf2onnx_ctpad_handlers.freezing import fourier, graph_defs, grappler, stand_ins
 from tf2onnx_ctpad_handlers.freezing.fourier import Tensor
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef
 from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
@@ -19,6 +19,9 @@ Pair = list[Tensor]  # the real part, and the imaginary part unless that is zero
 
 _LONGEST_TRANSFORM = 1 << 13  # its matrix then takes 270 MB
 _SOURCES = ("RFFT", "IRFFT", "Complex")
+_ONLY_COMPLEX = ("ComplexAbs", "Real", "Imag", "Angle", "Conj")
+_PRODUCTS = ("MatMul", "BatchMatMulV2", "Einsum")
+_NO_REAL_FORM = "cannot be converted on complex numbers. Compute it on tf.math.real and tf.math.imag"
 # These treat both parts alike.
 _LINEAR = {
     *("Identity", "StopGradient", "Reshape", "Transpose", "ExpandDims", "Squeeze", "StridedSlice", "Slice", "GatherV2"),
@@ -27,10 +30,11 @@ _LINEAR = {
 }
 
 
-def _multiply(left: Pair, right: Pair) -> Pair:
+def _multiply(left: Pair, right: Pair, times: Callable[[Tensor, Tensor], Tensor] = tf.multiply) -> Pair:
     if len(left) == 1 or len(right) == 1:
-        return [a * b for a in left for b in right]
-    return [left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]]
+        return [times(a, b) for a in left for b in right]
+    real = times(left[0], right[0]) - times(left[1], right[1])
+    return [real, times(left[0], right[1]) + times(left[1], right[0])]
 
 
 def _conjugate(value: Pair) -> Pair:
@@ -47,6 +51,11 @@ def _divide(left: Pair, right: Pair) -> Pair:
     return _divide(_multiply(left, _conjugate(right)), [_power(right)])
 
 
+def _divide_or_zero(left: Pair, right: Pair) -> Pair:
+    is_zero = tf.equal(_power(right), 0)
+    return [tf.where(is_zero, tf.zeros((), part.dtype), part) for part in _divide(left, right)]
+
+
 def _both(value: Pair) -> Pair:
     return value if len(value) == 2 else [value[0], tf.zeros_like(value[0])]
 
@@ -60,6 +69,8 @@ _ARITHMETIC: dict[str, Callable[..., Pair]] = {
     "Mul": _multiply,
     "Square": lambda value: _multiply(value, value),
     "RealDiv": _divide,
+    "DivNoNan": _divide_or_zero,
+    "Sign": lambda value: _divide_or_zero(value, [tf.sqrt(_power(value))]),
     "Conj": _conjugate,
     "Exp": _exponential,
 }
@@ -70,15 +81,23 @@ _TO_REAL: dict[str, Callable[[Pair, Any], Tensor]] = {
     "Angle": lambda value, op: tf.atan2(_both(value)[1], value[0]),
     "Cast": lambda value, op: tf.cast(value[0], op.outputs[0].dtype),
     "Shape": lambda value, op: tf.shape(value[0], op.outputs[0].dtype),
+    "Size": lambda value, op: tf.size(value[0], op.outputs[0].dtype),
 }
 
 
-def has_complex_numbers(graph_def: GraphDef) -> bool:
-    return any(node.op in _SOURCES for node in graph_def.node)
+def without_complex_numbers(
+    graph_def: GraphDef, weights: Weights, ends: list[str], ops_of_the_user: Collection[str]
+) -> GraphDef:
+    """A user who converts a complex op, or keeps it, gets the graph as it is. `weights` follows the result."""
+    op_types = {node.op for node in graph_def.node}
+    if op_types.isdisjoint(_SOURCES) or op_types & {*_SOURCES, *_ONLY_COMPLEX} & set(ops_of_the_user):
+        return graph_def
+    graph_def = _as_real_pairs(graph_def, weights, ends)
+    stand_ins.take_back(graph_def, stand_ins.set_constants_aside(graph_def), weights)
+    return grappler.simplified(graph_def, weights, ends)
 
 
-def as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str]) -> GraphDef:
-    """What cannot be written so stays as it is, for tf2onnx to convert or refuse."""
+def _as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str]) -> GraphDef:
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
         for name in ends:
@@ -95,12 +114,17 @@ def as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str]) 
     nodes = graph_defs.by_name(result)
     for name, tensor in lowering.replaced.items():
         graph_defs.become(nodes[graph_defs.node_of(name)], "Identity", [tensor.name], T=tensor.dtype.as_datatype_enum)
-    return graph_defs.pruned(result, ends)
+    result = graph_defs.pruned(result, ends)
+    for node in result.node:
+        if node.name in lowering.obstacles:
+            raise LayerError(node.name, f"this {node.op} {lowering.obstacles[node.name]}")
+    return result
 
 
 class _Lowering:
     def __init__(self, graph_def: GraphDef, weights: Weights) -> None:
         self.replaced: dict[str, Tensor] = {}  # real tensors that now come from real ones
+        self.obstacles: dict[str, str] = {}  # nodes that cannot be lowered, and why
         self._pairs: dict[str, Pair] = {}
         self._weights = {f"{name}:0": value for name, value in weights.items()}
         with tf.Graph().as_default() as copy:
@@ -120,13 +144,21 @@ class _Lowering:
         if not op.outputs or any(tensor.name not in self._pairs for tensor in complex_inputs):
             return
         operands = [self._pairs[tensor.name] for tensor in complex_inputs]
-        if op.outputs[0].dtype.is_complex:
+        if op.type in ("RFFT", "IRFFT") and not _transform_length(op):
+            self.obstacles[op.name] = f"needs a fixed length of at most {_LONGEST_TRANSFORM}. Pin the input's shape"
+        elif op.outputs[0].dtype.is_complex:
             for tensor, pair in zip(op.outputs, self._complex_results(op, operands), strict=False):
                 self._pairs[tensor.name] = pair
+            if operands and op.outputs[0].name not in self._pairs:
+                self.obstacles[op.name] = _NO_REAL_FORM
         elif operands and op.type in _TO_REAL:
             self.replaced[op.outputs[0].name] = _TO_REAL[op.type](operands[0], op)
         elif op.type == "IRFFT" and (length := _transform_length(op)) and operands[0][0].shape[-1]:
             self.replaced |= fourier.inverse(_both(operands[0]), op.outputs[0], length, self._probe)
+        elif op.type == "IRFFT":
+            self.obstacles[op.name] = "needs a fixed number of bins. Pin the input's shape"
+        elif operands:
+            self.obstacles[op.name] = _NO_REAL_FORM
 
     def _complex_results(self, op: Any, operands: list[Pair]) -> list[Pair]:
         dtype = op.outputs[0].dtype.real_dtype
@@ -141,6 +173,11 @@ class _Lowering:
             return [fourier.forward(op.inputs[0], length, self._probe)]
         if op.type in _ARITHMETIC:
             return [_ARITHMETIC[op.type](*operands)]
+        if op.type == "Pow" and np.array_equal(tf.get_static_value(op.inputs[1]), 2):
+            return [_multiply(operands[0], operands[0])]
+        is_adjoint = any(op.node_def.attr[name].b for name in ("adj_x", "adj_y") if name in op.node_def.attr)
+        if op.type in _PRODUCTS and len(operands) == 2 and not is_adjoint:
+            return [_multiply(operands[0], operands[1], lambda left, right: _on_one_part(op, [left, right])[0])]
         if op.type not in _LINEAR:
             return []
         if any(len(pair) == 2 for pair in operands):
@@ -156,8 +193,9 @@ def _transform_length(op: Any) -> int | None:
 
 
 def _broadcast(real: Tensor, imaginary: Tensor) -> Pair:
-    """A dynamic size is taken to be the other part's, as it is unless it is 1."""
-    if real.shape == imaginary.shape:
+    """Two dynamic sizes may differ, since one of them may be 1."""
+    are_halves = real.op is imaginary.op and real.op.type in ("Split", "Unpack")
+    if real is imaginary or are_halves or (real.shape.is_fully_defined() and real.shape == imaginary.shape):
         return [real, imaginary]
     return [real + tf.zeros_like(imaginary), imaginary + tf.zeros_like(real)]
 

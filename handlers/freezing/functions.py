@@ -15,7 +15,7 @@ from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers.compatibility import internal
-from tf2onnx_ctpad_handlers.freezing import complex_numbers, draws, graph_defs, grappler, stand_ins, variables
+from tf2onnx_ctpad_handlers.freezing import draws, graph_defs, grappler, stand_ins, variables
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, node_of
 from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
 
@@ -85,7 +85,7 @@ def freeze(
         graph_def = _freeze_into_functions(graph_def, captured_variables)
     ends = [*inputs, *outputs, *(tensor for item in state_ends for tensor in (item.input, item.output))]
     frozen = FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state], state_ends)
-    return _finished(graph_def, weights, ends), frozen
+    return grappler.simplified(graph_def, weights, ends), frozen
 
 
 def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weights: Weights) -> list[StateEnds]:
@@ -102,15 +102,6 @@ def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weigh
         graph_defs.become(last, "Identity", [item.last], T=dtype)
         ends.append(StateEnds(names.fresh(STATE_PREFIX + item.name), f"{item.first}:0", f"{last.name}:0", value))
     return ends
-
-
-def _finished(graph_def: GraphDef, weights: Weights, ends: list[str]) -> GraphDef:
-    graph_def = grappler.simplified(graph_def, weights, ends)
-    if not complex_numbers.has_complex_numbers(graph_def):
-        return graph_def
-    graph_def = complex_numbers.as_real_pairs(graph_def, weights, ends)
-    stand_ins.take_back(graph_def, stand_ins.set_constants_aside(graph_def), weights)
-    return grappler.simplified(graph_def, weights, ends)
 
 
 def _freeze_into_functions(graph_def: GraphDef, by_node: dict[str, Any]) -> GraphDef:
@@ -130,4 +121,4 @@ def freeze_graph(graph_def: GraphDef, inputs: list[str], outputs: list[str]) -> 
     set_aside = stand_ins.set_constants_aside(graph_def)
     graph_def = grappler.inlined(graph_def, [*inputs, *outputs])
     stand_ins.take_back(graph_def, set_aside, weights)
-    return _finished(graph_def, weights, [*inputs, *outputs]), weights
+    return grappler.simplified(graph_def, weights, [*inputs, *outputs]), weights

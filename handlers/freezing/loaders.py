@@ -42,6 +42,12 @@ class FrozenGraph:
     layers: dict[str, str] = field(default_factory=dict)  # the class of each Keras layer, by its name
     values: FrozenValues = field(default_factory=FrozenValues)
 
+    @property
+    def ends(self) -> list[str]:
+        """The tensors of its inputs, outputs and state."""
+        state = [tensor for item in self.values.state_ends for tensor in (item.input, item.output)]
+        return [*(self.inputs or ()), *(self.outputs or ()), *state]
+
     def input_named(self, name: str) -> str:
         """The input tensor that a user means by `name`."""
         return match_input(

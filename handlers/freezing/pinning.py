@@ -13,7 +13,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Shape
 from tf2onnx_ctpad_handlers import Graph
 from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler
-from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, match_input, spellings_of
 
 Shapes = dict[str, Shape]
 
@@ -31,6 +31,8 @@ def _by_tensor(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -
 
 
 def _as_shape(sizes: Sequence[int | None]) -> Shape:
+    if not all(size is None or (isinstance(size, int | np.integer) and size) for size in sizes):
+        raise CtpadError(f"a pinned shape takes sizes above 0, and -1 for an axis that stays open, not {sizes!r}")
     return tuple(None if size is None or size < 0 else int(size) for size in sizes)
 
 
@@ -47,8 +49,7 @@ def pinned(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> tu
     shapes = _by_tensor(frozen, given)
     if frozen.graph_def is None or not shapes:
         return frozen, shapes
-    state = [tensor for item in frozen.values.state_ends for tensor in (item.input, item.output)]
-    ends = [*(frozen.inputs or ()), *(frozen.outputs or ()), *state]
+    ends = frozen.ends
     graph_def = graph_defs.pruned(frozen.graph_def, ends)
     for node in graph_def.node:
         if node.op == "Placeholder" and (tensor := f"{node.name}:0") in shapes:
@@ -56,13 +57,23 @@ def pinned(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> tu
             shape = narrowed(frozen.renames.get(tensor, tensor), declared, shapes.pop(tensor))
             graph_defs.become_placeholder(node, node.attr["dtype"].type, shape)
     try:
-        with tf.Graph().as_default():
+        with tf.Graph().as_default() as graph:
             tf.import_graph_def(graph_def, name="")
     except ValueError as error:
         raise CtpadError(f"the model does not take the pinned shape: {summary(error)}") from error
+    for node in graph_def.node:  # grappler would leave these, and what is computed from them
+        shape = graph.get_operation_by_name(node.name).inputs[0].shape if node.op == "Shape" else None
+        if shape is not None and shape.is_fully_defined():
+            dtype = tf.as_dtype(node.attr["out_type"].type or tf.int32).as_numpy_dtype
+            graph_defs.become_constant(node, np.array(shape.as_list(), dtype))
     weights = dict(frozen.values.weights)
     graph_def = grappler.simplified(graph_def, weights, ends)
     return replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights)), shapes
+
+
+def tflite_inputs(graph: Graph, given: Mapping[str, Sequence[int | None]]) -> Shapes:
+    spellings = {node.output[0]: spellings_of(node.output[0]) for node in graph.inputs}
+    return {match_input(name, spellings): _as_shape(shape) for name, shape in given.items()}
 
 
 def pin_tflite(graph: Graph, path: str, shapes: Mapping[str, Shape]) -> None:

@@ -32,7 +32,12 @@ def gelu(op: Op) -> None:
         gate = build.op("Add", build.op("Erf", build.op("Div", x, number(math.sqrt(2)))), number(1))
         return build.op("Mul", build.op("Mul", x, gate), number(0.5))
 
-    _elementwise(formula, op, widens=False)
+    def approximation(build: Builder, x: str, number: Callable[[float], str]) -> str:
+        cubic = build.op("Add", x, build.op("Mul", build.op("Pow", x, number(3)), number(0.044715)))
+        gate = build.op("Add", build.op("Tanh", build.op("Mul", cubic, number(math.sqrt(2 / math.pi)))), number(1))
+        return build.op("Mul", build.op("Mul", x, number(0.5)), gate)
+
+    _elementwise(approximation if op.attribute("approximate") else formula, op, widens=False)
 
 
 def expm1(op: Op) -> None:

@@ -97,7 +97,7 @@ class Op:
                 graph.set_shape(name, shape)
 
     def refuse(self, reason: str) -> NoReturn:
-        raise LayerError(self.node.name, f"this {self.type} {reason}")
+        raise LayerError(self.node.name, f"this {self.type.removeprefix('Ctpad')} {reason}")
 
     def leave_to_stock(self) -> None:
         """For a case that stock gets right, and that we have no reason to spell another way."""

@@ -54,19 +54,21 @@ def has_our_opset(graph: Graph) -> bool:
 
 
 def _was_asked_for() -> bool:
-    """Stock loads a model before it passes `extra_opset` on, so we look at the function that was given it.
+    return bool(state.of_our_call()) or _includes_ours(stock_argument("extra_opset"))
+
+
+def stock_argument(name: str) -> Any:
+    """Stock loads a model before it passes its options on, so we look at the function that was given `extra_opset`.
 
     Wrapping that function would come too late: in `from_keras(..., extra_opset=[register()])`, Python has looked it up
     before `register` runs.
     """
-    if state.of_our_call():
-        return True
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__package__") == "tf2onnx" and "extra_opset" in frame.f_code.co_varnames:
-            return _includes_ours(frame.f_locals.get("extra_opset"))
+            return frame.f_locals.get(name)
         frame = frame.f_back
-    return False
+    return None
 
 
 def _includes_ours(opsets: Iterable[Any] | None) -> bool:

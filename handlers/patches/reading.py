@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad_handlers import state
-from tf2onnx_ctpad_handlers.freezing import draws, functions, pinning, stand_ins, tflite_variables
+from tf2onnx_ctpad_handlers.freezing import complex_numbers, draws, functions, pinning, stand_ins, tflite_variables
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
+from tf2onnx_ctpad_handlers.patches.patch import stock_argument
 from tf2onnx_ctpad_handlers.patches.weights import replace_stand_ins
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
@@ -31,11 +32,18 @@ def freeze_function(
         conversion.frozen = values
         return graph_def
     functions.warn_of_frozen_state(values.state)
-    return stand_ins.with_weights(graph_def, values.weights)
+    return _for_stock(graph_def, values.weights, [*input_names, *output_names])
 
 
 def optimise_graph(original: Any, input_names: list[str], output_names: list[str], graph_def: Any) -> Any:
-    return stand_ins.with_weights(*functions.freeze_graph(graph_def, input_names, output_names))
+    return _for_stock(*functions.freeze_graph(graph_def, input_names, output_names), [*input_names, *output_names])
+
+
+def _for_stock(graph_def: Any, weights: stand_ins.Weights, ends: list[str]) -> Any:
+    if not state.of_our_call():  # ours does this later, once the shapes are pinned
+        own = [*(stock_argument("custom_ops") or ()), *(stock_argument("custom_op_handlers") or ())]
+        graph_def = complex_numbers.without_complex_numbers(graph_def, weights, ends, own)
+    return stand_ins.with_weights(graph_def, weights)
 
 
 def fold_no_draws(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +86,8 @@ def read_tflite(original: Any, tflite_path: str, input_names: Any = None, output
             if not conversion.is_our_call:
                 functions.warn_of_frozen_state(conversion.frozen.state)
         main, others = original(tflite_path, input_names, output_names)
+        if not conversion.is_our_call:
+            conversion.pinned_shapes = pinning.tflite_inputs(main, stock_argument("shape_override") or {})
         if conversion.pinned_shapes:
             pinning.pin_tflite(main, tflite_path, conversion.pinned_shapes)
     return main, others

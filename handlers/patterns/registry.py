@@ -22,6 +22,7 @@ Pattern = Callable[[Graph, Conversion], bool]
 # Before TFLite's ops become TensorFlow's.
 TFLITE_PATTERNS: list[Pattern] = [
     tflite.respell_layers,
+    tflite.respell_gelu,
 ]
 
 # After stock's own rewriters, and before any node is converted.

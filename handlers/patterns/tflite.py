@@ -1,4 +1,4 @@
-"""The TFLite transposed convolutions that tf2onnx cannot turn into TensorFlow's by itself."""
+"""The TFLite ops that tf2onnx cannot turn into TensorFlow's by itself."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tf2onnx.tflite.Model import Model
 
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad_handlers import Graph, Node
+from tf2onnx_ctpad_handlers.patterns.gelu import GELU
 from tf2onnx_ctpad_handlers.state import Conversion
 
 _MEDIAPIPE = "TFL_Convolution2DTransposeBias"
@@ -27,6 +28,13 @@ def respell_layers(graph: Graph, conversion: Conversion) -> bool:
         else:
             _separate_unit_clip(graph, node)
     return bool(layers)
+
+
+def respell_gelu(graph: Graph, conversion: Conversion) -> bool:
+    nodes = [node for node in graph.get_nodes() if node.type == "TFL_GELU"]
+    for node in nodes:
+        node.type = GELU
+    return bool(nodes)
 
 
 def _separate_unit_clip(graph: Graph, node: Node) -> None:

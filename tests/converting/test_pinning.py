@@ -1,14 +1,15 @@
 """Pinning an input's shape, in each format and by each of its names."""
 
+import keras
 import onnx
 import pytest
 import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
 from support import SHAPE_ARITHMETIC, assert_close, ops, run
-from tf2onnx_ctpad import convert
+from tf2onnx_ctpad import CtpadError, convert
 from tf2onnx_ctpad.sources.networks import seeded
-from tf_support import keras_of
+from tf_support import agree, converted, keras_of
 
 SHAPE = [1, 6, 4, 2]
 
@@ -64,3 +65,12 @@ def test_a_layer_that_can_be_traced_only_at_fixed_sizes():
     keras = keras_of(3)
     source = keras.Sequential([keras.Input([None, None, 2], name="image"), keras.layers.RandomCrop(3, 3)])
     assert_pinned(convert.from_keras(source, shape_override={"image": SHAPE})[0], source)
+
+
+def test_a_draw_with_a_fixed_seed_converts_once_pinned():
+    def body(x):
+        return x + keras.random.normal(tf.shape(x), seed=4)
+
+    with pytest.raises(CtpadError, match="Pin the shape"):
+        converted(body, [None, 3])
+    agree(body, [None, 3], [2, 3], shape_override={"x": [2, 3]})

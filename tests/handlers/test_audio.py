@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 
 from support import assert_safe_for_cuda, ops
-from tf_support import agree, keras_of
+from tf2onnx_ctpad import CtpadError, convert
+from tf_support import agree, converted, keras_of
 
 FRAMES = [(16, 4, 16), (12, 5, 16), (15, 4, 15), (8, 8, 8)]  # length, step, transform length
 LENGTHS = [1, 64], [2, 77], [1, 35]
@@ -60,3 +61,42 @@ def test_the_forms_of_keras(length, step, transform, center, signature):
 
     model = agree(body, signature, *LENGTHS[: 1 if signature[0] else None])
     assert_convolutions(model, "Conv", "ConvTranspose")
+
+
+def spectrum(x):
+    return tf.signal.stft(x, 8, 4)
+
+
+COMPLEX = {
+    "parts that broadcast": lambda x: tf.reduce_sum(tf.complex(x[: tf.shape(x)[0] // 2], x), 0),
+    "square": lambda x: spectrum(x) ** 2,
+    "mask": lambda x: tf.math.divide_no_nan(spectrum(x), spectrum(x) * np.array([0, 1, 2j, 1, 1], "complex64")),
+    "sign": lambda x: tf.sign(spectrum(x)),
+    "product": lambda x: tf.einsum("nab,ncb->nac", spectrum(x), spectrum(x * x)),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_further_complex_arithmetic(name):
+    agree(lambda x: [part(COMPLEX[name](x)) for part in (tf.math.real, tf.abs)], [None, None], [2, 24])
+
+
+def test_pinning_makes_a_transform_convertible():
+    def body(x):
+        return tf.signal.irfft(tf.signal.rfft(x) * 2)
+
+    with pytest.raises(CtpadError, match="RFFT needs a fixed length"):
+        converted(body, [1, None])
+    agree(body, [1, None], [1, 64], shape_override={"x": [1, 64]})
+
+
+def test_a_complex_op_that_we_lack_is_named():
+    with pytest.raises(CtpadError, match="this Tanh cannot be converted on complex numbers"):
+        converted(lambda x: tf.abs(tf.tanh(spectrum(x))), [1, 24])
+
+
+def test_a_complex_op_that_the_user_keeps_stays():
+    function = tf.function(lambda x: tf.abs(tf.signal.rfft(x)), autograph=False)
+    kept = {"RFFT": "mine", "ComplexAbs": "mine"}
+    model, _ = convert.from_function(function, [tf.TensorSpec([1, 8])], custom_ops=kept, verify=False)
+    assert {node.op_type for node in model.graph.node if node.domain == "mine"} == set(kept)

@@ -24,12 +24,12 @@ def parsed(body, inputs="float[N,2,4,4] x", opset=17):
 ATAN = parsed("a = Relu(x) b = Atan(a) y = Relu(b)")
 
 
-def profiled_copies(folder, shape):
+def profiled_copies(folder, shape, disabled=()):
     code = f"""
 import json, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.enable_profiling = True
-session = onnxruntime.InferenceSession("m.onnx", options, providers=["CUDAExecutionProvider"])
+session = onnxruntime.InferenceSession("m.onnx", options, ["CUDAExecutionProvider"], disabled_optimizers={list(disabled)})
 session.run(None, {{"x": numpy.zeros({shape}, "f")}})
 events = [event for event in json.load(open(session.end_profiling())) if event["name"].endswith("_kernel_time")]
 print([int(event["args"]["output_size"]) for event in events if event["args"]["op_name"].startswith("Memcpy")])
@@ -71,7 +71,8 @@ def test_a_quantized_model_and_that_the_remedy_works(tmp_path):
     report = quantized()
     assert sorted(item.bytes for item in report.placement.transfers) == profiled_copies(tmp_path, [1, 2, 4, 4]) != []
     assert "'QuantizeBias': False" in report.findings[0].remedy
-    assert quantized(QuantizeBias=False).placement.copies == 0
+    assert "['WeightBiasQuantization']" in quantized(QuantizeBias=False).findings[0].remedy
+    assert profiled_copies(tmp_path, [1, 2, 4, 4], ["WeightBiasQuantization"]) == []
 
 
 def test_subgraphs_and_names_that_look_like_the_log():

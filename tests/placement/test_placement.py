@@ -58,3 +58,27 @@ def test_null_libraries_are_not_taken_for_a_gpu(null_libraries, tmp_path):
         command, cwd=tmp_path, env=os.environ | {"LD_LIBRARY_PATH": str(null_libraries)}, capture_output=True, text=True
     )
     assert result.returncode == 2 and "CUDA is not usable" in result.stderr
+
+
+def test_a_layer_whose_weights_come_from_a_shape_is_on_cuda(place):
+    from lab.gpu.gpu_pack import layer_case
+
+    cases = [layer_case(seed) for seed in (7, 27, 28, 30, 59, 69, 97, 110)]
+    for answer in place(*(onnx.load_from_string(case.models["crop"]) for case in cases)):
+        assert "ConvTranspose" in answer.op_types(on_cpu=False) and "ConvTranspose" not in answer.op_types(on_cpu=True)
+
+
+def test_label_maps_and_normalisations_cause_no_copy(place):
+    import tensorflow as tf
+
+    from tf_support import converted, keras_of, stacked, up
+
+    keras = keras_of(2)
+    norm = stacked(keras, [None, None, None, 2], keras.layers.LayerNormalization())
+    bodies = [
+        lambda x: up(tf.one_hot(tf.argmax(up(x), -1), 2)),
+        lambda x: up(norm(up(x))),
+        lambda x: up(tf.compat.v1.nn.fused_batch_norm(up(x), [1.0, 2.0], [0.0, 1.0])[0]),
+    ]
+    models = [converted(body, shape) for body in bodies for shape in ([1, 4, 4, 2], [None, None, None, 2])]
+    assert [answer.copies for answer in place(*models)] == [0] * 6

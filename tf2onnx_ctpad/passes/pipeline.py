@@ -13,7 +13,17 @@ from tf2onnx_ctpad.conv_transpose.layer import validate
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
-from tf2onnx_ctpad.passes import dense_layout, fold, layers, layout, pads, quantized_layout, stored_shapes, tidy
+from tf2onnx_ctpad.passes import (
+    dense_layout,
+    fold,
+    layers,
+    layout,
+    pads,
+    quantized_layout,
+    residence,
+    stored_shapes,
+    tidy,
+)
 from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
 
 
@@ -41,6 +51,7 @@ PASSES = [
     Pass(layers.choose_matmul_for_float64, Goal.CONVERT),
     Pass(layers.apply_strategy, ALWAYS),
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
+    Pass(residence.keep_data_on_the_gpu, Goal.CONVERT),
 ]
 
 

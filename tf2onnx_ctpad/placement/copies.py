@@ -81,7 +81,8 @@ class _Reader:
     def copy(self, scope: Scope, node: NodeProto) -> HostCopy:
         tensor = min(node.input[0], node.output[0], key=len).removesuffix(_DEVICE_SUFFIX)
         direction = "to host" if node.op_type == "MemcpyToHost" else "to GPU"
-        return HostCopy(tensor, direction, self._bytes(tensor), self.cause(scope, self._culprit(scope, node)))
+        cause = self.cause(scope, self._culprit(scope, node))
+        return HostCopy(self.answer.untagged(tensor), direction, self._bytes(tensor), cause)
 
     def _culprit(self, scope: Scope, copy: NodeProto) -> NodeProto:
         """The node that wants the value on the host, or that has it there."""

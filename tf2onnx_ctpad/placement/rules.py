@@ -35,7 +35,10 @@ def last_release_without(op_type: str, opset: int) -> str | None:
 
 def remedy_for_missing_kernel(op_type: str, dtype: int, opset: int) -> str:
     if op_type == "DequantizeLinear" and dtype == TensorProto.INT32:
-        return "leave the biases in float32. In onnxruntime's quantizer: extra_options={'QuantizeBias': False}"
+        return (
+            "keep the biases in float32. Quantize with extra_options={'QuantizeBias': False}, and open the session "
+            "with disabled_optimizers=['WeightBiasQuantization'], or onnxruntime quantizes them as it loads"
+        )
     if any(word in op_type for word in ("uantize", "QLinear", "Integer")):
         return "serve the float model on a GPU, with --float16. For a TFLite source: convert --dequantize"
     if opset > SAFE_OPSET and last_release_without(op_type, opset):
