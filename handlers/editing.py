@@ -43,6 +43,7 @@ def become(graph: Graph, node: Node, op_type: str, inputs: list[str], **attribut
     """Turn `node` into another op with the same result."""
     graph.replace_inputs(node, inputs)
     node.type = op_type
+    node.skip_conversion = node.need_skip() and op_type == "Identity"
     node.attr.clear()
     for name, value in attributes.items():
         node.set_attr(name, value)
@@ -50,3 +51,35 @@ def become(graph: Graph, node: Node, op_type: str, inputs: list[str], **attribut
 
 def bypass(graph: Graph, node: Node, tensor: str) -> None:
     become(graph, node, "Identity", [tensor])
+
+
+def float_constant(graph: Graph, tensor: str) -> Array | None:
+    """Also one that TFLite stores as float16, or that is reshaped to sizes that were proved only late."""
+    node = producer(graph, tensor)
+    if is_reshaping(node):
+        shape = graph.get_shape(tensor)
+        flat = float_constant(graph, node.input[0])
+        return None if flat is None or shape is None or shape.count(-1) > 1 else flat.reshape(shape)
+    value = constant(graph, node.input[0] if node is not None and node.type == "TFL_DEQUANTIZE" else tensor)
+    return value if value is not None and value.dtype.kind == "f" else None
+
+
+def only_reader(graph: Graph, tensor: str) -> Node:
+    """The one node that reads `tensor`, at any position; or None."""
+    readers = graph.find_output_consumers(tensor)
+    return readers[0] if len(readers) == 1 and tensor not in graph.outputs and readers[0].graph is graph else None
+
+
+def is_reshaping(node: Node) -> bool:
+    """Whether it is one of TensorFlow's ops that keep the elements in their order."""
+    if node is None or node.type in ("Identity", "StopGradient"):
+        return node is not None
+    return node.type in ("Reshape", "ExpandDims", "Squeeze") and not node.need_skip()
+
+
+def before_reshaping(graph: Graph, tensor: str) -> list[str]:
+    """`tensor`, and then each earlier one that has the same elements in another shape."""
+    chain = [tensor]
+    while is_reshaping(node := graph.get_node_by_output(chain[-1])):
+        chain.append(node.input[0])
+    return chain

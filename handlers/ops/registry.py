@@ -16,15 +16,20 @@ from tf2onnx_ctpad_handlers.ops import (
     convolution,
     draws,
     integers,
+    normalisation,
     pooling,
     resize,
     select,
     shape_n,
+    trim,
 )
 from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
 from tf2onnx_ctpad_handlers.patterns.gelu import GELU
 from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
+from tf2onnx_ctpad_handlers.patterns.normalisation import NORMALISE
+from tf2onnx_ctpad_handlers.patterns.repeats import REPEAT
 from tf2onnx_ctpad_handlers.patterns.sign_bit import SIGN_BIT
+from tf2onnx_ctpad_handlers.patterns.trims import TRIM
 
 _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (conv_transpose.conv_transpose, list(SPATIAL_RANKS)),
@@ -33,6 +38,9 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (convolution.extract_patches, ["ExtractImagePatches"]),
     (pooling.pooling, ["MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D"]),
     (batch_norm.fused_batch_norm, ["FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"]),
+    (normalisation.normalise, [NORMALISE]),
+    (trim.trim, [TRIM]),
+    (resize.repeat, [REPEAT]),
     (resize.nearest, ["ResizeNearestNeighbor"]),
     (resize.interpolate, ["ResizeBilinear", "ResizeBicubic"]),
     (resize.area, ["ResizeArea"]),

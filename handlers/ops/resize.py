@@ -12,12 +12,13 @@ from onnx import TensorProto
 from tensorflow.python.eager import context
 
 from tf2onnx_ctpad.errors import warn
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
 from tf2onnx_ctpad_handlers.ops.op import Op
+from tf2onnx_ctpad_handlers.patterns.repeats import RESIZABLE
 from tf2onnx_ctpad_handlers.patterns.scaled_resize import FACTORS
 
 FLOAT = TensorProto.FLOAT
-_MODES = {"ResizeNearestNeighbor": "nearest", "ResizeBilinear": "linear", "ResizeBicubic": "cubic"}
+_MODES = {"ResizeBilinear": "linear", "ResizeBicubic": "cubic"}
 _PROBED_SIZE = 2048  # a factor must place every pixel rightly up to this size
 
 
@@ -28,12 +29,9 @@ def nearest(op: Op) -> None:
     """
     factors = op.attribute(FACTORS)
     sizes = op.spatial(op.shape() or [None] * 4)
-    if factors and all(_repeats_pixels(op, size, factor) for size, factor in zip(sizes, factors, strict=True)):
-        has_kernel = op.dtype() in (FLOAT, TensorProto.FLOAT16, TensorProto.UINT8, TensorProto.INT32)
-        if has_kernel:
-            value = _resize(op, op.to_onnx_layout(op.inputs[0], 4), factors, "asymmetric", nearest_mode="floor")
-            op.finish(op.to_own_layout(value, 4))
-            return
+    if factors and op.dtype() in RESIZABLE and all(map(partial(_repeats_pixels, op), sizes, factors)):
+        repeat(op, [1, *factors, 1])
+        return
     value = op.inputs[0]
     wanted = op.constant(1)
     for axis, size in enumerate(sizes, 1):
@@ -43,6 +41,20 @@ def nearest(op: Op) -> None:
             indices = _nearest_indices(op, axis)
         value = op.build.op("Gather", value, indices, axis=axis)
     op.finish(value)
+
+
+def repeat(op: Op, factors: list[int] | None = None) -> None:
+    """Each element several times along the spatial axes. There is a factor for every axis."""
+    factors = factors or op.attribute("factors")
+    rank = len(factors)
+    is_last = factors[-1] == 1
+    build = op.build
+    value = build.unsqueeze(op.inputs[0], [1]) if op.attribute("adds_axis") else op.inputs[0]
+    if max(factors) > 1:
+        value = build.transpose(value, channels_first(rank)) if is_last else value
+        value = _resize(op, value, factors[1:-1] if is_last else factors[2:], "asymmetric", nearest_mode="floor")
+        value = build.transpose(value, channels_last(rank)) if is_last else value
+    op.finish(build.squeeze(value, [1]) if op.attribute("removes_axis") else value)
 
 
 def _repeats_pixels(op: Op, size: int | None, factor: int) -> bool:
@@ -131,7 +143,7 @@ def interpolate(op: Op) -> None:
 def _resize(op: Op, data: str, factors: list[int] | None, coordinates: str, **attributes: Any) -> str:
     """To `factors` times the size of `data`, which has channels first, or else to the size that `op` asks for."""
     build = op.build
-    mode = _MODES[op.type]
+    mode = _MODES.get(op.type, "nearest")
     scales = build.constant(np.array([1, 1, *factors], np.float32)) if factors else None
     if build.opset < 9:
         return op.main("Upsample", data, mode=mode, scales=[1.0, 1.0, *map(float, factors or ())])

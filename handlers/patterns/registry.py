@@ -6,14 +6,19 @@ from collections.abc import Callable
 
 from tf2onnx_ctpad_handlers import Graph
 from tf2onnx_ctpad_handlers.patterns import (
+    dense,
     dilated,
     gelu,
     layer_plan,
+    normalisation,
     proved_constants,
+    repeats,
     reshape,
     scaled_resize,
     sign_bit,
     tflite,
+    trims,
+    unit_axes,
 )
 from tf2onnx_ctpad_handlers.state import Conversion
 
@@ -28,10 +33,15 @@ TFLITE_PATTERNS: list[Pattern] = [
 # After stock's own rewriters, and before any node is converted.
 PATTERNS: list[Pattern] = [
     proved_constants.fold_proved_sizes,
+    unit_axes.respell_unit_axes,
     gelu.find_gelu,
     sign_bit.find_sign_bits,
     layer_plan.plan_layers,
     dilated.collapse_dilations,
     scaled_resize.prove_resize_factors,
+    trims.find_trims,
+    dense.drop_flattening,
+    normalisation.find_normalisations,
+    repeats.find_repeats,
     reshape.fix_reshape_targets,  # last, since it leaves targets in the spelling of ONNX
 ]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad_handlers import Graph
-from tf2onnx_ctpad_handlers.patterns.sizes import Linear, SymbolicSizes
+from tf2onnx_ctpad_handlers.patterns.linear import whole_factor
+from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 RESIZES = ("ResizeNearestNeighbor", "ResizeBilinear", "ResizeBicubic")
@@ -16,15 +17,7 @@ def prove_resize_factors(graph: Graph, conversion: Conversion) -> bool:
     for node in graph.get_nodes():
         wanted = sizes.evaluate(node.input[1]) if node.type in op_types else None
         if wanted is not None and wanted.shape == (2,):
-            factors = [_factor(sizes.dimension(node.input[0], axis), size) for axis, size in enumerate(wanted, 1)]
+            factors = [whole_factor(sizes.dimension(node.input[0], axis), size) for axis, size in enumerate(wanted, 1)]
             if all(factors):
                 node.set_attr(FACTORS, factors)
     return False
-
-
-def _factor(size: Linear, multiple: Linear) -> int | None:
-    if size.value:
-        factor = (multiple.value or 0) // size.value
-    else:
-        factor = max((count for _, count in multiple.terms), default=0) // max((n for _, n in size.terms), default=1)
-    return factor if factor > 0 and size.times(factor) == multiple else None

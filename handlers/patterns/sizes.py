@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,53 +12,11 @@ from onnx import TensorProto
 
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers import Graph, Node
+from tf2onnx_ctpad_handlers.patterns import shape_rules
+from tf2onnx_ctpad_handlers.patterns.linear import AxisSize, Linear, product_of
 
 _MAX_ELEMENTS = 16
 _MAX_DEPTH = 100
-_KEEPS_SHAPE = {
-    *("Identity", "StopGradient", "Cast", "BiasAdd", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh"),
-    *("QuantizeLinear", "DequantizeLinear", "TFL_QUANTIZE", "TFL_DEQUANTIZE", "FakeQuantWithMinMaxVars"),
-    "FakeQuantWithMinMaxArgs",
-}
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A constant plus whole multiples of unknowns."""
-
-    constant: int = 0
-    terms: frozenset[tuple[Hashable, int]] = frozenset()
-
-    @staticmethod
-    def unknown(key: Hashable) -> Linear:
-        return Linear(0, frozenset({(key, 1)}))
-
-    @property
-    def value(self) -> int | None:
-        return None if self.terms else self.constant
-
-    def times(self, factor: int) -> Linear:
-        return Linear(self.constant * factor, frozenset((key, n * factor) for key, n in self.terms if factor))
-
-    def is_multiple_of(self, divisor: int) -> bool:
-        return all(number % divisor == 0 for number in (self.constant, *(count for _, count in self.terms)))
-
-    def divided(self, divisor: int) -> Linear:
-        return Linear(self.constant // divisor, frozenset((key, count // divisor) for key, count in self.terms))
-
-    def __add__(self, other: Linear) -> Linear:
-        total = dict(self.terms)
-        for key, count in other.terms:
-            total[key] = total.get(key, 0) + count
-        return Linear(self.constant + other.constant, frozenset(term for term in total.items() if term[1]))
-
-    def __sub__(self, other: Linear) -> Linear:
-        return self + other.times(-1)
-
-    def __mul__(self, other: Linear) -> Linear:
-        if self.terms and other.terms:
-            return Linear.unknown(frozenset({self, other}))
-        return other.times(self.constant) if other.terms else self.times(other.constant)
 
 
 class _Unproved(Exception):
@@ -77,28 +34,49 @@ class SymbolicSizes:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._known: dict[str, Array | None] = {}
+        self._shapes: dict[str, list[Linear] | None] = {}
 
     def dimension(self, tensor: str, axis: int) -> Linear:
-        """One size of `tensor`, named after the earliest tensor that is sure to share it."""
-        while (size := static_size(self._graph, tensor, axis)) is None:
-            node = self._graph.get_node_by_output(tensor)
-            try:
-                axis, tensor = self._input_axis(node, axis), node.input[0]
-            except _Unproved:
-                return Linear.unknown(("size", tensor, axis))
-        return Linear(size)
+        shape = self.shape(tensor)
+        return shape[axis] if shape is not None and axis < len(shape) else Linear.unknown(AxisSize(tensor, axis))
 
-    def _input_axis(self, node: Node, axis: int) -> int:
-        if node is not None and node.type in _KEEPS_SHAPE:
-            return axis
-        rank = self._graph.get_rank(node.input[0]) if node is not None and node.input else None
-        if rank and node.type == "Transpose":
-            return int((node.get_attr_value("perm") or self._integers(node.input[1], 0))[axis] % rank)
-        if rank and node.type == "ExpandDims" and axis != (added := self._integers(node.input[1], 0)[0] % (rank + 1)):
-            return axis - int(axis > added)
-        if rank and node.type == "Squeeze" and (removed := node.get_attr_value("squeeze_dims")):
-            return int([index for index in range(rank) if index not in {item % rank for item in removed}][axis])
-        raise _Unproved
+    def shape(self, tensor: str, depth: int = 0) -> list[Linear] | None:
+        """Each size is named after the earliest tensor that is sure to share it. None if the rank is unknown."""
+        if tensor not in self._shapes:
+            declared = self._graph.get_shape(tensor)
+            is_static = declared is not None and min(declared, default=0) >= 0
+            derived = None if is_static or depth > _MAX_DEPTH else self._derived_shape(tensor, depth + 1)
+            if declared is None and derived is not None:
+                declared = [-1] * len(derived)
+            if derived is None or len(derived) != len(declared):
+                derived = [None] * len(declared or ())
+            sizes = [
+                Linear(int(size)) if size >= 0 else proved or Linear.unknown(AxisSize(tensor, axis))
+                for axis, (size, proved) in enumerate(zip(declared or (), derived, strict=True))
+            ]
+            self._shapes[tensor] = None if declared is None else sizes
+        return self._shapes[tensor]
+
+    def _derived_shape(self, tensor: str, depth: int) -> shape_rules.Sizes | None:
+        node = self._graph.get_node_by_output(tensor)
+        if node is None or tensor != node.output[0]:
+            return None
+
+        def shape(index: int) -> list[Linear]:
+            sizes = self.shape(node.input[index], depth)
+            if sizes is None:
+                raise _Unproved
+            return list(sizes)
+
+        operands = shape_rules.Operands(
+            shape,
+            lambda index: list(self._operand(node.input[index], depth).ravel()),
+            lambda index: self._integers(node.input[index], depth),
+        )
+        try:
+            return shape_rules.derive(node, operands)
+        except (_Unproved, IndexError):
+            return None
 
     def evaluate(self, tensor: str, depth: int = 0) -> Array | None:
         """None if not even the number of elements is known."""
@@ -139,11 +117,11 @@ class SymbolicSizes:
         if node.is_const() and (value := node.get_tensor_value(as_list=False)).size <= _MAX_ELEMENTS:
             return np.array([Linear(int(item)) for item in value.ravel()], object).reshape(value.shape)
         if node.type in ("Shape", "ShapeN"):
-            measured = node.input[node.output.index(tensor)]
-            if graph.get_rank(measured) is None:
+            sizes = self.shape(node.input[node.output.index(tensor)], depth)
+            if sizes is None:
                 raise _Unproved
-            return [self.dimension(measured, axis) for axis in range(graph.get_rank(measured))]
-        if node.type not in _OPERATIONS or (node.type == "Reshape" and node.need_skip()):
+            return sizes
+        if node.type not in _OPERATIONS or (node.type in ("Reshape", "Slice") and node.need_skip()):
             raise _Unproved
         arrays = [self._operand(name, depth) for name in node.input]
         return _OPERATIONS[node.type](node, arrays, lambda index: self._integers(node.input[index], depth), tensor)
@@ -201,7 +179,7 @@ def _opaque(function: Callable[[int, int], int]) -> Any:
 def _product(node: Node, arrays: list[Array], *_: Any) -> Any:
     if arrays[0].ndim != 1 or arrays[1].size != 1:
         raise _Unproved
-    result = math.prod(arrays[0], start=Linear(1))
+    result = product_of(arrays[0])
     return [result] if node.get_attr_value("keep_dims", 0) else result
 
 

@@ -1,5 +1,7 @@
 """Each strategy's output on OpenVINO and Apache TVM, against the oracle, and in TensorRT. It needs no TensorFlow."""
 
+import math
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +89,11 @@ def test_tensorrt_refuses_a_kernel_file_once_it_is_mended():
     assert tensorrt.built_shape(fix(old, strategy="explicit"), shape) == stored["trial0_output0"].shape
     with pytest.raises(CtpadError, match="PaddedConvTranspose"):
         tensorrt.built_shape(fix(old, strategy="kernel"), shape)
+
+
+def test_tensorrt_builds_hifigan(models, tmp_path):
+    """This environment has no TensorFlow, so the main one converts the model."""
+    python = Path(__file__).parents[2] / ".venv" / "bin" / "python"
+    source = models / "hifigan" / "hifigan_float16.tflite"
+    subprocess.run([python, "-m", "tf2onnx_ctpad", "convert", source, "-o", tmp_path / "m.onnx"], check=True)
+    assert math.prod(tensorrt.built_shape(onnx.load(tmp_path / "m.onnx"), [1, 80, 12])) == 12 * 256

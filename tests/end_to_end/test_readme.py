@@ -27,11 +27,12 @@ def shell(command, folder):
 
 def test_demo_and_every_command(tmp_path):
     demo = shell("tf2onnx-ctpad demo --save .", tmp_path)
-    assert (
-        len(re.findall(r"stock tf2onnx +2 of 2 ", demo))
-        == len(re.findall(r"tf2onnx-ctpad +0 of 2 .*passes", demo))
-        == 2
+    stock, ours = (
+        re.findall(rf"{name} +(\d) of \d +\S+ +\S+ +(\d+) .* (\w+)", demo)
+        for name in ("stock tf2onnx", "tf2onnx-ctpad")
     )
+    assert [(off, verdict) for off, _, verdict in ours] == [("0", "passes")] * 3
+    assert stock[0][0] == "2" and stock[1][2] == "DIFFERS" and int(stock[2][1]) > 5 * int(ours[2][1])
     shell("python -c \"import keras; keras.saving.load_model('unet2d.keras').export('saved_model')\"", tmp_path)
 
     (transcript,) = blocks("console")

@@ -121,6 +121,12 @@ def test_lyra_follows_tflite_as_closely_as_its_own_kernels_follow_each_other(mod
     assert np.std(ours - usual) < np.std(reference - usual) < np.std(forgetful - usual)
 
 
+def test_hifigan_is_lean_at_any_length(models, cli, tmp_path):
+    source, output = models / "hifigan/hifigan_float16.tflite", tmp_path / "m.onnx"
+    assert cli("convert", source, "-o", output, "--check", "--no-before").code == 0
+    assert len(ops(onnx.load(output))) < 100 and not SHAPE_ARITHMETIC & set(ops(onnx.load(output)))
+
+
 def test_hifigan_at_a_pinned_length(models, cli, tmp_path):
     source, output = models / "hifigan/hifigan_float16.tflite", tmp_path / "m.onnx"
     result = cli("convert", source, "-o", output, "--inputs", "input[1,80,12]", "--check", "--no-before")

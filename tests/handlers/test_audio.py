@@ -1,5 +1,6 @@
 """Short-time Fourier transforms, and the complex arithmetic between them."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 

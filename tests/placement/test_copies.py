@@ -29,7 +29,8 @@ def profiled_copies(folder, shape, disabled=()):
 import json, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.enable_profiling = True
-session = onnxruntime.InferenceSession("m.onnx", options, ["CUDAExecutionProvider"], disabled_optimizers={list(disabled)})
+providers = ["CUDAExecutionProvider"]
+session = onnxruntime.InferenceSession("m.onnx", options, providers, disabled_optimizers={list(disabled)})
 session.run(None, {{"x": numpy.zeros({shape}, "f")}})
 events = [event for event in json.load(open(session.end_profiling())) if event["name"].endswith("_kernel_time")]
 print([int(event["args"]["output_size"]) for event in events if event["args"]["op_name"].startswith("Memcpy")])

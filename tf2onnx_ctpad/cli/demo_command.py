@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import functools
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
 
 from tf2onnx_ctpad.checking import references
 from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
-from tf2onnx_ctpad.cli.reports import show_check
+from tf2onnx_ctpad.checking.report import ModelRow
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import scratch_beside, write_atomically
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
@@ -16,32 +21,50 @@ from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.sources.spec import SourceObject
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
 
-_NETWORKS = {"2D U-Net, 64 x 64": (64, 64), "3D U-Net, 16 x 16 x 16": (16, 16, 16)}
+_COLUMNS = ("model", "converted by", "layers off GPU", "copies", "max error", "nodes", "time", "result")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     options = CheckOptions(sessions.choose_settings(args.provider))
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
-    from tf2onnx_ctpad.sources.networks import unet
+    from tf2onnx_ctpad.sources import networks
 
     passed = True
-    for title, sizes in _NETWORKS.items():
-        terminal.step(f"Converting the {title}")
-        network = unet(sizes, width=8, depth=2)
+    rows = []
+    for title, network in (
+        ("2D U-Net: off the GPU", networks.unet((64, 64), width=8, depth=2)),
+        ("decoder: wrong", networks.tiling_decoder()),
+        ("3D U-Net: slow", networks.instance_unet()),
+    ):
+        terminal.step(f"Converting {network.name}")
         result = convert_source(SourceObject("keras object", network), ConvertOptions(verify=False))
-        model = result.converted.model
-        reference = references.from_opened(result.source, model, {})
-        report = run_check(OnnxFile(model), reference, options, terminal.step)
-        terminal.say(title, "bold")
-        show_check(terminal, report)
-        terminal.say()
+        ours = result.converted.model
+        reference = references.from_opened(result.source, ours, {})
+        assert reference.before is not None
+        before = replace(reference.before, make=functools.cache(reference.before.make))
+        stock = before.make()
+        report = run_check(OnnxFile(ours), replace(reference, before=before), options, terminal.step)
+        for label, row, model in zip((title, ""), report.rows, (stock.model, ours), strict=True):
+            rows.append([label, *_cells(row, model)])
         passed &= report.passed
-        if args.save and reference.before:
-            stem = Path(args.save, network.name)
-            write_atomically(f"{stem}.onnx", model.SerializeToString())
-            write_atomically(f"{stem}.stock.onnx", reference.before.make().model.SerializeToString())
-            with scratch_beside(stem.with_suffix(".keras"), ".keras") as scratch:
-                network.save(str(scratch))
-                scratch.replace(stem.with_suffix(".keras"))
+        if args.save:
+            _save(Path(args.save, network.name), network, ours, stock.model)
+    terminal.table(_COLUMNS, rows)
+    for line in report.setting():
+        if not line.startswith("Inputs"):
+            terminal.say(line, "dim")
     return 0 if passed else 1
+
+
+def _cells(row: ModelRow, model: ModelProto) -> list[str]:
+    label, layers, copies, error, _, _, latency, verdict = row.cells()
+    return [label, layers, copies, error, str(len(model.graph.node)), latency, verdict]
+
+
+def _save(stem: Path, network: Any, ours: ModelProto, stock: ModelProto) -> None:
+    write_atomically(f"{stem}.onnx", ours.SerializeToString())
+    write_atomically(f"{stem}.stock.onnx", stock.SerializeToString())
+    with scratch_beside(stem.with_suffix(".keras"), ".keras") as scratch:
+        network.save(str(scratch))
+        scratch.replace(stem.with_suffix(".keras"))

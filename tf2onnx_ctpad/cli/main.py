@@ -90,7 +90,7 @@ def build_parser() -> argparse.ArgumentParser:
     kernel.add_argument("--ort-include", metavar="DIR", help="where onnxruntime_c_api.h is")
     kernel.add_argument("--cpu-only", action="store_true", help="leave out the CUDA half, even if nvcc is there")
 
-    demo = command("demo", "convert two small U-Nets with stock tf2onnx and with us, and compare", "[options]")
+    demo = command("demo", "convert three small models with stock tf2onnx and with us, and compare", "[options]")
     demo.add_argument("--provider", choices=PROVIDERS, default="auto")
     demo.add_argument("--save", metavar="DIR", help="keep the Keras models and both conversions in DIR")
     return parser

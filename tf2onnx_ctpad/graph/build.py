@@ -106,6 +106,11 @@ class Builder:
             return self.op("Pad", value, role=role, pads=pads)
         return self.op("Pad", value, self.integers(pads), role=role)
 
+    def scale_and_shift(self, value: str, scale: Array, shift: Array) -> str:
+        """Along axis 1, in one node. The variance and the epsilon add up to exactly 1, also in float16."""
+        operands = (scale, shift, np.zeros_like(scale), np.full_like(scale, 1 - 2**-10))
+        return self.op("BatchNormalization", value, *map(self.constant, operands), epsilon=2**-10)
+
     def reshape(self, value: str, shape: Iterable[int]) -> str:
         return self.op("Reshape", value, self.integers(shape))
 

@@ -128,7 +128,7 @@ def _chain(scope: Scope, value: str, channels: int, rank: int) -> Chain:
         sliced = sliced_axes(scope, node, rank)
         if sliced is not None and 1 not in sliced and node.input[0] == value:
             chain.append((node, None))
-        elif step := _step(scope, node, value, channels, rank):
+        elif step := affine_step(scope, node, value, channels, rank):
             chain.append((node, step))
         else:
             break
@@ -136,9 +136,10 @@ def _chain(scope: Scope, value: str, channels: int, rank: int) -> Chain:
     return chain
 
 
-def _step(scope: Scope, node: NodeProto, value: str, channels: int, rank: int) -> Affine | None:
+def affine_step(scope: Scope, node: NodeProto, value: str, channels: int, rank: int, axis: int = 1) -> Affine | None:
+    """What `node` does to `value`, if that is the same at every position of each channel."""
     if is_op(node, "BatchNormalization"):
-        return _batch_normalization(scope, node, channels) if node.input[0] == value else None
+        return _batch_normalization(scope, node, channels) if node.input[0] == value and axis == 1 else None
     if not is_op(node, "Add", "Sub", "Mul", "Div") or value not in node.input:
         return None
     is_first = node.input[0] == value
@@ -146,8 +147,9 @@ def _step(scope: Scope, node: NodeProto, value: str, channels: int, rank: int) -
     shape = scope.shape(name)
     if shape is None or len(shape) > rank:
         return None
-    batch, along_channels, *spatial = (1,) * (rank - len(shape)) + shape
-    if {batch, *spatial} != {1} or along_channels not in (1, channels) or (constant := scope.constant(name)) is None:
+    others = [*(1,) * (rank - len(shape)), *shape]
+    along_channels = others.pop(axis)
+    if set(others) != {1} or along_channels not in (1, channels) or (constant := scope.constant(name)) is None:
         return None
     operand = constant.astype(np.float64).ravel()
     one, zero = np.ones(1), np.zeros(1)

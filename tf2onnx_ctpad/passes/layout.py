@@ -92,26 +92,37 @@ def _squeeze(views: Views, node: NodeProto) -> bool:
 
 
 def _lead(views: Views, names: list[str]) -> View | None:
-    return next((view for name in names if (view := views.pending.get(name)) and not view.is_plain), None)
+    candidates = (view for name in names if (view := views.pending.get(name)) and not view.is_plain)
+    return min(candidates, key=lambda view: len(view.units), default=None)
 
 
-def _operands_like(views: Views, names: list[str], lead: View) -> list[str] | None:
-    """`names` in the layout of `lead`'s base, if that takes no new Transpose of an intermediate value."""
+def _operands_like(views: Views, node: NodeProto, names: list[str], lead: View) -> list[str] | None:
+    """`names` in the layout of `lead`'s base, if that takes no more Transposes than the node's own layout would."""
     plans: list[str | View | Array] = []
+    moves = 0
     for name in names:
         view = views.view(name) if name else None
         if not name or (view and not view.axes):
             plans.append(name if view is None else view)  # omitted, or a scalar
         elif (constant := views.scope.constant(name)) is not None and (moved := lead.to_base(constant)) is not None:
             plans.append(moved)
-        elif view and len(view.axes) == len(lead.axes) and view.units == lead.units:
+        elif view and len(view.axes) == len(lead.axes) and set(view.units) >= set(lead.units):
             wanted = view.select(lead.order)
-            if not views.is_free(wanted) and wanted.base not in views.scope.inputs:
-                return None
+            moves += not views.is_free(wanted.without(wanted.units)) and wanted.base not in views.scope.inputs
             plans.append(wanted)
         else:
             return None
+    if moves > 1 or (moves and not _is_transposed_later(views.scope, node)):
+        return None
     return [_realised(views, plan) for plan in plans]
+
+
+def _is_transposed_later(scope: Scope, node: NodeProto, steps: int = 4) -> bool:
+    readers = scope.consumers(node.output[0]) if steps else ()
+    return any(
+        is_op(reader, "Transpose") or (is_op(reader, *ELEMENTWISE) and _is_transposed_later(scope, reader, steps - 1))
+        for reader in readers
+    )
 
 
 def _realised(views: Views, plan: str | View | Array) -> str:
@@ -123,7 +134,7 @@ def _realised(views: Views, plan: str | View | Array) -> str:
 def _elementwise(views: Views, node: NodeProto) -> bool:
     lead = _lead(views, list(node.input))
     count = 1 if node.op_type == "Clip" else len(node.input)  # its limits must stay scalars
-    inputs = _operands_like(views, list(node.input[:count]), lead) if lead else None
+    inputs = _operands_like(views, node, list(node.input[:count]), lead) if lead else None
     if lead and inputs:
         views.run_on_base(node, [*inputs, *map(views.actual, node.input[count:])], lead.axes)
     return bool(inputs)
@@ -132,7 +143,7 @@ def _elementwise(views: Views, node: NodeProto) -> bool:
 def _concat(views: Views, node: NodeProto) -> bool:
     lead = _lead(views, list(node.input))
     axis = lead.axes[attribute(node, "axis")] if lead else None
-    inputs = _operands_like(views, list(node.input), lead) if lead and axis is not None else None
+    inputs = _operands_like(views, node, list(node.input), lead) if lead and axis is not None else None
     if lead and inputs:
         views.run_on_base(node, inputs, lead.axes, axis=axis)
     return bool(inputs)
@@ -195,9 +206,17 @@ def _reduction(views: Views, node: NodeProto) -> bool:
     view = _lead(views, [node.input[0]])
     axes = integers(views.scope, node, "axes", 1)
     mapped = view.base_axes(axes) if view and axes else None
-    if view is None or not axes or mapped is None:
+    if view is None or not axes or mapped is None or _begins_layer_normalisation(views.scope, node, axes):
         return False
     return _with_list(views, node, _reduced(view, node, axes), "axes", 1, sorted(mapped))
+
+
+def _begins_layer_normalisation(scope: Scope, node: NodeProto, axes: list[int]) -> bool:
+    """Runtimes fuse that only over the last axes."""
+    centring = scope.sole_consumer(node.output[0])
+    if centring is None or not is_op(node, "ReduceMean") or not is_op(centring, "Sub") or max(axes) != -1:
+        return False
+    return centring.input[0] == node.input[0] and axes == list(range(-len(axes), 0))
 
 
 def _arg_reduction(views: Views, node: NodeProto) -> bool:
@@ -275,6 +294,19 @@ def _drop_unit_axis(views: Views, node: NodeProto) -> bool:
     return True
 
 
+def _resize(views: Views, node: NodeProto) -> bool:
+    """The same for a Resize that leaves the added axis alone."""
+    view = views.pending.get(node.input[0])
+    scales = views.scope.constant(node.input[2]) if len(node.input) == 3 else None
+    if view is None or scales is None or len(view.axes) != 4 or view.units != [2] or scales[2] != 1:
+        return False
+    if attribute(node, "mode") != b"nearest":
+        return False
+    inputs = [views.realise(view.without([2])), node.input[1], views.build.constant(np.delete(scales, 2))]
+    views.run_on_base(node, inputs, (0, 1, None, 2))
+    return True
+
+
 def _without_axis(views: Views, name: str, axis: int) -> str:
     if (constant := views.scope.constant(name)) is not None:
         return views.build.constant(constant.squeeze(axis), "weights")
@@ -295,6 +327,7 @@ _RULES: dict[str, Callable[[Views, NodeProto], bool]] = {
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
     "Squeeze": _squeeze,
+    "Resize": _resize,
     "Concat": _concat,
     "Pad": _pad,
     "Shape": _shape,
@@ -305,5 +338,6 @@ _RULES: dict[str, Callable[[Views, NodeProto], bool]] = {
     **dict.fromkeys(("ArgMax", "ArgMin"), _arg_reduction),
     "Slice": _slice,
     "Tile": _tile,
-    **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNormalization"), _drop_unit_axis),
+    **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool"), _drop_unit_axis),
+    **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _drop_unit_axis),
 }

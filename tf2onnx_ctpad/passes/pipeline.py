@@ -21,6 +21,7 @@ from tf2onnx_ctpad.passes import (
     pads,
     quantized_layout,
     residence,
+    scale_shift,
     stored_shapes,
     tidy,
 )
@@ -46,6 +47,7 @@ PASSES = [
     Pass(fold.fold_into_forward_convolutions, Goal.CONVERT),
     Pass(layers.spell_out_pads, ALWAYS, until_settled=True),
     Pass(fold.fold_into_layers, Goal.CONVERT | Goal.FIX_AND_FOLD),
+    Pass(scale_shift.merge_scales_and_shifts, Goal.CONVERT),
     Pass(layers.resolve_run_time_windows, ALWAYS),
     Pass(stored_shapes.correct_stored_shapes, ALWAYS),
     Pass(layers.choose_matmul_for_float64, Goal.CONVERT),

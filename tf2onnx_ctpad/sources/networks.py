@@ -30,6 +30,28 @@ def unet(sizes: tuple[int | None, ...], kernel: int = 3, width: int = 16, depth:
     return seeded(tf.keras.Model(image, conv(2, 1, name="logits")(value), name=f"unet{len(sizes)}d"))
 
 
+def tiling_decoder() -> Any:
+    """Its transposed convolution has a kernel below its stride, and it takes any size."""
+    layers = tf.keras.layers
+    code = tf.keras.Input((None, None, 8), name="code")
+    value = layers.Conv2DTranspose(8, 2, 3, "valid", activation="relu")(code)
+    return seeded(tf.keras.Model(code, layers.Conv2D(3, 3, padding="same", name="image")(value), name="decoder"))
+
+
+def instance_unet() -> Any:
+    """A 3D U-Net with instance normalisation, as medical imaging has it, for any size."""
+    layers = tf.keras.layers
+
+    def stage(value: Any, width: int) -> Any:
+        return layers.LeakyReLU()(layers.GroupNormalization(width)(layers.Conv3D(width, 3, padding="same")(value)))
+
+    image = tf.keras.Input((None, None, None, 1), name="image")
+    skip = stage(image, 8)
+    value = layers.Conv3DTranspose(8, 3, 2, "same")(stage(layers.MaxPool3D(2)(skip), 16))
+    logits = layers.Conv3D(2, 1, name="logits")(stage(layers.Concatenate()([value, skip]), 8))
+    return seeded(tf.keras.Model(image, logits, name="unet3d"))
+
+
 def generator(width: int = 64) -> Any:
     """A DCGAN generator: 100 numbers to a 64 x 64 colour image."""
     layers = tf.keras.layers

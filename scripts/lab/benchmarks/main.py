@@ -12,13 +12,13 @@ from importlib.metadata import version
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.runtime import sessions
 
-_PARTS = ("networks", "kernel", "scale", "conversion")
+_PARTS = ("networks", "decoders", "kernel", "scale", "conversion")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--only", choices=_PARTS, help="run one part")
-    parser.add_argument("--provider", choices=("cpu", "cuda"), default="cpu", help="for the networks")
+    parser.add_argument("--provider", choices=("cpu", "cuda"), default="cpu", help="for the networks and the decoders")
     parser.add_argument("--runs", type=int, default=100, help="timed runs of each model")
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

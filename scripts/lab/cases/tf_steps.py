@@ -247,9 +247,65 @@ def dense(dice: Dice, x: Any) -> Step:
     )
 
 
+@_step(3)
+def normalisation(dice: Dice, x: Any) -> Step:
+    """Over any axes, so that most are no instance, group or layer normalisation, and must be left alone."""
+    rank = len(x.shape)
+    groups = dice.pick(0, 0, 1, 2, x.shape[-1])
+    usual = [*range(1, rank - 1), rank] if groups else dice.pick([-1], list(range(1, rank - 1)), list(range(1, rank)))
+    axes = usual if dice.chance(0.7) else list({dice.axis(x) % rank for _ in range(2)})
+    scale, shift = (dice.array(x.shape[-1:]) if dice.chance(0.8) else _operand(dice, x) for _ in range(2))
+    formula: Callable[..., Any] = dice.pick(
+        lambda x, mean, variance: (x - mean) * tf.math.rsqrt(variance + 0.1),
+        lambda x, mean, variance: (x - mean) / tf.sqrt(variance + 0.1),
+        lambda x, mean, variance: tf.nn.batch_normalization(x, mean, variance, 0.5, 2.0, 0.1),
+        lambda x, mean, variance: (x - mean) / (tf.sqrt(variance + 0.1) + 0.1),
+        lambda x, mean, variance: x * tf.math.rsqrt(variance + 0.1) - mean,
+    )
+
+    def step(x: Any, _: Any) -> Any:
+        sizes = _sizes(x)
+        grouped = tf.reshape(x, [*sizes[:-1], groups, sizes[-1] // groups]) if groups else x
+        result = formula(grouped, *tf.nn.moments(grouped, axes, keepdims=True))
+        return (tf.reshape(result, sizes) if groups else result) * scale + shift
+
+    return step
+
+
+@_step(2)
+def upsampling(dice: Dice, x: Any) -> Step:
+    factors = [1, *dice.several(len(x.shape) - 2, 1, 2, 2, 3), dice.pick(1, 1, 1, 2)]
+    behind = dice.pick(1, 1, 1, 0)  # tiling an axis in front repeats the whole, and not each element
+
+    def step(x: Any, _: Any) -> Any:
+        for axis, factor in enumerate(factors):
+            sizes = _sizes(x)
+            counts = [factor if index == axis + behind else 1 for index in range(len(sizes) + 1)]
+            tiled = tf.tile(tf.expand_dims(x, axis + behind), counts)
+            x = tf.reshape(tiled, [*sizes[:axis], sizes[axis] * factor, *sizes[axis + 1 :]]) if factor > 1 else x
+        return x
+
+    return step
+
+
+@_step()
+def trimming(dice: Dice, x: Any) -> Step:
+    begins, ends = (dice.several(len(x.shape), 0, 0, 1) for _ in range(2))
+    return lambda x, _: tf.slice(x, begins, [n - a - b for n, a, b in zip(_sizes(x), begins, ends, strict=True)])
+
+
+@_step()
+def gating(dice: Dice, x: Any) -> Step:
+    """Squeeze and excitation."""
+    weights = dice.weights([x.shape[-1]] * 2)
+    spatial = list(range(1, len(x.shape) - 1))
+    target = [-1, *[1] * len(spatial), x.shape[-1]]
+    return lambda x, _: x * tf.reshape(tf.sigmoid(tf.reduce_mean(x, spatial) @ weights), target)
+
+
 @_step()
 def control_flow(dice: Dice, x: Any) -> Step:
-    inner = dice.pick(transposed_convolution, convolution, with_a_constant, activation, pooling)(dice, x)
+    inner = dice.pick(transposed_convolution, convolution, with_a_constant, activation, pooling, normalisation)(dice, x)
     limit = dice.pick(-1e6, 1e6)
 
     def branch(x: Any, other: Any) -> Any:

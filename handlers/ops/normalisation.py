@@ -1,0 +1,48 @@
+"""The normalisations that the pattern has found."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tf2onnx_ctpad.graph.nodes import channels_first, channels_last
+from tf2onnx_ctpad_handlers.ops.op import Op
+
+
+def normalise(op: Op) -> None:
+    op.finish(_by_groups(op) if op.attribute("groups") else _by_layer(op))
+
+
+def _by_layer(op: Op) -> str:
+    """The mean is taken off first. onnxruntime up to 1.26 gets the variance from the mean of the squares on the CPU,
+    which is 2% off at a mean of 100 deviations, and NaN at 1,000."""
+    build = op.build
+    x, scale, shift = op.inputs
+    axes = list(range(op.attribute("axis") - op.attribute("rank"), 0))
+    epsilon = op.attribute("epsilon")
+
+    def centred(value: str) -> str:
+        return build.op("Sub", value, build.reduce("ReduceMean", value, axes))
+
+    if build.opset >= 17:
+        return op.main("LayerNormalization", centred(x), scale, shift, axis=axes[0], epsilon=epsilon)
+    deviations = centred(centred(x))  # from the second mean on, these are the nodes that onnxruntime fuses
+    variance = build.reduce("ReduceMean", build.op("Pow", deviations, build.number(2)), axes)
+    value = build.op("Div", deviations, build.op("Sqrt", build.op("Add", variance, build.number(epsilon))))
+    return op.main("Add", build.op("Mul", value, scale), shift)
+
+
+def _by_groups(op: Op) -> str:
+    build = op.build
+    rank, groups, epsilon = (op.attribute(name) for name in ("rank", "groups", "epsilon"))
+    is_last = op.attribute("axis") == rank - 1
+    value = build.transpose(op.inputs[0], channels_first(rank)) if is_last else op.inputs[0]
+    scale, shift = (np.asarray(op.constant(index)) for index in (1, 2))
+    if groups == len(scale):
+        value = op.main("InstanceNormalization", value, *op.inputs[1:], epsilon=epsilon)
+    else:  # ONNX's GroupNormalization needs opset 21, and has no CUDA kernel
+        plain = [build.constant(np.full(groups, number, np.float32)) for number in (1, 0)]
+        grouped = op.main("InstanceNormalization", build.reshape(value, [0, groups, -1]), *plain, epsilon=epsilon)
+        value = build.op("Reshape", grouped, build.op("Shape", value))
+        if (scale != 1).any() or shift.any():
+            value = build.scale_and_shift(value, scale, shift)
+    return build.transpose(value, channels_last(rank)) if is_last else value

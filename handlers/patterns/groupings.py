@@ -1,0 +1,75 @@
+"""Which kind of normalisation takes its statistics over given axes, whatever reshaping lies in between."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad_handlers.patterns.linear import Linear, product_of
+from tf2onnx_ctpad_handlers.patterns.shape_rules import ONE
+
+Runs = list[tuple[bool, Linear]]  # along the flat tensor: whether each stretch is reduced, and its length
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The scale and the shift vary along the axes `first` to `last`."""
+
+    shape: Sequence[Linear]
+    first: int
+    last: int
+    groups: int  # of the channels; 0 for a layer normalisation
+
+    @property
+    def sizes(self) -> list[int]:
+        return [size.constant for size in self.shape[self.first : self.last + 1]]
+
+    def as_parameter(self, constant: Array, shape: Sequence[Linear]) -> Array | None:
+        """`constant` broadcasts against our tensor in the shape `shape`. None if it varies along other axes."""
+        if constant.ndim > len(shape):
+            return None
+        if constant.size == 1:
+            return np.full(self.sizes, constant.item(), np.float64)
+        full = constant.reshape((1,) * (len(shape) - constant.ndim) + constant.shape)
+        behind = product_of(self.shape[self.last + 1 :])
+        for begin, end in itertools.combinations(range(len(shape) + 1), 2):
+            sizes = [size.value or 0 for size in shape[begin:end]]
+            is_place = product_of(shape[end:]) == behind and np.prod(sizes) == np.prod(self.sizes)
+            fits = all(given in (1, size) for given, size in zip(full.shape[begin:end], sizes, strict=True))
+            if is_place and fits and np.prod(full.shape[begin:end]) == full.size:
+                return np.broadcast_to(full.reshape(full.shape[begin:end]), sizes).reshape(self.sizes).astype(float)
+        return None
+
+
+def _merged(runs: Runs) -> Runs:
+    stretches = itertools.groupby((run for run in runs if run[1] != ONE), lambda run: run[0])
+    return [(is_reduced, product_of(size for _, size in stretch)) for is_reduced, stretch in stretches]
+
+
+def groupings(shape: Sequence[Linear], reshaped: Sequence[Linear], axes: set[int]) -> Iterator[Grouping]:
+    """The ways to normalise a tensor of `shape` that equal normalising it over `axes` once it is `reshaped`."""
+    wanted = _merged([(axis in axes, size) for axis, size in enumerate(reshaped)])
+    rank = len(shape)
+    if not any(is_reduced for is_reduced, _ in wanted):
+        return
+    candidates = [*_by_layer(shape, rank - 1), *_by_groups(shape)]
+    candidates += [item for first in range(1, rank - 1) for item in _by_layer(shape, first)]
+    yield from (grouping for grouping, runs in candidates if _merged(runs) == wanted)
+
+
+def _by_layer(shape: Sequence[Linear], first: int) -> Iterator[tuple[Grouping, Runs]]:
+    if all(size.value for size in shape[first:]):
+        yield Grouping(shape, first, len(shape) - 1, 0), [(axis >= first, size) for axis, size in enumerate(shape)]
+
+
+def _by_groups(shape: Sequence[Linear]) -> Iterator[tuple[Grouping, Runs]]:
+    for axis in (len(shape) - 1, 1) if len(shape) > 2 else ():
+        channels = shape[axis].value or 0
+        for groups in (count for count in range(channels, 0, -1) if channels % count == 0):
+            runs = [(index > 0, size) for index, size in enumerate(shape)]
+            runs[axis : axis + 1] = [(False, Linear(groups)), (True, Linear(channels // groups))]
+            yield Grouping(shape, axis, axis, groups), runs
