@@ -13,19 +13,16 @@ def normalise(op: Op) -> None:
 
 
 def _by_layer(op: Op) -> str:
-    """The mean is taken off first. onnxruntime up to 1.26 gets the variance from the mean of the squares on the CPU,
-    which is 2% off at a mean of 100 deviations, and NaN at 1,000."""
+    """onnxruntime up to 1.26 gets the variance from the mean of the squares on the CPU, which is 2% off at a mean of
+    100 deviations, and NaN at 1,000. Any shift leaves the result as it is, so the first element is taken off."""
     build = op.build
     x, scale, shift = op.inputs
-    axes = list(range(op.attribute("axis") - op.attribute("rank"), 0))
-    epsilon = op.attribute("epsilon")
-
-    def centred(value: str) -> str:
-        return build.op("Sub", value, build.reduce("ReduceMean", value, axes))
-
+    first, rank, epsilon = (op.attribute(name) for name in ("axis", "rank", "epsilon"))
+    axes = list(range(first - rank, 0))
+    x = build.op("Sub", x, build.slice(x, [0] * len(axes), [1] * len(axes), list(range(first, rank))))
     if build.opset >= 17:
-        return op.main("LayerNormalization", centred(x), scale, shift, axis=axes[0], epsilon=epsilon)
-    deviations = centred(centred(x))  # from the second mean on, these are the nodes that onnxruntime fuses
+        return op.main("LayerNormalization", x, scale, shift, axis=axes[0], epsilon=epsilon)
+    deviations = build.op("Sub", x, build.reduce("ReduceMean", x, axes))  # exactly the nodes that onnxruntime fuses
     variance = build.reduce("ReduceMean", build.op("Pow", deviations, build.number(2)), axes)
     value = build.op("Div", deviations, build.op("Sqrt", build.op("Add", variance, build.number(epsilon))))
     return op.main("Add", build.op("Mul", value, scale), shift)

@@ -127,7 +127,8 @@ def _widest(graph: Graph, core: _Core, sizes: SymbolicSizes, barred: Collection[
     if graph.get_dtype(core.x) != TensorProto.FLOAT or "Reshape" in barred:
         return None
     # The earliest, but not one with the extra axis that a 1D convolution has.
-    sources = sorted(before_reshaping(graph, core.x)[::-1], key=lambda name: (sizes.shape(name) or [])[1:].count(ONE))
+    sources = before_reshaping(graph, core.x)[::-1]
+    sources.sort(key=lambda name: (sizes.shape(name) or [])[1:].count(ONE))
     for source in sources:
         for grouping in groupings(sizes.shape(source) or [], shape, core.axes) if sizes.shape(source) else ():
             scale, shift = (grouping.as_parameter(value, shape) for value in (core.scale, core.shift))

@@ -52,7 +52,7 @@ def by_squares(x):
 
 INSTANCE = {"InstanceNormalization": 1}
 GROUP = INSTANCE | {"Reshape": 2, "Shape": 1, "BatchNormalization": 1}
-LAYER = {"Transpose": 2, "ReduceMean": 1, "Sub": 1, "LayerNormalization": 1}
+LAYER = {"Transpose": 2, "Slice": 1, "Sub": 1, "LayerNormalization": 1}
 WRITTEN_OUT = {
     "instance": (lambda x: GAMMA * by_moments(x, [1, 2]) + BETA, INSTANCE),
     "batch_normalization": (
