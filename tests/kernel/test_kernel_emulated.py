@@ -28,7 +28,7 @@ def build(folder, flags, sources=SOURCES):
         execute([*without_randomisation(), folder / "probe"])
     except CtpadError as error:
         unavailable(f"the emulator needs a compiler with _Float16 and {flags}: {error}")
-    files = [Path(__file__).parent / "emulator" / "emulate.cc", sources / "cpu_kernel.cc"]
+    files = [Path(__file__).parent / "emulator" / "emulate.cc", sources / "cpu/kernel.cc"]
     execute(
         [
             compiler,
@@ -154,8 +154,8 @@ def test_clean_under_a_sanitizer_that_catches_a_planted_bug(sanitizer, original,
     )
     assert_sweep(build(tmp_path, flags), cases)
 
-    kernel = shutil.copytree(SOURCES, tmp_path / "planted") / "cuda_kernel.cuh"
+    kernel = shutil.copytree(SOURCES, tmp_path / "planted") / "cuda/kernel.cuh"
     assert original in kernel.read_text()
     kernel.write_text(kernel.read_text().replace(original, planted))
     with pytest.raises(AssertionError, match="Sanitizer"):
-        emulate(build(tmp_path, [*flags, "-O0"], kernel.parent), cases[:6])
+        emulate(build(tmp_path, [*flags, "-O0"], kernel.parents[1]), cases[:6])

@@ -58,7 +58,7 @@ def has_cuda(library: Path) -> bool:
 def _cached_path(toolchain: Toolchain) -> Path:
     """The headers are not part of the key: the source asks for one fixed version of onnxruntime's interface."""
     digest = hashlib.sha256(f"{toolchain.fingerprint()}{platform.machine()}{platform.libc_ver()}".encode())
-    for source in (*sorted(SOURCES.iterdir()), Path(__file__), Path(__file__).with_name("toolchain.py")):
+    for source in (*sorted(SOURCES.rglob("*.*")), Path(__file__), Path(__file__).with_name("toolchain.py")):
         digest.update(source.read_bytes())
     return cache_folder() / digest.hexdigest()[:16] / f"libctpad_{'cuda' if toolchain.nvcc else 'cpu'}.so"
 
@@ -76,15 +76,15 @@ def _locked(folder: Path) -> Iterator[None]:
 def compile_library(toolchain: Toolchain, library: Path, headers: Path | None) -> None:
     """Build `library`, with the compiler's output in `build.log` beside it. Without `headers` it has only the C API."""
     library.parent.mkdir(parents=True, exist_ok=True)
-    arguments: list[PathLike] = ["-std=c++17", "-O3", "-shared", SOURCES / "cpu_kernel.cc"]
+    arguments: list[PathLike] = ["-std=c++17", "-O3", "-shared", f"-I{SOURCES}", SOURCES / "cpu/kernel.cc"]
     if headers:
-        arguments += [SOURCES / "ort_op.cc", f"-I{headers}"]
+        arguments += [SOURCES / "ort/op.cc", f"-I{headers}"]
     if toolchain.nvcc:
         host = ["-ccbin", toolchain.cxx, f"-Xcompiler={','.join(_HOST_FLAGS)}"]
         cuda = [*_NVCC_FLAGS, *toolchain.architecture_flags(), "-DCTPAD_WITH_CUDA"]
         # The PyPI toolkit keeps its libraries in `lib`, where its nvcc does not look.
         libraries = f"-L{Path(toolchain.nvcc).parents[1] / 'lib'}"
-        command = [toolchain.nvcc, *host, *cuda, libraries, *arguments, SOURCES / "cuda_launch.cu"]
+        command = [toolchain.nvcc, *host, *cuda, libraries, *arguments, SOURCES / "cuda/launch.cu"]
     else:
         command = [toolchain.cxx, *_HOST_FLAGS, *arguments]
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:

@@ -8,7 +8,7 @@
 
 #include "shim.h"
 // The shim must come first.
-#include "cuda_kernel.cuh"
+#include "cuda/kernel.cuh"
 
 namespace {
 

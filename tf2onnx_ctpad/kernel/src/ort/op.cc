@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu_kernel.h"
+#include "cpu/kernel.h"
 
 namespace ctpad {
 namespace {

@@ -2,7 +2,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "cuda_kernel.cuh"
+#include "cuda/kernel.cuh"
 
 namespace {
 

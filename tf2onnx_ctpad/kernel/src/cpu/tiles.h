@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstddef>
 
-#include "float16.h"
-#include "problem.h"
+#include "cpu/float16.h"
+#include "common/problem.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

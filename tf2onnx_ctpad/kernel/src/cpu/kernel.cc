@@ -1,11 +1,11 @@
 // The input is copied once into a grid with a border of zeros. Every tap is then a fixed offset in that flat grid, so
 // the inner loop runs along positions with no bounds check and no im2col, and each output is written exactly once.
-#include "cpu_kernel.h"
+#include "cpu/kernel.h"
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "cpu_tiles.h"
+#include "cpu/tiles.h"
 
 namespace ctpad {
 namespace {

@@ -7,7 +7,7 @@
 // There is no launch syntax here, so that the tests can run this same source on a CPU.
 #pragma once
 
-#include "problem.h"
+#include "common/problem.h"
 
 namespace ctpad {
 
