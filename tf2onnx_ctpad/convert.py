@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.checking.inputs import InputOptions
+from tf2onnx_ctpad.checking.inputs import Data
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.converting.narrowing import float16_inputs
 from tf2onnx_ctpad.converting.verification import Verdict
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
@@ -51,7 +52,7 @@ def from_keras(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *, strategy: str = "crop",
-    verify: bool = True, float16: bool = False, state_as_io: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names."""
     arguments = _StockArguments(
@@ -60,7 +61,7 @@ def from_keras(
     )._asdict()
     source = SourceObject("keras object", model, SourceOptions(state_as_io=state_as_io), input_signature)
     arguments["optimizers"] = optimizers
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16)
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
 
 
 def from_function(
@@ -68,7 +69,7 @@ def from_function(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
-    verify: bool = True, float16: bool = False, state_as_io: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `tf.function`."""
     arguments = _StockArguments(
@@ -76,7 +77,7 @@ def from_function(
         shape_override, target, large_model,
     )._asdict()
     source = SourceObject("function", function, SourceOptions(state_as_io=state_as_io), input_signature)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16)
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
 
 
 def from_graph_def(
@@ -85,7 +86,7 @@ def from_graph_def(
     inputs_as_nchw: _Names = None, outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None,
     target: Any = None, large_model: bool = False, tensors_to_rename: dict[str, str] | None = None,
     output_path: PathLike | None = None, *, strategy: str = "crop",
-    verify: bool = True, float16: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None,
 ) -> _Result:
     """Convert a frozen GraphDef."""
     arguments = _StockArguments(
@@ -96,7 +97,8 @@ def from_graph_def(
         raise CtpadError("from_graph_def needs input_names and output_names")
     source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
     renames = tensors_to_rename or {}
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, renames=renames, verify=verify), float16)
+    options = ConvertOptions(arguments, strategy, output_path, renames=renames, verify=verify)
+    return _convert(source, options, float16, float16_data)
 
 
 def from_tflite(
@@ -104,7 +106,7 @@ def from_tflite(
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
-    verify: bool = True, float16: bool = False, state_as_io: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `.tflite` file."""
     arguments = _StockArguments(
@@ -113,7 +115,7 @@ def from_tflite(
     )._asdict()
     choice = SourceOptions(input_names, output_names, state_as_io=state_as_io)
     source = SourceFile(*locate(tflite_path, "tflite"), choice)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16)
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
 
 
 def from_saved_model(
@@ -122,7 +124,7 @@ def from_saved_model(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, tag: str | None = None,
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str = "crop",
-    verify: bool = True, float16: bool = False, state_as_io: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
     arguments = _StockArguments(
@@ -131,14 +133,14 @@ def from_saved_model(
     )._asdict()
     choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16)
+    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
 
 
 # fmt: on
 
 
-def _convert(source: Source, options: ConvertOptions, float16: bool) -> _Result:
-    result = convert_source(source, replace(options, float16_inputs=InputOptions() if float16 else None))
+def _convert(source: Source, options: ConvertOptions, float16: bool, data: Data | None) -> _Result:
+    result = convert_source(source, replace(options, float16_inputs=float16_inputs(float16, data)))
     if result.verification and result.verification.verdict is Verdict.DIFFERS:
         warn(result.verification.message)
     return result.converted.model, result.converted.storage

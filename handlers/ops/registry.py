@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tf2onnx import constants, handler, onnx_opset
+from tf2onnx import constants, handler, onnx_opset, tflite_handlers
 
 from tf2onnx_ctpad_handlers.compatibility import moved
 from tf2onnx_ctpad_handlers.ops import (
@@ -87,4 +87,4 @@ def _is_ours(ops_mapping: dict[str, Any], op_type: str) -> bool:
 
 def _is_stocks(function: Callable[..., Any]) -> bool:
     module = inspect.getmodule(inspect.unwrap(function))
-    return module is not None and bool(module.__package__ == onnx_opset.__package__)
+    return module is not None and module.__package__ in (onnx_opset.__package__, tflite_handlers.__package__)

@@ -56,14 +56,15 @@ def groupings(shape: Sequence[Linear], reshaped: Sequence[Linear], axes: set[int
     rank = len(shape)
     if not any(is_reduced for is_reduced, _ in wanted):
         return
-    candidates = [*_by_layer(shape, rank - 1), *_by_groups(shape)]
-    candidates += [item for first in range(1, rank - 1) for item in _by_layer(shape, first)]
+    candidates = [*_by_layer(shape, rank - 1, rank - 1), *_by_groups(shape)]
+    candidates += [item for first in range(1, rank - 1) for item in _by_layer(shape, first, rank - 1)]
+    candidates += _by_layer(shape, 1, 1) if rank > 2 else ()
     yield from (grouping for grouping, runs in candidates if _merged(runs) == wanted)
 
 
-def _by_layer(shape: Sequence[Linear], first: int) -> Iterator[tuple[Grouping, Runs]]:
-    if all(size.value for size in shape[first:]):
-        yield Grouping(shape, first, len(shape) - 1, 0), [(axis >= first, size) for axis, size in enumerate(shape)]
+def _by_layer(shape: Sequence[Linear], first: int, last: int) -> Iterator[tuple[Grouping, Runs]]:
+    if all(size.value for size in shape[first : last + 1]):
+        yield Grouping(shape, first, last, 0), [(first <= axis <= last, size) for axis, size in enumerate(shape)]
 
 
 def _by_groups(shape: Sequence[Linear]) -> Iterator[tuple[Grouping, Runs]]:

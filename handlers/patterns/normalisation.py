@@ -168,5 +168,10 @@ def _replace(graph: Graph, found: _Found) -> None:
         for value in (found.scale, found.shift)
     ]
     grouping = found.grouping
-    settings = {"axis": grouping.first, "rank": len(grouping.shape), "groups": grouping.groups}
+    settings = {
+        "axis": grouping.first,
+        "last_axis": grouping.last,
+        "rank": len(grouping.shape),
+        "groups": grouping.groups,
+    }
     become(graph, node, NORMALISE, [found.source, *parameters], epsilon=found.epsilon, **settings)

@@ -36,10 +36,10 @@ PATTERNS: list[Pattern] = [
     unit_axes.respell_unit_axes,
     gelu.find_gelu,
     sign_bit.find_sign_bits,
+    trims.find_trims,  # while the layers before them still have their sizes
     layer_plan.plan_layers,
     dilated.collapse_dilations,
     scaled_resize.prove_resize_factors,
-    trims.find_trims,
     dense.drop_flattening,
     normalisation.find_normalisations,
     repeats.find_repeats,

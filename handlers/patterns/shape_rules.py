@@ -89,6 +89,16 @@ def _convolution(node: Node, operands: Operands) -> Sizes:
     return [size if is_kept else None for size, is_kept in zip(shape, kept, strict=True)]
 
 
+def _requested(node: Node, operands: Operands) -> Sizes:
+    return [size if size.is_made_of_sizes else None for size in operands.values(0)]
+
+
+def _product(node: Node, operands: Operands) -> Sizes | None:
+    left, right = operands.shape(0), operands.shape(1)
+    rows = left[node.get_attr_value("transpose_a", 0)]
+    return [rows, right[1 - node.get_attr_value("transpose_b", 0)]] if len(left) == len(right) == 2 else None
+
+
 def _split(node: Node, operands: Operands) -> Sizes:
     shape = operands.shape(1)
     axis = operands.integers(0)[0] % len(shape)
@@ -117,6 +127,8 @@ _IN_TENSORFLOW: dict[str, Rule] = {
     "Reshape": _reshape,
     "Tile": _tile,
     "Split": _split,
+    "MatMul": _product,
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), _requested),
     **dict.fromkeys(("Pad", "PadV2", "MirrorPad"), _pad),
     "Fill": lambda node, operands: operands.values(0),
     "BroadcastTo": lambda node, operands: operands.values(1),

@@ -109,6 +109,23 @@ class SymbolicSizes:
             raise _Unproved
         return values
 
+    def _whole_floats(self, tensor: str, depth: int) -> Any:
+        """Sizes that were cast to float32 and multiplied by whole numbers, which is exact up to 2^24."""
+        node = self._graph.get_node_by_output(tensor)
+        if node is None or depth > _MAX_DEPTH:
+            raise _Unproved
+        if node.is_const() and (value := node.get_tensor_value(as_list=False)).size <= _MAX_ELEMENTS:
+            if (value != value.round()).any() or not (np.abs(value) < 2**24).all():
+                raise _Unproved
+            return np.array([Linear(int(item)) for item in value.ravel()], object).reshape(value.shape)
+        if node.type == "Mul":
+            return self._whole_floats(node.input[0], depth + 1) * self._whole_floats(node.input[1], depth + 1)
+        if node.type != "Cast" or not all(
+            size.is_made_of_sizes for size in self._operand(node.input[0], depth).ravel()
+        ):
+            raise _Unproved
+        return self._operand(node.input[0], depth)
+
     def _follow(self, tensor: str, depth: int) -> Any:
         graph = self._graph
         node = graph.get_node_by_output(tensor)
@@ -116,6 +133,8 @@ class SymbolicSizes:
             raise _Unproved
         if node.is_const() and (value := node.get_tensor_value(as_list=False)).size <= _MAX_ELEMENTS:
             return np.array([Linear(int(item)) for item in value.ravel()], object).reshape(value.shape)
+        if node.type == "Cast" and graph.get_dtype(node.input[0]) == TensorProto.FLOAT:
+            return self._whole_floats(node.input[0], depth)
         if node.type in ("Shape", "ShapeN"):
             sizes = self.shape(node.input[node.output.index(tensor)], depth)
             if sizes is None:

@@ -34,7 +34,8 @@ def _bounds(node: Node, sizes: SymbolicSizes) -> tuple[list[int], list[int]] | N
     ends = []
     for size, start, length in zip(shape, starts, lengths, strict=True):
         surplus = 0 if length.value == -1 else (size - Linear(start) - length).value
-        if surplus is not None and surplus >= 0:
+        # An input that is just too short makes the length -1, for which TensorFlow takes all that is left.
+        if surplus is not None and surplus >= 0 and (surplus <= 1 or length.is_made_of_sizes):
             ends.append(-surplus or TO_THE_END)
         elif length.value is not None:
             ends.append(start + length.value)

@@ -1,4 +1,4 @@
-"""A Reshape that only adds or removes axes of size 1, as TFLite writes ExpandDims and Squeeze."""
+"""A Reshape that only adds or removes axes of size 1, as TFLite writes ExpandDims and Squeeze; or `x[:, None]`."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from tf2onnx_ctpad_handlers.state import Conversion
 
 
 def respell_unit_axes(graph: Graph, conversion: Conversion) -> bool:
-    if {"Reshape", "Squeeze", "ExpandDims"} & conversion.ops_of_the_user:
+    if {"Reshape", "StridedSlice", "Squeeze", "ExpandDims"} & conversion.ops_of_the_user:
         return False
     sizes = SymbolicSizes(graph)
-    nodes = [node for node in graph.get_nodes() if node.type == "Reshape" and not node.need_skip()]
-    shapes = [(node, sizes.shape(node.input[0]), sizes.shape(node.output[0])) for node in nodes]
+    nodes = [node for node in graph.get_nodes() if not node.need_skip()]
+    nodes = [node for node in nodes if node.type == "Reshape" or _only_adds_axes(node, sizes)]
+    shapes = [(node, sizes.shape(node.input[0]), _result(node, sizes)) for node in nodes]
     changed = False
     for node, before, after in shapes:
         if before and after and len(before) > 1 and (axes := _extra_units(*sorted((before, after), key=len))):
@@ -28,6 +29,30 @@ def respell_unit_axes(graph: Graph, conversion: Conversion) -> bool:
             else:
                 _expand(graph, node, axes, after)
     return changed
+
+
+def _only_adds_axes(node: Node, sizes: SymbolicSizes) -> bool:
+    if node.type != "StridedSlice" or node.get_attr_value("shrink_axis_mask", 0):
+        return False
+    added, dots, begins, ends = (
+        node.get_attr_value(f"{name}_mask", 0) for name in ("new_axis", "ellipsis", "begin", "end")
+    )
+    steps = sizes.integers(node.input[3]) or []
+    return bool(added) and set(steps) == {1} and added | dots | (begins & ends) == (1 << len(steps)) - 1
+
+
+def _result(node: Node, sizes: SymbolicSizes) -> list[Linear] | None:
+    shape = sizes.shape(node.input[0])
+    if node.type == "Reshape" or shape is None:
+        return sizes.shape(node.output[0])
+    added, dots = (node.get_attr_value(f"{name}_mask", 0) for name in ("new_axis", "ellipsis"))
+    count = len(sizes.integers(node.input[3]) or ())
+    skipped = len(shape) + added.bit_count() - count  # the further axes that an ellipsis stands for
+    result = list(shape)
+    for index in range(count):
+        if added >> index & 1:
+            result.insert(index + (skipped if 0 < dots < 1 << index else 0), ONE)
+    return result
 
 
 def _extra_units(shorter: list[Linear], longer: list[Linear]) -> list[int] | None:

@@ -45,6 +45,11 @@ def without_keepdims(x):
     return (x - tf.reshape(mean, [-1, 1, 1, 4])) / tf.expand_dims(tf.expand_dims((variance + 1e-3) ** 0.5, 1), 1)
 
 
+def with_new_axes(x):
+    mean, variance = tf.nn.moments(x, [1, 2])
+    return (x - mean[:, None, None]) * tf.math.rsqrt(variance[..., None, None, :] + 1e-3)
+
+
 def by_squares(x):
     mean = tf.reduce_mean(x, [1, 2], True)
     return GAMMA * (x - mean) / tf.sqrt(tf.reduce_mean(x * x, [1, 2], True) - mean * mean + 0.1)
@@ -52,7 +57,7 @@ def by_squares(x):
 
 INSTANCE = {"InstanceNormalization": 1}
 GROUP = INSTANCE | {"Reshape": 2, "Shape": 1, "BatchNormalization": 1}
-LAYER = {"Transpose": 2, "Slice": 1, "Sub": 1, "LayerNormalization": 1}
+LAYER = {"Transpose": 2, "MatMul": 1, "Sub": 1, "LayerNormalization": 1}
 WRITTEN_OUT = {
     "instance": (lambda x: GAMMA * by_moments(x, [1, 2]) + BETA, INSTANCE),
     "batch_normalization": (
@@ -60,6 +65,11 @@ WRITTEN_OUT = {
         INSTANCE,
     ),
     "no keepdims": (without_keepdims, INSTANCE),
+    "new axes": (with_new_axes, INSTANCE),
+    "layer, channels first": (
+        lambda x: tf.transpose(by_moments(tf.transpose(x, [0, 3, 1, 2]), [1]), [0, 2, 3, 1]),
+        LAYER,
+    ),
     "squares": (by_squares, INSTANCE),
     "channels first": (
         lambda x: tf.transpose(by_moments(tf.transpose(x, [0, 3, 1, 2]), [2, 3]), [0, 2, 3, 1]),
@@ -99,7 +109,7 @@ def mixed(x, mean_axes=(1, 2), variance_axes=(1, 2), other=tf.identity):
 
 NOT_NORMALISATIONS = {
     "over the batch": lambda x: by_moments(x, [0, 1, 2]),
-    "over the height": lambda x: by_moments(x, [1]),
+    "over the width": lambda x: by_moments(x, [2]),
     "other axes for the mean": lambda x: mixed(x, mean_axes=[1]),
     "mean of another value": lambda x: mixed(x, other=tf.abs),
     "epsilon outside": lambda x: (x - tf.reduce_mean(x, [1, 2], True)) / (tf.math.reduce_std(x, [1, 2], True) + 0.1),
@@ -176,6 +186,28 @@ def test_dense(rank, version, is_fixed):
     assert between_layers(layer(version, rank, "Dense", 3), is_fixed, rank) == {"Transpose": 2, "MatMul": 1, "Add": 1}
 
 
+def test_hand_written_spellings():
+    weights = random_array([2, 2])
+    dense = agree(lambda x: tf.reshape(tf.reshape(x, [-1, 2]) @ weights, [-1, 3, 4, 2]), [None, 3, 4, 2], SHAPES[0])
+    assert ops(dense) == ["MatMul"]
+
+    def scaled(factor):
+        return lambda x: tf.image.resize(x, tf.cast(tf.cast(tf.shape(x)[1:3], tf.float32) * factor, tf.int32))
+
+    assert between_layers(scaled(2.0)) == {"Resize": 1} and "Shape" in between_layers(scaled(1.5))
+
+
+def test_new_axes_in_any_place():
+    agree(lambda x: [x[None, ..., None, :], x[..., None], x[:, None, ..., None], x[:, None, 1:]], ANY, *SHAPES)
+
+
+def test_keras_2_upsampling_in_tflite(tmp_path):
+    layer = keras_of(2).layers.UpSampling1D(2)
+    x = random_array([1, 5, 2])
+    model = convert.from_tflite(as_tflite(layer, x.shape, tmp_path), verify=False)[0]
+    assert "Resize" in ops(model) and np.array_equal(run(model, x), x.repeat(2, 1))
+
+
 def test_near_misses_of_dense():
     weights = random_array([4, 4])
 
@@ -221,8 +253,9 @@ def test_a_trim_needs_no_arithmetic_and_its_near_miss_does():
     def trimmed(height):
         return lambda x: tf.slice(x, [0, 1, 0, 0], [tf.shape(x)[0], height(tf.shape(x)), -1, 3])
 
-    assert between_layers(trimmed(lambda sizes: sizes[1] - 3)) == {"Slice": 1}
+    assert between_layers(trimmed(lambda sizes: sizes[1] - 2)) == {"Slice": 1}
     assert "Shape" in between_layers(trimmed(lambda sizes: sizes[1] // 2))
+    agree(lambda x: tf.slice(x, [0, 0], [-1, tf.shape(x)[1] - 3]), [1, None], [1, 5], [1, 2])  # -1 then takes all
 
 
 def test_a_scale_and_a_shift_are_one_node_unless_that_costs_digits():

@@ -56,6 +56,7 @@ KEPT = {
         ["y"],
         "accuracy",
     ),
+    "offset": ("a = Conv(x, w) b = Conv(a, w) y = Add(b, k)", {"k": [[[2000.0]], [[0.0]]]}, ["a"], "accuracy"),
     "no kernel": ("a = Conv(x, w) b = Atan(a) y = Conv(b, w)", {}, ["a", "y"], "on the GPU"),
 }
 
@@ -93,6 +94,23 @@ def test_external_weights_and_a_second_run(cli, tmp_path):
     assert json.loads(result.out)["passed"] and in_float16(onnx.load(tmp_path / "half.onnx")) == ["a", "y"]
     with pytest.warns(CtpadWarning, match="--float16 has no effect"):
         assert fix(tmp_path / "half.onnx", float16=True) == onnx.load(tmp_path / "half.onnx")
+
+
+def test_python_takes_data_and_logs_what_stayed(caplog):
+    model = parsed("a = Conv(x, w) b = Mul(a, k) c = Div(b, k) y = Conv(c, w)", k=1e3)
+    with caplog.at_level("INFO", "tf2onnx_ctpad"):
+        half = fix(model, float16=True, float16_data=X * 255)
+    assert "could overflow" in caplog.text
+    assert_close(run(half, X * 255), run(model, X * 255), 3e-3)
+
+
+@pytest.mark.parametrize("start, scale", [("Relu(x)", 1), ("MatMul(x, v)", 1), ("MatMul(x, v)", 1e5)])
+def test_a_transposed_operand_of_a_product_loads_on_cuda(start, scale, place):
+    body = f"a = {start} t = Transpose<perm=[1,0,2,3]>(a) y = MatMul(t, m) z = Conv(x, w)"
+    model = parsed(body, inputs="float[1,2,6,6] x", v=random_array([6, 6]), m=random_array([6, 3]) * scale)
+    half = fix(model, float16=True)
+    assert place(half)[0].copies == 0
+    assert_close(run(half, X), run(model, X), 3e-3)
 
 
 def follower(op, opset):

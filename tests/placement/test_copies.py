@@ -40,6 +40,14 @@ print([int(event["args"]["output_size"]) for event in events if event["args"]["o
     return sorted(json.loads(process.stdout))
 
 
+def logged_copies(folder):
+    code = "import onnxruntime; options = onnxruntime.SessionOptions(); options.log_severity_level = 1\n"
+    code += "onnxruntime.InferenceSession('m.onnx', options, ['CUDAExecutionProvider'])"
+    process, _ = pretend.run(code, folder)
+    assert process.returncode == 0, process.stderr[-2000:]
+    return process.stderr.count("Add Memcpy")
+
+
 def test_each_copy_has_its_bytes_cause_and_remedy(cli, tmp_path):
     onnx.save(ATAN, tmp_path / "m.onnx")
     result = cli("audit", tmp_path / "m.onnx", "--json")
@@ -106,6 +114,24 @@ def test_recurrent_models_load(op, gates):
     for name, width in (("w", 2), ("r", 3)):
         model.graph.initializer.append(onnx.numpy_helper.from_array(random_array([1, gates * 3, width]), name))
     assert audit(model, placement=True).placement.copies == 0
+
+
+def test_a_model_that_the_provider_refuses_is_a_finding():
+    report = audit(parsed("y = NoSuchOp(x)"), placement=True)
+    assert [item.kind for item in report.findings] == ["does-not-load"] and "NoSuchOp" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    "name", ["LSTM", "GRU", "MultiHeadAttention", "Equalization", "CategoryEncoding", "soft_shrink"]
+)
+def test_layers_of_the_keras_catalogue(name, tmp_path):
+    from lab.cases import keras_catalogue
+    from tf2onnx_ctpad import convert
+
+    source, _ = keras_catalogue.build(name, is_fixed=False)
+    for float16 in (False, True):
+        model = convert.from_keras(source, verify=False, float16=float16, output_path=tmp_path / "m.onnx")[0]
+        assert audit(model, placement=True).placement.copies == logged_copies(tmp_path)
 
 
 def test_external_weights(tmp_path):

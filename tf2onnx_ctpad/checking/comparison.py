@@ -27,6 +27,7 @@ class Tolerance:
     rtol: float | None = None
     tf32: bool = False  # it keeps as many digits as float16
     share_of_range: float = 0  # allowed on top, where only a clear difference is of interest
+    least_relative: float = 0  # where the reference itself is known to be this far off
 
     def __post_init__(self) -> None:
         if any(value is not None and not 0 <= value < math.inf for value in (self.atol, self.rtol)):
@@ -36,7 +37,8 @@ class Tolerance:
         """It follows the precision of the computation. Rounding adds up as the root of the number of layers."""
         if float16_layers:
             return _RELATIVE[2] * min(max(math.sqrt(float16_layers), 1), 5)
-        return _RELATIVE[2 if self.tf32 else min(array.dtype.itemsize, 8) if array.dtype.kind == "f" else 4]
+        size = min(array.dtype.itemsize, 8) if array.dtype.kind == "f" else 4
+        return max(_RELATIVE[2 if self.tf32 else size], self.least_relative)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tf2onnx_ctpad.checking.trials import Trial, make_trials
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
@@ -192,7 +192,10 @@ def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow
     row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
     if judge.settings.provider == "cpu":
         (answer,) = probe.ask([judge.loaded])
-        if isinstance(answer, CtpadError):
+        if isinstance(answer, probe.Unloadable):
+            warn(f"{label} runs on the CPU, but {answer}")
+            row = replace(row, copies_problem="the CUDA provider cannot load the model")
+        elif isinstance(answer, CtpadError):
             row = replace(row, copies_problem=str(answer))
         else:
             row = replace(row, copies=answer.copies)

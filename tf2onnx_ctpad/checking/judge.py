@@ -12,7 +12,7 @@ from tf2onnx_ctpad.checking import onnx_outputs, randomness, ties
 from tf2onnx_ctpad.checking.comparison import Difference, Tolerance, compare, mismatch
 from tf2onnx_ctpad.checking.trials import Trial
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
@@ -20,6 +20,8 @@ from tf2onnx_ctpad.runtime.sessions import SessionSettings
 
 _FEWEST_STEPS = 16  # over the reference's range. With fewer, one step would let nearly anything pass
 _ROUNDING_OF_THE_LARGEST = 1e-6  # for a model whose inputs cannot be nudged
+_DRIFT_FOR_EACH_POSITION = 2**-28
+_MOST_DRIFT = 2e-3
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class Judge:
         if problem := mismatch(actual, expected):
             return Difference(name, number, False, problem)
         half = self.traits(name).float16_layers
-        rounding = self.tolerance.relative(expected, half)
+        tolerance = replace(self.tolerance, least_relative=self._drift_of_long_sums(name, trial))
+        rounding = tolerance.relative(expected, half)
         if name in trial.draws:
             return self._random_difference(name, number, trial, rounding)
 
@@ -62,7 +65,7 @@ class Judge:
 
         def compared(values: Array) -> Difference:
             by_channel = None if self.tolerance.share_of_range else noise
-            return compare(name, number, values, expected, self.tolerance, self._step(name, expected), half, by_channel)
+            return compare(name, number, values, expected, tolerance, self._step(name, expected), half, by_channel)
 
         difference = compared(actual)
         if difference.passed or difference.problem or not self.can_flip(name, trial.feed):
@@ -76,6 +79,15 @@ class Judge:
 
         flipped = ties.at_ties(self.loaded, self.settings, trial.feed, name, rounding, agrees, ~agrees(actual))
         return replace(compared(np.where(flipped, expected, actual)), ties=int(flipped.sum()))
+
+    def _drift_of_long_sums(self, name: str, trial: Trial) -> float:
+        """TensorFlow adds an image's positions one by one in float32. InstanceNormalization is nearer to the truth."""
+        nodes = onnx_outputs.upstream(self.scope, name)
+        if not any(is_op(node, "InstanceNormalization") for node in nodes):
+            return 0.0
+        images = [value for value in (*trial.feed.values(), trial.expected[name]) if value.ndim > 2 and value.size]
+        positions = max((value[0].size / min(value.shape[1], value.shape[-1]) for value in images), default=0)
+        return float(min(positions * _DRIFT_FOR_EACH_POSITION, _MOST_DRIFT))
 
     def can_flip(self, name: str, feed: Feed) -> bool:
         is_own = name in self.scope.outputs and feed.keys() <= self.scope.inputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections import defaultdict
+from dataclasses import replace
 
 from rich.filesize import decimal
 
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     for path in paths:
         terminal.step(f"Auditing {path}")
         try:
-            report = audit(path, placement=not args.quick)
+            report = _gated(audit(path, placement=not args.quick), args.max_copies)
         except CtpadError as error:  # the other files still get their answer
             problems.append(str(error) if path in str(error) or len(paths) == 1 else f"{path}: {error}")
             continue
@@ -36,9 +37,6 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         code = max(code, int(not report.ok))
         if args.max_copies is not None and report.placement is None:
             problems.append(f"--max-copies cannot be tested on {path}: {report.placement_problem}")
-        elif args.max_copies is not None and report.placement and report.placement.copies > args.max_copies:
-            terminal.say(f"{path} has {report.placement.copies} copies, over --max-copies {args.max_copies}.", "red")
-            code = 1
     if len(paths) > 1:
         terminal.json("[" + ",\n".join(report.to_json() for report in reports) + "]")
     elif reports:
@@ -46,6 +44,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if problems:
         raise CtpadError("; ".join(problems))
     return code
+
+
+def _gated(report: AuditReport, limit: int | None) -> AuditReport:
+    if limit is None or report.placement is None or report.placement.copies <= limit:
+        return report
+    message = f"the model has {report.placement.copies} copies, over --max-copies {limit}"
+    finding = Finding("too-many-copies", "error", None, message, "see the cause of each, above")
+    return replace(report, findings=(*report.findings, finding))
 
 
 def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> None:

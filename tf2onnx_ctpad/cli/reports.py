@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from tf2onnx_ctpad.checking.report import COLUMNS, CheckReport
@@ -27,14 +26,8 @@ def show_outcomes(terminal: Terminal, outcomes: Sequence[LayerOutcome]) -> None:
 
 def show_result(terminal: Terminal, float16: Float16Outcome | None, verification: Verification | None) -> bool:
     """What `convert` and `fix` say after the table of layers. Return whether the model clearly differs."""
-    if float16:
-        measured = f", as measured on {float16.measured_on}" if float16.measured_on else ""
-        terminal.say(f"{float16.narrowed} node(s) compute in float16{measured}.")
-        kept = defaultdict(list)
-        for node in float16.kept:
-            kept[node.reason].append(f"{node.name} ({node.op})")
-        for reason, names in kept.items():
-            terminal.say(f"  float32, since {reason}: {', '.join(names)}")
+    for line in float16.lines() if float16 else ():
+        terminal.say(line)
     differs = bool(verification and verification.verdict is Verdict.DIFFERS)
     if verification:
         terminal.say(verification.message, "bold red" if differs else "")

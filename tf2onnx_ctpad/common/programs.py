@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,3 +22,13 @@ def execute(command: Sequence[PathLike]) -> str:
         cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "no output")
         raise CtpadError(f"{Path(command[0]).name} failed: {cause.strip()}")
     return result.stdout
+
+
+def find_compiler(language: str, variable: str, usual: list[str]) -> str:
+    names = [os.environ[variable]] if os.environ.get(variable) else usual
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        raise CtpadError(
+            f"no {language} compiler was found ({', '.join(names)}). Install {usual[0]}, or name one in {variable}"
+        )
+    return found

@@ -102,11 +102,15 @@ class Layer:
         return tuple(map(Axis, self.kernel, self.strides, self.dilations))
 
 
-def validate(model: ModelProto) -> None:
-    """Refuse a model that we would misread. This runs before shape inference, which such nodes can crash."""
+def require_known_version(model: ModelProto) -> None:
     later = {item.version for item in model.opset_import if item.domain == DOMAIN} - {OP_VERSION}
     if later and any(node.domain == DOMAIN for node in all_nodes(model)):
         raise CtpadError(f"the model needs {DOMAIN}:{max(later)}, and this release reads {DOMAIN}:{OP_VERSION}")
+
+
+def validate(model: ModelProto) -> None:
+    """Refuse a model that we would misread. This runs before shape inference, which such nodes can crash."""
+    require_known_version(model)
     for node in filter(is_layer, all_nodes(model)):
         _validate_node(node)
         if standard_opset(model) < 7:

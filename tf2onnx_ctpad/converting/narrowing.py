@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from tf2onnx_ctpad.checking.inputs import InputOptions
+from tf2onnx_ctpad.checking.comparison import Tolerance
+from tf2onnx_ctpad.checking.inputs import Data, InputOptions
 from tf2onnx_ctpad.checking.onnx_outputs import computed_from
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.checking.trials import Effort, make_trials
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
-from tf2onnx_ctpad.errors import CtpadError, warn, warn_no_effect
+from tf2onnx_ctpad.errors import CtpadError, printable, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied, reads
@@ -22,12 +25,14 @@ from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.float16 import has_float16_convolution
 from tf2onnx_ctpad.runtime.runnable import Feed
 
 _HEADROOM = 8  # real inputs will reach further than the few that we try
 _MOST_ERROR = 4e-3  # of a value's peak. One rounding makes 5e-4
 _JUMP = 4  # a node that multiplies the error by this is at fault, and not just late in the model
 _ROUNDS = 4
+_FEWEST_FOR_A_SPAN = 16
 _MOST_WEIGHT_BYTES = 3 << 29
 _ELEMENTS_AT_ONCE = 1 << 27
 _EFFORT = Effort(further_sizes=0, draws=2)
@@ -39,6 +44,21 @@ class Float16Outcome:
     kept: Sequence[float16.KeptNode]
     measured_on: str | None
 
+    def lines(self) -> list[str]:
+        measured = f", as measured on {self.measured_on}" if self.measured_on else ""
+        kept = defaultdict(list)
+        for node in self.kept:
+            kept[node.reason].append(f"{node.name} ({node.op})")
+        reasons = [f"  float32, since {reason}: {', '.join(names)}" for reason, names in kept.items()]
+        return [f"{self.narrowed} node(s) compute in float16{measured}.", *reasons]
+
+
+def float16_inputs(float16: bool, data: Data | None) -> InputOptions | None:
+    """From the keywords of the Python API."""
+    if data is not None and not float16:
+        warn_no_effect("float16_data", "without float16=True")
+    return InputOptions(data=data) if float16 else None
+
 
 def to_float16(
     model: ModelProto,
@@ -47,11 +67,14 @@ def to_float16(
     make_tensor: MakeTensor = numpy_helper.from_array,
 ) -> Float16Outcome:
     """Rewrite `model` in place."""
+    if has_float16_convolution(model):  # its float32 layers were left so for a reason
+        warn_no_effect("--float16", "on a model that already has float16 convolutions")
+        return Float16Outcome(0, [], None)
     try:
         vetoes = _measured_vetoes(_with_weights(model, read_external), inputs)
         measured_on: str | None = _description(inputs)
     except CtpadError as error:
-        if inputs != InputOptions():  # the user has said what to measure on
+        if inputs.data is not None or inputs != InputOptions():  # the user has said what to measure on
             raise
         warn(f"the model's values were not measured, so float16 may overflow. Run `check` on it. The cause: {error}")
         vetoes = float16.Vetoes()
@@ -60,8 +83,11 @@ def to_float16(
     narrowing = float16.narrow(editor.root, vetoes)
     editor.commit()
     if not narrowing.narrowed:
-        warn_no_effect("--float16", "here: the model has no float32 convolution or matrix product that can take it")
-    return Float16Outcome(narrowing.narrowed, narrowing.kept, measured_on)
+        warn_no_effect("--float16", "here: no convolution or matrix product of this model can take it")
+    outcome = Float16Outcome(narrowing.narrowed, narrowing.kept, measured_on)
+    for line in outcome.lines():
+        logging.getLogger("tf2onnx_ctpad").info("%s", printable(line))
+    return outcome
 
 
 def _description(inputs: InputOptions) -> str:
@@ -103,9 +129,20 @@ def _measured_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
         errors = _errors(model, editor.model, halves, groups, feeds, peaks)
         further = _behind_jumps(scope, errors, halves)
         if not further:
+            _warn_of_drift(scope, errors, halves)
             break
         vetoes.inaccurate.update(further)
     return vetoes
+
+
+def _warn_of_drift(scope: Scope, errors: dict[str, float], halves: dict[str, str]) -> None:
+    layers = sum(float16.starts_a_run(node) and node.output[0] in halves for node in scope.nodes)
+    for name in sorted(scope.outputs) if layers else ():
+        if errors.get(name, 0) > Tolerance().relative(np.zeros(0), layers):
+            warn(
+                f"float16 moves the output {name!r} by {errors[name]:.1%}, which may be more than `check` allows. No "
+                "single node is at fault. Judge it on real inputs, with --data or --range"
+            )
 
 
 def _out_of_range(peak: float) -> str | None:
@@ -149,18 +186,32 @@ def _errors(
     feeds: list[Feed],
     peaks: dict[str, float],
 ) -> dict[str, float]:
-    """Each value's largest error in the narrowed model, as a share of its peak."""
+    """Each value's largest error in the narrowed model, as a share of its size."""
     errors = dict.fromkeys(peaks, 0.0)
+    outputs = {value.name for value in model.graph.output}
     for group in groups:
         twins = [halves.get(name, name) for name in group]
         for exact, rounded in zip(_values(model, group, feeds), _values(narrowed, twins, feeds), strict=True):
             for name, twin in zip(group, twins, strict=True):
-                if exact[name].shape == rounded[twin].shape and peaks[name]:
-                    with np.errstate(all="ignore"):
-                        gaps = np.abs(exact[name] - rounded[twin])[np.isfinite(exact[name])]
-                    error = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0)) / peaks[name]
+                if exact[name].shape == rounded[twin].shape and exact[name].size and peaks[name]:
+                    error = _relative_error(exact[name], rounded[twin], peaks[name], name in outputs)
                     errors[name] = max(errors[name], error)
     return errors
+
+
+def _relative_error(exact: Array, rounded: Array, peak: float, is_output: bool) -> float:
+    """An offset can swallow all that an output's channel varies by, so that counts too."""
+    is_finite = np.isfinite(exact)
+    with np.errstate(all="ignore"):
+        gaps = np.where(is_finite, np.nan_to_num(np.abs(exact - rounded), nan=np.inf, posinf=np.inf), 0)
+    error = float(gaps.max()) / peak
+    for axis in {1, exact.ndim - 1} if is_output and exact.ndim > 1 and is_finite.all() else ():
+        others = tuple(other for other in range(exact.ndim) if other != axis)
+        spans = np.ptp(exact, others)
+        has_offset = (spans > 0) & (spans < np.abs(exact).min(others))
+        if exact.size >= _FEWEST_FOR_A_SPAN * len(spans) and has_offset.any():
+            error = max(error, float((gaps.max(others)[has_offset] / spans[has_offset]).max()))
+    return error
 
 
 def _behind_jumps(scope: Scope, errors: dict[str, float], halves: dict[str, str]) -> set[str]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label, reads
@@ -66,6 +67,8 @@ def narrow(root: Scope, vetoes: Vetoes) -> Narrowing:
     cast: dict[str, str] = {}
     for scope, node in root.walk():
         follows = scope is root and any(name in result.halves for name in reads(node))
+        if follows and _is_transposed_operand(scope, node):
+            continue
         if follows and is_op(node, "Shape", "Size"):
             root.replace(node, [edited(node, [result.halves[node.input[0]]])])
         elif follows or (starts_a_run(node) and _operands(scope, node)):
@@ -75,6 +78,11 @@ def narrow(root: Scope, vetoes: Vetoes) -> Narrowing:
                 _rewrite(root, node, result.halves, cast)
                 result.narrowed += 1
     return result
+
+
+def _is_transposed_operand(scope: Scope, node: NodeProto) -> bool:
+    """No Cast may come between a Transpose and a MatMul: the CUDA provider's fusion of the three does not load."""
+    return is_op(node, "Transpose") and any(is_op(reader, "MatMul") for reader in scope.consumers(node.output[0]))
 
 
 def _operands(scope: Scope, node: NodeProto) -> list[str]:
@@ -129,7 +137,7 @@ def _rewrite(scope: Scope, node: NodeProto, halves: dict[str, str], cast: dict[s
     operands = _operands(scope, node)
     for name in operands:
         if name not in halves and name not in cast:
-            cast[name] = _as_float16(scope, build, name)
+            cast[name] = _as_float16(scope, build, name, halves)
     inputs = [(halves.get(name) or cast[name]) if name in operands else name for name in node.input]
     results = list(node.output if is_op(node, "Split") else node.output[:1])
     halves.update((name, build.name("half")) for name in results)
@@ -139,12 +147,16 @@ def _rewrite(scope: Scope, node: NodeProto, halves: dict[str, str], cast: dict[s
     for name in results:  # those that nothing reads are dropped
         build.cast(halves[name], TensorProto.FLOAT)
         build.finish(name)
-        if not is_op(node, node.op_type):  # onnxruntime infers no type for our op
+        if node.domain == DOMAIN:  # onnxruntime infers no type for our op
             scope.declare(halves[name], helper.make_tensor_type_proto(TensorProto.FLOAT16, scope.shape(name)))
     scope.replace(node, build.nodes)
 
 
-def _as_float16(scope: Scope, build: Builder, name: str) -> str:
+def _as_float16(scope: Scope, build: Builder, name: str, halves: Mapping[str, str]) -> str:
+    producer = scope.producer(name)
+    if producer is not None and _is_transposed_operand(scope, producer):
+        source = halves.get(producer.input[0]) or _as_float16(scope, build, producer.input[0], halves)
+        return build.op("Transpose", source, perm=attribute(producer, "perm"))
     value = scope.constant(name)
     return (
         build.cast(name, TensorProto.FLOAT16) if value is None else build.constant(value.astype(np.float16), "weights")

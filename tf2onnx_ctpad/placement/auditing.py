@@ -90,6 +90,10 @@ def audit(model: ModelLike | OnnxFile, placement: bool = False) -> AuditReport:
 
 def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> AuditReport:
     (answer,) = probe.ask([loaded])
+    if isinstance(answer, probe.Unloadable):
+        remedy = "mend the errors above, if any. A model with a custom op loads only with that op's library"
+        finding = Finding("does-not-load", "warning", None, str(answer), remedy)
+        return replace(report, findings=(*report.findings, finding), placement_problem="the model must load")
     if isinstance(answer, CtpadError):
         return replace(report, placement_problem=str(answer))
     placement = explain(answer, loaded.model, sessions.version(), command)

@@ -8,9 +8,7 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import mmap
-import os
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -18,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tf2onnx_ctpad.common.files import cache_folder
-from tf2onnx_ctpad.common.programs import execute
+from tf2onnx_ctpad.common.programs import execute, find_compiler
 from tf2onnx_ctpad.errors import CtpadError
 
 _SOURCE = Path(__file__).with_suffix(".c")
@@ -60,10 +58,7 @@ def libraries(further_sources: Sequence[Path] = ()) -> Path:
 
 
 def _build(provider: Path, sources: list[Path], scratch: Path) -> Path:
-    names = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
-    compiler = next(filter(None, map(shutil.which, names)), None)
-    if compiler is None:
-        raise CtpadError(f"no C compiler was found ({', '.join(names)}). Install gcc, or name one in CC")
+    compiler = find_compiler("C", "CC", ["gcc", "cc", "clang"])
     with provider.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
         needed = {name.decode() for name in _LIBRARY.findall(content)} | {"libcudnn.so.9"}
         functions = {name.decode() for name in _FUNCTION.findall(content)}

@@ -25,6 +25,10 @@ _SECTION = re.compile(r"(?:Node\(s\)|All nodes) placed on \[(\w+)\]")
 _LISTED = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]   (\S+) \((.*)\)$")
 
 
+class Unloadable(CtpadError):
+    """The provider was asked, and refuses the model."""
+
+
 @dataclass(frozen=True)
 class Answer:
     """The graph that the provider would run, after its optimiser, with tags for the names of its nodes."""
@@ -113,7 +117,7 @@ def _read(
 ) -> Answer | CtpadError:
     if path.with_suffix(".error").exists():
         error = _untagged(path.with_suffix(".error").read_text(encoding="utf-8"), names)
-        return CtpadError(f"the CUDA provider cannot load the model: {summary(Exception(error))}")
+        return Unloadable(f"the CUDA provider cannot load the model: {summary(Exception(error))}")
     if not path.with_suffix(".done").exists():
         last_words = "".join(child.stderr.decode(errors="replace").strip().splitlines()[-1:])
         return CtpadError(f"the process that asks the CUDA provider ended with {last_words or child.returncode}")

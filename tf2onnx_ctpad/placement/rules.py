@@ -36,7 +36,8 @@ def last_release_without(op_type: str, opset: int) -> str | None:
 def remedy_for_missing_kernel(op_type: str, dtype: int, opset: int) -> str:
     if op_type == "DequantizeLinear" and dtype == TensorProto.INT32:
         return (
-            "keep the biases in float32. Quantize with extra_options={'QuantizeBias': False}, and open the session "
+            "for a TFLite source, convert --dequantize. With onnxruntime's quantizer, keep the biases in float32: "
+            "pass extra_options={'QuantizeBias': False}, and open the session "
             "with disabled_optimizers=['WeightBiasQuantization'], or onnxruntime quantizes them as it loads"
         )
     if any(word in op_type for word in ("uantize", "QLinear", "Integer")):
