@@ -13,7 +13,7 @@ from tf2onnx_ctpad.placement import null_cuda, probe
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CTPAD_CACHE", str(Path(__file__).parents[1] / ".cache" / "kernel"))
-pytest.register_assert_rewrite("support", "tf_support")
+pytest.register_assert_rewrite("kernel_support", "support", "tf_support")
 
 Result = namedtuple("Result", "code out err")
 

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.checking.report import CheckReport
     from tf2onnx_ctpad.converting.fixing import fix
     from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
-    from tf2onnx_ctpad.kernel.build import kernel_library
+    from tf2onnx_ctpad.kernel.library import kernel_library
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
     from tf2onnx_ctpad.runtime.sessions import session
     from tf2onnx_ctpad_handlers.plugin import register
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AuditReport",
     "CheckReport",
@@ -44,7 +44,7 @@ _HOMES = {
     "audit": ".placement.auditing",
     "check": ".checking.flow",
     "fix": ".converting.fixing",
-    "kernel_library": ".kernel.build",
+    "kernel_library": ".kernel.library",
     "register": "tf2onnx_ctpad_handlers.plugin",
     "session": ".runtime.sessions",
 }

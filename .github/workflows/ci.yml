@@ -10,12 +10,12 @@ permissions:
 
 jobs:
   ci:
-    runs-on: ubuntu-latest # it has g++, and the conda that fetches onnxruntime's headers
+    runs-on: ubuntu-latest # it has g++, and the conda that fetches onnxruntime's header for the native step
     timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix: # separate jobs, since the environments together would fill a runner's disk
-        steps: ["lint tests cuda_build installs", "old_stack other_runtimes", "gpu_rehearsal"]
+        steps: ["lint tests cuda_build installs", "old_stack other_runtimes", "native gpu_rehearsal"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -8,7 +8,7 @@ import pytest
 from lab.cases.networks import NETWORKS
 from lab.gpu import gpu_cases, gpu_check, gpu_onnxruntime, gpu_pack
 from tf2onnx_ctpad import CtpadError, kernel_library
-from tf2onnx_ctpad.kernel.build import has_cuda
+from tf2onnx_ctpad.kernel.facts import facts_of
 from tf2onnx_ctpad.runtime import sessions
 
 
@@ -24,7 +24,7 @@ def cuda_library(gpu):
         library = kernel_library()
     except CtpadError as error:
         pytest.skip(f"the kernel cannot be built: {error}")
-    if not has_cuda(library):
+    if not facts_of(library).has_cuda:
         pytest.skip("nvcc was not found")
     return library
 

@@ -35,7 +35,9 @@ def test_three_ways_in(origin, tmp_path):
         names = zipfile.ZipFile(target).namelist()
         top_level = {name.split("/")[0] for name in names if "dist-info" not in name}
         assert top_level == {"tf2onnx_ctpad", "tf2onnx_ctpad_handlers", "tf2onnx_ctpad.pth"}
-        assert {path.name for path in ROOT.glob("tf2onnx_ctpad/kernel/src/*")} <= {Path(name).name for name in names}
+        assert {path.name for path in ROOT.glob("tf2onnx_ctpad/*/**/*.[ch]*") if "__pycache__" not in path.parts} <= {
+            Path(name).name for name in names
+        }
     else:
         for arguments in (
             ["init"],

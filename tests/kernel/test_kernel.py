@@ -1,9 +1,5 @@
-"""The kernel library through onnxruntime, and its build."""
+"""The kernel library through onnxruntime."""
 
-import os
-import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +7,11 @@ import onnx
 import pytest
 from onnx import helper
 
-from conftest import unavailable
 from lab.cases.kernel_calls import call, decoder_layer, run_on_cpu
 from lab.cases.onnx_layers import draw, layer_model, make_model, random_array
 from support import assert_close, open_session, ops, run
-from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, kernel_library, session
+from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, session
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.kernel import build, toolchain
 from tf2onnx_ctpad.runtime import sessions
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)
@@ -39,6 +33,8 @@ def test_session_runs_the_kernel_and_says_when_it_cannot(library, monkeypatch, t
     assert ops_that_ran() == ["PaddedConvTranspose"]
     expected = session(MODEL, "cpu").run(None, {"x": X})[0]
     monkeypatch.setenv("CXX", str(tmp_path / "no compiler"))
+    assert ops_that_ran() == ["PaddedConvTranspose"]  # finding it takes no compiler
+    monkeypatch.setenv("CTPAD_CACHE", str(tmp_path))
     with pytest.warns(CtpadWarning, match="run as `crop`.*no C.. compiler"):
         assert ops_that_ran() == ["ConvTranspose", "Slice"]
         assert_close(session(MODEL, "cpu").run(None, {"x": X})[0], expected)
@@ -102,52 +98,15 @@ def test_c_entry_point_refuses_null_pointers(library):
         call(library, "ctpad_cpu_run", decoder_layer("2D 256>256, 8x8, k5").struct(), [None] * 4, 0)
 
 
-def test_two_builds_at_once_compile_once(library, tmp_path):
-    compiler = tmp_path / "cxx"
-    real = toolchain.find_toolchain().cxx
-    compiler.write_text(f'#!/bin/sh\n[ "$1" = --version ] || echo >> {tmp_path}/compiles\nexec {real} "$@" -O0\n')
-    compiler.chmod(0o755)
-    headers = toolchain.find_headers(None, build.cache_folder())
-    command = [sys.executable, "-m", "tf2onnx_ctpad", "build-kernel", "--cpu-only", "--ort-include", headers]
-    environment = os.environ | {"CTPAD_CACHE": str(tmp_path / "a cache"), "CXX": str(compiler)}
-    builds = [
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        for _ in range(2)
-    ]
-    (first, note), (second, _) = (child.communicate() for child in builds)
-    assert first == second and "CPU kernel alone" in note and (tmp_path / "compiles").read_text() == "\n"
-    assert_close(run(MODEL, X, first.strip()), run(MODEL, X))
-
-
-def test_missing_headers_say_how_to_get_them(library, refused, tmp_path, monkeypatch):
-    assert "there is no onnxruntime_c_api.h" in refused("build-kernel", "--ort-include", tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(toolchain, "_headers_under", lambda prefix: None)
-    with pytest.raises(CtpadError, match=r"--ort-include.*micromamba"):
-        toolchain.find_headers(None, tmp_path)
-
-
 def test_a_model_from_a_later_format_is_refused():
     later = onnx.load_from_string(MODEL.SerializeToString())
     later.opset_import[-1].version = 2
-    with pytest.raises(CtpadError, match="needs ctpad:2"):
-        fix(later)
+    for use in (fix, session):
+        with pytest.raises(CtpadError, match="needs ctpad:2"):
+            use(later)
 
 
-@pytest.mark.nvcc
-def test_cuda_build_has_no_spills_and_the_provider_places_the_op(place):
-    library = kernel_library()
-    if not build.has_cuda(library):
-        unavailable("nvcc was not found")
-    log = library.with_name("build.log").read_text()
-    assert set(re.findall(r"for 'sm_(\d+)'", log)) == {"75", "80", "86", "89", "90", "100", "120"}
-    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
-
-    half = layer_model(X.shape, W.astype(np.float16), strides=[2, 2], pads=[0, 0, 1, 1])
-    for placement in place(MODEL, fix(half, strategy="kernel"), kernel=library):
-        assert (placement.op_types(on_cpu=False), placement.op_types(on_cpu=True)) == (["PaddedConvTranspose"], [])
-        assert placement.copies == 0
-    assert np.array_equal(run(MODEL, X, library), run(MODEL, X, kernel_library(cpu_only=True)))
-    if sessions.gpu_name() is None:  # the launch must fail with CUDA's reason, before it touches these pointers
-        with pytest.raises(RuntimeError, match=r"(?i)driver|device"):
-            call(library, "ctpad_cuda_run", decoder_layer("2D 256>256, 8x8, k5").struct(), [256] * 4, 0)
+@pytest.mark.parametrize("version", [2, "2"])
+def test_the_library_refuses_a_node_of_a_later_version(version, library):
+    with pytest.raises(Exception, match="later version than this library knows"):
+        open_session(bare_op(op_version=version), library)

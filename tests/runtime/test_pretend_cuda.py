@@ -54,13 +54,13 @@ def test_bench_times_what_is_served(flags, tf32, engine, folder):
     assert report["other_shapes"] != report["shapes"] and report["variants"][0]["alternating_ms"]["median"] > 0
 
 
-def test_the_gpu_check_gets_to_its_end(folder):
+def test_the_gpu_check_gets_to_its_end(folder, library):
     x = random_array([1, 2, 4, 4])
     models = {"crop": fix(MODEL).SerializeToString(), "stock": MODEL.SerializeToString()}
     gpu_cases.save([gpu_cases.Case("net", {"x": x, "expected": run(MODEL, x)}, models, 1e-4, True)], folder / "b.zip")
-    code = "from lab.gpu import gpu_check, gpu_onnxruntime\n"
-    code += "gpu_check.build.kernel_library = lambda cpu_only: gpu_check.Path()\n"  # the CUDA build has its own step
-    code += "gpu_check.build.has_cuda = lambda library: False\nsys.exit(gpu_check.main())"
+    code = "from lab.gpu import gpu_check\n"
+    code += f"gpu_check.kernel_library = lambda cpu_only: gpu_check.Path('{library}')\n"  # nvcc has its own step
+    code += "sys.exit(gpu_check.main())"
     process, _ = pretend.run(code, folder, "run", "b.zip", "--engine", "onnxruntime", "--runs", "1")
     failures = [line for line in process.stdout.splitlines() if line.startswith("FAILED")]
     assert process.returncode == 1 and len(failures) == 3 and "| net |" in process.stdout, process.stderr

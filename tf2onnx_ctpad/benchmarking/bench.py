@@ -20,7 +20,6 @@ from tf2onnx_ctpad.converting.fixing import repair
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.kernel import build
 from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
@@ -171,9 +170,7 @@ def _judged(
     tolerance: Tolerance,
 ) -> Variant:
     if variant.name != AS_IT_IS and uses_kernel(model.model):  # without the library, this would time `crop` again
-        library = build.built_library()
-        if library is None or (settings.provider == "cuda" and not build.has_cuda(library)):
-            raise CtpadError(f"no kernel library for {settings.provider}. Run: tf2onnx-ctpad build-kernel")
+        sessions.usable_kernel(settings.provider, may_build=False)
     runnable = onnx_runnable(model, settings)
     differences = Judge(model, runnable, settings, tolerance, truth.traits).differences([trial])
     return replace(

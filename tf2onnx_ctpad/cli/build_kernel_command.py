@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import os
+from pathlib import Path
 
 from tf2onnx_ctpad.cli.reports import KERNEL_STATUS
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.kernel import build
+from tf2onnx_ctpad.common.files import refuse_overwrites, write_atomically
+from tf2onnx_ctpad.kernel.facts import facts_of, requirements
+from tf2onnx_ctpad.kernel.library import VARIABLE, kernel_library
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.step("Building the kernel library")
-    library = build.kernel_library(ort_include=args.ort_include, cpu_only=args.cpu_only)
-    if build.has_cuda(library):
-        terminal.note(f"The library has the CPU and the CUDA kernel. {KERNEL_STATUS}")
+    library = kernel_library(ort_include=args.ort_include, cpu_only=args.cpu_only)
+    facts = facts_of(library)
+    if os.environ.get(VARIABLE):
+        terminal.note(f"Nothing was built, since {VARIABLE} names a library.")
+    if facts.has_cuda:
+        terminal.note(f"The library, of version {facts.version}, has the CPU and the CUDA kernel. {KERNEL_STATUS}")
     else:
         why = "as asked" if args.cpu_only else "since nvcc was not found. Put it on PATH, or install the `kernel` extra"
-        terminal.note(f"The library has the CPU kernel alone, {why}.")
+        terminal.note(f"The library, of version {facts.version}, has the CPU kernel alone, {why}.")
+    if args.output:
+        terminal.note(f"A machine needs: {'; '.join(requirements(library))}.")
+        terminal.note(f"There, set {VARIABLE} to the file, or register it with onnxruntime yourself.")
+        copy = Path(args.output, library.name).absolute()
+        refuse_overwrites([copy], [library])
+        write_atomically(copy, library.read_bytes())
+        library = copy
     terminal.stop_progress()
     print(library)
     return 0

@@ -87,7 +87,8 @@ def build_parser() -> argparse.ArgumentParser:
     flags.add_running(bench)
 
     kernel = command("build-kernel", "compile the bundled kernel, and print the library's path", "[options]")
-    kernel.add_argument("--ort-include", metavar="DIR", help="where onnxruntime_c_api.h is")
+    kernel.add_argument("--ort-include", metavar="DIR", help="no longer needed")
+    kernel.add_argument("-o", "--output", metavar="DIR", help="also write it there, to copy to another machine")
     kernel.add_argument("--cpu-only", action="store_true", help="leave out the CUDA half, even if nvcc is there")
 
     demo = command("demo", "convert three small models with stock tf2onnx and with us, and compare", "[options]")

@@ -17,16 +17,18 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
-from tf2onnx_ctpad.common.constants import PROVIDERS
+from tf2onnx_ctpad.common.constants import DOMAIN, KERNEL_OP, OP_VERSION, PROVIDERS
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.conv_transpose.layer import require_known_version
 from tf2onnx_ctpad.errors import CtpadError, require, require_choice, summary, warn
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
-from tf2onnx_ctpad.kernel import build
+from tf2onnx_ctpad.kernel.facts import facts_of
+from tf2onnx_ctpad.kernel.library import found_library, kernel_library
 from tf2onnx_ctpad.runtime import float16
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
@@ -81,23 +83,31 @@ def cuda_problem() -> str | None:
         return f"this onnxruntime has no CUDA provider. Run: pip uninstall onnxruntime && {_INSTALL_CUDA}"
     if gpu_name() is None:
         return "no NVIDIA driver or GPU was found"
-    x, w, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1, 1, 1]) for name in "xwy")
-    graph = helper.make_graph([helper.make_node("ConvTranspose", ["x", "w"], ["y"])], "probe", [x, w], [y])
-    probe = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)
-    three = np.full((1, 1, 1, 1), 3, np.float32)
     with _standard_error_captured() as log:  # only the log says which library could not be loaded
         try:
             if hasattr(ort, "preload_dlls") and importlib.util.find_spec("nvidia"):  # CUDA libraries installed by pip
                 with contextlib.redirect_stdout(io.StringIO()):
                     ort.preload_dlls()
-            result = open_session(OnnxFile(probe), SessionSettings("cuda")).run(None, {"x": three, "w": three})[0]
+            computes = _squares_three("ConvTranspose")
         except Exception as error:  # onnxruntime's errors share no other base class
             log.seek(0)
             text = f"{summary(error)} {log.read().decode(errors='replace')}"
             if missing := re.search(r"\S+: cannot open shared object file|[\w.]+\.dll\W+which is missing", text):
                 return f"{missing[0]}. Run: {_INSTALL_CUDA}"
             return summary(Exception(text))
-    return None if result.item() == 9 else "the CUDA provider loads, but does not compute"
+    return None if computes else "the CUDA provider loads, but does not compute"
+
+
+def _squares_three(op_type: str, domain: str = "", options: Any = None) -> bool:
+    """Whether the smallest transposed convolution comes out right on CUDA."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1, 1, 1]) for name in "xy")
+    three = np.full((1, 1, 1, 1), 3, np.float32)
+    node = helper.make_node(op_type, ["x", "w"], ["y"], domain=domain)
+    graph = helper.make_graph([node], "probe", [x], [y], [numpy_helper.from_array(three, "w")])
+    opsets = [helper.make_opsetid("", 15), *([helper.make_opsetid(DOMAIN, OP_VERSION)] if domain else [])]
+    probe = OnnxFile(helper.make_model(graph, opset_imports=opsets, ir_version=8))
+    opened = open_session(probe, SessionSettings("cuda", uses_library=False), options)
+    return bool(opened.run(None, {"x": three})[0].item() == 9)
 
 
 @contextlib.contextmanager
@@ -140,6 +150,7 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
     options.add_session_config_entry(KEEP_INT8, "1")
     if not settings.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    require_known_version(loaded.model)
     if settings.uses_library and uses_kernel(loaded.model):
         _register_kernel(options, settings.provider)
     providers = [(CUDA, cuda_options(loaded, settings)), CPU] if settings.provider == "cuda" else [CPU]
@@ -168,14 +179,35 @@ def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     return options
 
 
+def usable_kernel(provider: str, may_build: bool = True) -> Path:
+    """The library that computes our op on `provider`. `CtpadError` says why there is none."""
+    library = found_library()
+    if may_build and (library is None or (provider == "cuda" and not facts_of(library).has_cuda)):
+        library = kernel_library(cpu_only=provider == "cpu")
+    if library is None:
+        raise CtpadError("there is no kernel library. Run: tf2onnx-ctpad build-kernel")
+    if provider == "cuda" and (problem := _cuda_half_problem(library)):
+        raise CtpadError(problem)
+    return library
+
+
+@functools.cache
+def _cuda_half_problem(library: Path) -> str | None:
+    """A driver that is too old for the library, or a GPU that it has no code for, shows only at a launch."""
+    if not facts_of(library).has_cuda:
+        return "the library was built without nvcc"
+    try:
+        options = require("onnxruntime").SessionOptions()
+        options.register_custom_ops_library(str(library))
+        computes = _squares_three(KERNEL_OP, DOMAIN, options)
+    except Exception as error:
+        return f"its CUDA half does not run here: {summary(error)}"
+    return None if computes else "its CUDA half gives a wrong result here"
+
+
 def _register_kernel(options: Any, provider: str) -> None:
     try:
-        library = build.built_library()
-        if library is None or (provider == "cuda" and not build.has_cuda(library)):
-            library = build.kernel_library(cpu_only=provider == "cpu")
-        if provider == "cuda" and not build.has_cuda(library):
-            raise CtpadError("it was built without nvcc")
-        options.register_custom_ops_library(str(library))
+        options.register_custom_ops_library(str(usable_kernel(provider)))
     except Exception as error:
         warn(f"the kernel library is not in use, so its layers run as `crop`, without its fixed bits: {summary(error)}")
 

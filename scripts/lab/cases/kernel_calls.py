@@ -46,6 +46,17 @@ def call(library: Path, entry: str, struct: Array, pointers: list[int | None], l
         raise RuntimeError(error.decode())
 
 
+def packed_on_cuda(library: Path, struct: Array, weights: int, stream: int) -> int:
+    """The device address of the packed weights, which the process keeps."""
+    function = ctypes.CDLL(str(library)).ctpad_cuda_pack
+    function.restype = ctypes.c_char_p
+    function.argtypes = [ctypes.c_void_p] * 4
+    packed = ctypes.c_void_p()
+    if error := function(struct.ctypes.data, weights, ctypes.byref(packed), stream):
+        raise RuntimeError(error.decode())
+    return packed.value or 0
+
+
 def run_on_cpu(library: Path, problem: Problem, portable: bool = False) -> Array:
     y = np.full(problem.out_shape, 77, problem.x.dtype)
     arrays = [None if array is None else np.ascontiguousarray(array) for array in (problem.x, problem.w, problem.bias)]
@@ -60,6 +71,7 @@ def run_on_cpu(library: Path, problem: Problem, portable: bool = False) -> Array
 
 
 # Typical decoder layers with SAME padding: input channels, output channels, input size, kernel and stride.
+# A name can end in a batch other than 1.
 DECODER_LAYERS: dict[str, tuple[int, int, Ints, int, int]] = {
     "2D 256>128, 16x16, k3": (256, 128, (16, 16), 3, 2),
     "2D 128>64, 32x32, k3": (128, 64, (32, 32), 3, 2),
@@ -69,12 +81,15 @@ DECODER_LAYERS: dict[str, tuple[int, int, Ints, int, int]] = {
     "2D 256>256, 8x8, k5": (256, 256, (8, 8), 5, 2),
     "2D 128>64, 32x32, k5": (128, 64, (32, 32), 5, 2),
     "2D 32>16, 64x64, k5": (32, 16, (64, 64), 5, 2),
+    "2D 512>256, 4x4, k5": (512, 256, (4, 4), 5, 2),
+    "2D 64>3, 32x32, k5, batch 4": (64, 3, (32, 32), 5, 2),
     "3D 64>32, 16x16x16, k3": (64, 32, (16, 16, 16), 3, 2),
     "1D 128>64, 1024, k25": (128, 64, (1024,), 25, 4),
 }
 
 
-def decoder_layer(name: str, batch: int = 1) -> Problem:
+def decoder_layer(name: str, batch: int | None = None) -> Problem:
+    batch = batch or int(name.partition("batch ")[2] or 1)
     channels, filters, sizes, kernel, stride = DECODER_LAYERS[name]
     rank, random = len(sizes), np.random.default_rng(0)
     shapes = (batch, channels, *sizes), (channels, filters, *[kernel] * rank), (filters,)

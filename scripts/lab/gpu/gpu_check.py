@@ -14,6 +14,8 @@ from lab.gpu import gpu_cases
 from lab.gpu.gpu_cases import Case
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.kernel import build, toolchain
+from tf2onnx_ctpad.kernel.facts import facts_of
+from tf2onnx_ctpad.kernel.library import kernel_library
 
 Results = dict[str, list[str]]  # each check's faults
 
@@ -47,7 +49,7 @@ def with_onnxruntime(cases: list[Case], device: str, runs: int) -> Results:
     print(f"## onnxruntime {version} on {_where(sessions.gpu_name() if device == 'cuda' else None)}, TF32 off\n")
     strategies = list(gpu_onnxruntime.STRATEGIES)
     try:
-        if not build.has_cuda(build.kernel_library(cpu_only=device == "cpu")) and device == "cuda":
+        if not facts_of(kernel_library(cpu_only=device == "cpu")).has_cuda and device == "cuda":
             raise CtpadError("nvcc was not found")
     except CtpadError as error:
         print(f"NOT CHECKED: the kernel as an op: {error}\n")
@@ -85,7 +87,7 @@ def with_torch(cases: list[Case], device: str, runs: int) -> Results:
             print(f"NOT CHECKED: the kernel: {error}\n")
             return results
         try:
-            build.compile_library(tools, library, headers=None)
+            build.compile_library(tools, library)
         except CtpadError as error:
             return results | {"kernel, build": [str(error)]}
         results |= {

@@ -21,13 +21,25 @@ typedef struct CtpadProblem {
   int64_t pad_begin[3], out_size[3]; /* the window: the trailing pad and output_padding are implied */
 } CtpadProblem;
 
-/* On the calling thread. A nonzero `portable` rules out the AVX2 path, which gives the same bits. */
+/* A JSON object: the library's `version`, the `op_version` that it knows, the `cpu` path that it takes on this
+ * processor, and for the CUDA half the `cuda` release and the `architectures` (null and empty without one). */
+CTPAD_EXPORT const char* ctpad_describe(void);
+
+/* On the calling thread. A nonzero `portable` rules out the vector instructions, which give the same bits. */
 CTPAD_EXPORT const char* ctpad_cpu_run(const CtpadProblem* problem, const void* x, const void* w, const void* bias,
                                        void* y, int portable);
 
-/* Device pointers and a cudaStream_t. It queues the work and does not wait. Absent from a build without nvcc. */
+/* The rest is absent from a build without nvcc, and takes device pointers and a cudaStream_t.
+ * This queues the work and does not wait, if the device has memory pools. It packs the weights anew in each call. */
 CTPAD_EXPORT const char* ctpad_cuda_run(const CtpadProblem* problem, const void* x, const void* w, const void* bias,
                                         void* y, void* stream);
+
+/* For weights that stay the same: pack them once, which waits, and use them at any input size until you release them.
+ */
+CTPAD_EXPORT const char* ctpad_cuda_pack(const CtpadProblem* problem, const void* w, void** packed, void* stream);
+CTPAD_EXPORT const char* ctpad_cuda_run_packed(const CtpadProblem* problem, const void* x, const void* packed,
+                                               const void* bias, void* y, void* stream);
+CTPAD_EXPORT void ctpad_cuda_release(void* packed);
 
 #ifdef __cplusplus
 }

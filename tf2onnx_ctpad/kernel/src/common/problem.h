@@ -47,9 +47,9 @@ struct Phase {
   int outputs, taps, first_tap, offset;
 };
 
-CTPAD_SHARED int divide_up(int value, int divisor) { return value / divisor + (value % divisor != 0); }
+inline int divide_up(int value, int divisor) { return value / divisor + (value % divisor != 0); }
 
-CTPAD_SHARED Phase phase_of(const Axis& axis, int r) {
+inline Phase phase_of(const Axis& axis, int r) {
   Phase phase{divide_up(axis.out - r, axis.stride), 0, 0, 0};
   for (int tap = 0; tap < axis.kernel && tap < axis.tap_step; ++tap) {
     const int reach = r + axis.pad - tap * axis.dilation;
@@ -62,6 +62,29 @@ CTPAD_SHARED Phase phase_of(const Axis& axis, int r) {
   }
   return phase;
 }
+
+// The next input offset of two neighbouring phases, and the tap that each has there, or -1.
+struct PairStep {
+  int offset, tap[2];
+};
+
+// Later taps read earlier inputs in every phase, so two phases can share their loads and each keep its order.
+struct PairWalk {
+  int done[2] = {0, 0};
+
+  CTPAD_SHARED bool is_over(const Phase& even, const Phase& odd) const {
+    return done[0] == even.taps && done[1] == odd.taps;
+  }
+
+  CTPAD_SHARED PairStep next(const Axis& axis, const Phase& even, const Phase& odd) {
+    const int at_even = done[0] < even.taps ? even.offset - done[0] * axis.offset_step : INT32_MIN;
+    const int at_odd = done[1] < odd.taps ? odd.offset - done[1] * axis.offset_step : INT32_MIN;
+    PairStep step{at_even > at_odd ? at_even : at_odd, {-1, -1}};
+    if (at_even == step.offset) step.tap[0] = even.first_tap + done[0]++ * axis.tap_step;
+    if (at_odd == step.offset) step.tap[1] = odd.first_tap + done[1]++ * axis.tap_step;
+    return step;
+  }
+};
 
 inline bool fits(std::initializer_list<int64_t> factors) {
   double product = 1;  // cannot overflow, and is exact near the limit

@@ -2,19 +2,38 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <mutex>
 #include <vector>
 
 #include "common/problem.h"
+#include "cpu/path.h"
 
 namespace ctpad {
 
 // Calls task(i) for every i < count, on any threads, and returns when all are done.
 using ParallelFor = std::function<void(size_t count, const std::function<void(size_t)>& task)>;
 
-// The weights in the order that the inner loop reads. It does not depend on the input's size, so it can be kept.
-std::vector<float> pack_weights(const Problem& problem, const void* w);
+// One set of weights, in each order that a run has needed so far. Several threads may share it.
+class PackedWeights {
+ public:
+  // [group][block of `width` output channels][tap][input channel][width]
+  const float* in_blocks_of(int width, const Problem& problem, const void* w);
 
-void run_on_cpu(const Problem& problem, const void* x, const std::vector<float>& packed_weights, const void* bias,
-                void* y, const ParallelFor& parallel_for, bool portable = false);
+ private:
+  std::mutex mutex_;
+  std::map<int, std::vector<float>> by_width_;
+};
+
+enum class Tiling { kStrips, kPatches };
+Tiling best_tiling(const Problem& problem, const Path& path);
+
+struct Tensors {
+  const void *x, *w, *bias;
+  void* y;
+};
+
+void run_on_cpu(const Problem& problem, const Tensors& tensors, PackedWeights& packed, const Path& path, Tiling tiling,
+                const ParallelFor& parallel_for);
 
 }  // namespace ctpad

@@ -1,127 +1,125 @@
-// The CPU kernel's inner loops: the sum of problem.h for a few output channels along a run of positions.
-#pragma once
+// The inner loops. paths.cc includes this once for each instruction set, after it has defined CTPAD_TARGET, kName,
+// Vector, splat, multiply_add, and kRegisters.
 
-#include <cmath>
-#include <cstddef>
+constexpr int kVector = sizeof(Vector) / sizeof(float);
+// A tile keeps three quarters of the registers full of sums.
+constexpr int kSums = kRegisters * 3 / 4;
+constexpr int kStripRows = kRegisters == 16 ? 6 : 8;
+constexpr int kPatchVectors = kSums / kPatch;
 
-#include "cpu/float16.h"
-#include "common/problem.h"
-
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
-namespace ctpad {
-
-constexpr int kBlockRows = 6;  // output channels computed together: 6 x 2 vectors of sums fill AVX2's registers
-constexpr int kRun = 192;      // positions in one task; a multiple of every tile's width
-constexpr int kVector = 8;
-
-struct TapOffsets {
-  ptrdiff_t input, weights;
-};
-
-struct Strip {
-  const float* input;    // the first position, in the first channel of the padded input
-  const float* weights;  // [tap][input channel][kBlockRows]
-  const float* bias;     // [kBlockRows]
-  const TapOffsets *taps, *taps_end;
-  ptrdiff_t plane;  // between input channels
-  int in_channels, rows;
-  int count;  // positions; up to kVector - 1 more may be read and written
-};
-
-using Sums = float[kBlockRows][kRun];
-using StripFunction = void (*)(const Strip&, Sums&);
-
-inline void strip_portable(const Strip& s, Sums& sums) {
-  for (int row = 0; row < s.rows; ++row) {
-    float* __restrict__ sum = sums[row];
-    for (int i = 0; i < s.count; ++i) sum[i] = s.bias[row];
-    for (const TapOffsets* tap = s.taps; tap != s.taps_end; ++tap) {
-      for (ptrdiff_t c = 0; c < s.in_channels; ++c) {
-        const float* input = s.input + tap->input + c * s.plane;
-        const float weight = s.weights[tap->weights + c * kBlockRows + row];
-        for (int i = 0; i < s.count; ++i) sum[i] = std::fma(input[i], weight, sum[i]);
-      }
-    }
-    for (int i = 0; i < s.count; ++i) sum[i] = sum[i] == sum[i] ? sum[i] : same_bits<float>(kNanBits);
-  }
+CTPAD_TARGET inline Vector load(const float* source) {
+  Vector value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
 }
 
-#if defined(__x86_64__)
+CTPAD_TARGET inline void store(float* target, Vector value) { __builtin_memcpy(target, &value, sizeof value); }
 
-#define CTPAD_AVX2 __attribute__((target("avx2,fma")))
-#define CTPAD_UNROLL _Pragma("GCC unroll 8")
-
-template <int Rows, int Vectors>
-CTPAD_AVX2 inline void tile_avx2(const Strip& s, int first, Sums& sums) {
-  __m256 sum[Rows][Vectors];
-  CTPAD_UNROLL for (int r = 0; r < Rows; ++r) {
-    CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = _mm256_set1_ps(s.bias[r]);
-  }
-  const ptrdiff_t plane = s.plane, weight_count = ptrdiff_t{s.in_channels} * kBlockRows;
-  for (const TapOffsets* tap = s.taps; tap != s.taps_end; ++tap) {
-    const float* input = s.input + first + tap->input;
-    const float *weights = s.weights + tap->weights, *const end = weights + weight_count;
-    do {
-      __m256 inputs[Vectors];
-      CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) inputs[v] = _mm256_loadu_ps(input + v * kVector);
+// Adds one step's products to the phases from First to Last.
+template <int First, int Last, int Sides, int Rows, int Vectors>
+CTPAD_TARGET CTPAD_INLINE void add_step(const Strip& s, const Step& step, int first,
+                                        Vector (&sum)[Sides][Rows][Vectors]) {
+  const ptrdiff_t plane = s.plane, width = s.width, tap_size = s.in_channels * width;
+  const ptrdiff_t* const starts = s.vectors + first / kVector;
+  const float* input = s.input + starts[0] + step.input;
+  const float* weights = s.weights + step.tap[First] * tap_size;
+  const ptrdiff_t to_last = (step.tap[Last] - step.tap[First]) * tap_size;
+  const float* const end = weights + tap_size;
+  do {
+    Vector inputs[Vectors];
+    CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) inputs[v] = load(input + (starts[v] - starts[0]));
+    CTPAD_UNROLL for (int side = First; side <= Last; ++side) {
       CTPAD_UNROLL for (int r = 0; r < Rows; ++r) {
-        const __m256 weight = _mm256_set1_ps(weights[r]);
-        CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] = _mm256_fmadd_ps(inputs[v], weight, sum[r][v]);
+        const Vector weight = splat(weights[r + (side == First ? 0 : to_last)]);
+        CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) sum[side][r][v] =
+            multiply_add(inputs[v], weight, sum[side][r][v]);
       }
-      input += plane;
-    } while ((weights += kBlockRows) != end);
-  }
-  CTPAD_UNROLL for (int r = 0; r < Rows; ++r) {
-    CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const __m256 nan = _mm256_castsi256_ps(_mm256_set1_epi32(kNanBits));
-      const __m256 is_nan = _mm256_cmp_ps(sum[r][v], sum[r][v], _CMP_UNORD_Q);
-      _mm256_storeu_ps(&sums[r][first + v * kVector], _mm256_blendv_ps(sum[r][v], nan, is_nan));
     }
+    input += plane;
+  } while ((weights += width) != end);
+}
+
+template <int Sides, int Rows, int Vectors>
+CTPAD_TARGET CTPAD_INLINE void strip_tile(const Strip& s, int first, StripSums* sums) {
+  Vector sum[Sides][Rows][Vectors];
+  CTPAD_UNROLL for (int i = 0; i < Sides * Rows * Vectors; ++i) {
+    sum[i / Vectors / Rows][i / Vectors % Rows][i % Vectors] = splat(s.bias[i / Vectors % Rows]);
+  }
+  for (const Step* step = s.steps; step != s.steps_end; ++step) {
+    if (Sides == 1 || step->tap[1] < 0) {
+      add_step<0, 0>(s, *step, first, sum);
+    } else if (step->tap[0] < 0) {
+      add_step<Sides - 1, Sides - 1>(s, *step, first, sum);
+    } else {
+      add_step<0, Sides - 1>(s, *step, first, sum);
+    }
+  }
+  const Vector nan = splat(same_bits<float>(kNanBits));
+  CTPAD_UNROLL for (int i = 0; i < Sides * Rows * Vectors; ++i) {
+    const int side = i / Vectors / Rows, r = i / Vectors % Rows, v = i % Vectors;
+    store(&sums[side][r][first + v * kVector], sum[side][r][v] == sum[side][r][v] ? sum[side][r][v] : nan);
   }
 }
 
 // Fewer rows take wider tiles, to keep enough independent sums in flight.
-template <int Rows, int Vectors>
-CTPAD_AVX2 void rows_avx2(const Strip& s, Sums& sums, int first = 0) {
+constexpr int tile_vectors(int rows) {
+  const int most = (kRegisters - 1) / (rows + 1);  // the inputs and one weight need registers too
+  return most >= 6 && rows < 4 ? 6 : most >= 4 ? 4 : most;
+}
+
+template <int Sides, int Rows, int Vectors = tile_vectors(Sides * Rows)>
+CTPAD_TARGET void strip_tiles(const Strip& s, StripSums* sums, int first = 0) {
   for (; s.count - first > (Vectors - 1) * kVector; first += Vectors * kVector) {
-    tile_avx2<Rows, Vectors>(s, first, sums);
+    strip_tile<Sides, Rows, Vectors>(s, first, sums);
   }
-  if constexpr (Vectors > 1) rows_avx2<Rows, (Vectors + 1) / 2>(s, sums, first);
+  if constexpr (Vectors > 1) strip_tiles<Sides, Rows, (Vectors + 1) / 2>(s, sums, first);
 }
 
-inline void strip_avx2(const Strip& s, Sums& sums) {
-  switch (s.rows) {
-    case 1: return rows_avx2<1, 8>(s, sums);
-    case 2: return rows_avx2<2, 4>(s, sums);
-    case 3: return rows_avx2<3, 3>(s, sums);
-    case 4: return rows_avx2<4, 3>(s, sums);
-    case 5: return rows_avx2<5, 2>(s, sums);
-    default: return rows_avx2<6, 2>(s, sums);
+template <int Sides, int Rows>
+void strip(const Strip& s, StripSums* sums) {
+  if (s.rows == Rows) return strip_tiles<Sides, Rows>(s, sums);
+  if constexpr (Rows > 1) strip<Sides, Rows - 1>(s, sums);
+}
+
+CTPAD_TARGET void interleave(const float* even, const float* odd, float* __restrict__ target, ptrdiff_t pairs) {
+  for (ptrdiff_t i = 0; i < pairs; ++i) target[2 * i] = even[i], target[2 * i + 1] = odd[i];
+}
+
+template <int Count>
+CTPAD_TARGET void patch_tile(const Patch& p, float* sums) {
+  constexpr int kWidth = kPatchVectors * kVector;
+  Vector sum[Count][kPatchVectors];
+  const float* inputs[Count];
+  CTPAD_UNROLL for (int i = 0; i < Count; ++i) {
+    inputs[i] = p.input + p.positions[i];
+    CTPAD_UNROLL for (int v = 0; v < kPatchVectors; ++v) sum[i][v] = load(sums + i * kWidth + v * kVector);
+  }
+  const ptrdiff_t plane = p.plane, ahead = p.upcoming - p.weights;
+  const float *weights = p.weights, *const end = weights + p.in_channels * kWidth;
+  ptrdiff_t channel = 0;
+  do {
+    Vector factors[kPatchVectors];
+    CTPAD_UNROLL for (int v = 0; v < kPatchVectors; ++v) factors[v] = load(weights + v * kVector);
+    CTPAD_UNROLL for (int line = 0; line < kWidth; line += 16) __builtin_prefetch(weights + ahead + line, 0, 2);
+    CTPAD_UNROLL for (int i = 0; i < Count; ++i) {
+      const Vector input = splat(inputs[i][channel]);
+      CTPAD_UNROLL for (int v = 0; v < kPatchVectors; ++v) sum[i][v] = multiply_add(input, factors[v], sum[i][v]);
+    }
+    channel += plane;
+  } while ((weights += kWidth) != end);
+  CTPAD_UNROLL for (int i = 0; i < Count; ++i) {
+    CTPAD_UNROLL for (int v = 0; v < kPatchVectors; ++v) store(sums + i * kWidth + v * kVector, sum[i][v]);
   }
 }
 
-inline StripFunction fastest_strip() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? strip_avx2 : strip_portable;
+template <int Count>
+void patch(const Patch& p, float* sums) {
+  if (p.count == Count) return patch_tile<Count>(p, sums);
+  if constexpr (Count > 1) patch<Count - 1>(p, sums);
 }
 
-// A session can set flush-to-zero on its threads, and that would change the bits.
-class ExactSubnormals {
- public:
-  ExactSubnormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ & ~0x8040u); }
-  ~ExactSubnormals() { _mm_setcsr(saved_); }
+constexpr Path kPath{
+    kName,      kVector,      kStripRows, kPatchVectors * kVector, strip<1, kStripRows>, strip<2, kFewRows>,
+    interleave, patch<kPatch>};
 
- private:
-  unsigned saved_;
-};
-
-#else
-
-inline StripFunction fastest_strip() { return strip_portable; }
-struct ExactSubnormals {};
-
-#endif
-
-}  // namespace ctpad
+#undef CTPAD_TARGET

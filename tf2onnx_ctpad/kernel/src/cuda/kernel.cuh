@@ -1,232 +1,266 @@
-// The CUDA kernel: for each phase, an implicit GEMM of [output channels] x [taps * input channels] x [positions].
+// The CUDA kernel: an implicit GEMM of [output channels] x [taps * input channels] x [positions], for two phases that
+// are neighbours along x. They share their inputs, and their outputs are stored side by side.
 //
-// A block owns one tile of one phase's outputs, so there are no atomics. It streams slabs of kDepth input channels
-// through double-buffered shared memory, fetching the next slab into registers while it multiplies this one. Threads
-// that are neighbours take neighbouring positions, which coalesces the loads and keeps shared memory free of conflicts.
+// A block owns its outputs, so there are no atomics. It streams slabs of kDepth input channels through double-buffered
+// shared memory, fetching the next slab into registers while it multiplies this one.
 //
 // There is no launch syntax here, so that the tests can run this same source on a CPU.
 #pragma once
 
-#include "common/problem.h"
+#include "cuda/memory.cuh"
+#include "cuda/plan.h"
 
 namespace ctpad {
 
-constexpr int kThreads = 256;
-constexpr int kDepth = 8;
-
-// A block computes Rows channels at Columns positions, and a thread ThreadRows x ThreadColumns of them in registers.
-template <int Rows, int Columns, int ThreadRows, int ThreadColumns>
-struct Tile {
-  static constexpr int rows = Rows, columns = Columns, thread_rows = ThreadRows, thread_columns = ThreadColumns;
-  static constexpr int lanes = Columns / ThreadColumns;
-  // Fetching a slab: each thread takes `fetch_columns` positions of every `fetch_step`th channel.
-  static constexpr int fetch_columns = Columns > kThreads ? Columns / kThreads : 1;
-  static constexpr int fetch_step = Columns < kThreads ? kThreads / Columns : 1;
-  static constexpr int fetch_rows = kDepth / fetch_step;
-  static constexpr int fetch_weights = (Rows * kDepth + kThreads - 1) / kThreads;
-  static_assert(lanes * (Rows / ThreadRows) == kThreads, "the threads must cover the tile exactly");
-};
-
-struct Grid {
-  int phases, row_tiles, column_tiles;
-  int64_t blocks;
-};
-
-__device__ __forceinline__ float widen(float value) { return value; }
-__device__ __forceinline__ float widen(__half value) { return __half2float(value); }
-__device__ __forceinline__ void store(float* target, float value) { *target = value; }
-__device__ __forceinline__ void store(__half* target, float value) { *target = __float2half_rn(value); }
-
-struct Position {
-  int image, z, y, x;
-};
-
-__device__ __forceinline__ Position position_of(int column, const Phase& z, const Phase& y, const Phase& x) {
-  const int row = column / x.outputs, plane = row / y.outputs;
-  return {plane / z.outputs, plane % z.outputs, row % y.outputs, column % x.outputs};
+// What problem.h's phase_of gives, but for `outputs`, and with no division.
+__device__ __forceinline__ Phase planned_phase(const Axis& axis, const AxisPlan& plan, int r) {
+  Division reach = plan.stride(r + axis.pad);
+  int tap = axis.dilation == 1 ? reach.remainder : 0;
+  if (axis.dilation == 1) reach.remainder = 0;
+#pragma unroll 1
+  for (; reach.remainder && tap < axis.kernel && tap < axis.tap_step; ++tap) {
+    reach = {reach.quotient - plan.dilation.quotient, reach.remainder - plan.dilation.remainder};
+    if (reach.remainder < 0) reach = {reach.quotient - 1, reach.remainder + axis.stride};
+  }
+  if (reach.remainder || tap >= axis.kernel || r >= axis.phases) return {};
+  return {0, plan.tap_step(axis.kernel - tap - 1).quotient + 1, tap, reach.quotient};
 }
 
 __device__ __forceinline__ bool inside(int index, int size) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(size);
 }
 
-template <typename T, typename Shape>
-__global__ void __launch_bounds__(kThreads)
-    conv_transpose(const Problem p, const Grid grid, const T* __restrict__ x, const T* __restrict__ w,
-                   const T* __restrict__ bias, T* __restrict__ y) {
-  __shared__ __align__(16) float slab_x[2][kDepth][Shape::columns];
-  __shared__ __align__(16) float slab_w[2][kDepth][Shape::rows];
-
-  // Phases vary fastest: they read the same inputs and write interleaved outputs, which then meet in the cache.
-  int block = blockIdx.x;
-  const int phase = block % grid.phases;
-  block /= grid.phases;
-  const int first_row = block % grid.row_tiles * Shape::rows;
-  block /= grid.row_tiles;
-  const int first_column = block % grid.column_tiles * Shape::columns;
-  const int group = block / grid.column_tiles;
-
-  const Axis az = p.axis[0], ay = p.axis[1], ax = p.axis[2];
-  const int rx = phase % ax.phases, ry = phase / ax.phases % ay.phases, rz = phase / ax.phases / ay.phases;
-  const Phase pz = phase_of(az, rz), py = phase_of(ay, ry), px = phase_of(ax, rx);
-  const int columns = p.batch * pz.outputs * py.outputs * px.outputs;
-  if (first_column >= columns) return;  // the whole block: later phases can be shorter
-
-  const int thread = threadIdx.x;
-  const int lane = thread % Shape::lanes, own_row = thread / Shape::lanes * Shape::thread_rows;
-  const int fetch_column = thread % Shape::columns, fetch_row = thread / Shape::columns;
-
-  float sum[Shape::thread_rows][Shape::thread_columns];
-#pragma unroll
-  for (int i = 0; i < Shape::thread_rows; ++i) {
-    const int row = first_row + own_row + i;
-    const float start = bias && row < p.out_channels ? widen(bias[group * p.out_channels + row]) : 0.0f;
-#pragma unroll
-    for (int j = 0; j < Shape::thread_columns; ++j) sum[i][j] = start;
-  }
-
-  Position source[Shape::fetch_columns];
-#pragma unroll
-  for (int j = 0; j < Shape::fetch_columns; ++j) {
-    source[j] = position_of(first_column + fetch_column + j * kThreads, pz, py, px);
-  }
-
-  float next_x[Shape::fetch_columns][Shape::fetch_rows], next_w[Shape::fetch_weights];
-  int tz = 0, ty = 0, tx = 0, channel = 0;  // of the slab to fetch next
-
-  const auto fetch = [&] {
-#pragma unroll
-    for (int j = 0; j < Shape::fetch_columns; ++j) {
-      const int iz = source[j].z + pz.offset - tz * az.offset_step, iy = source[j].y + py.offset - ty * ay.offset_step;
-      const int ix = source[j].x + px.offset - tx * ax.offset_step;
-      const bool exists = source[j].image < p.batch && inside(iz, az.in) && inside(iy, ay.in) && inside(ix, ax.in);
-      const int base = exists ? (source[j].image * p.groups + group) * p.in_channels * p.in_volume +
-                                    (iz * ay.in + iy) * ax.in + ix
-                              : 0;
-#pragma unroll
-      for (int i = 0; i < Shape::fetch_rows; ++i) {
-        const int c = channel + fetch_row + i * Shape::fetch_step;
-        next_x[j][i] = exists && c < p.in_channels ? widen(x[base + c * p.in_volume]) : 0.0f;
-      }
-    }
-    const int tap = ((pz.first_tap + tz * az.tap_step) * ay.kernel + py.first_tap + ty * ay.tap_step) * ax.kernel +
-                    px.first_tap + tx * ax.tap_step;
-#pragma unroll
-    for (int i = 0; i < Shape::fetch_weights; ++i) {
-      const int slot = thread + i * kThreads, row = first_row + slot % Shape::rows, c = channel + slot / Shape::rows;
-      const bool exists = slot < kDepth * Shape::rows && row < p.out_channels && c < p.in_channels;
-      // Past the last channel the product is +0 * -0, and adding -0 leaves every sum as it is, even a sum of -0.
-      next_w[i] =
-          exists ? widen(w[((group * p.in_channels + c) * p.out_channels + row) * p.kernel_volume + tap]) : -0.0f;
-    }
-    if ((channel += kDepth) >= p.in_channels) {
-      channel = 0;
-      if (++tx == px.taps) {
-        tx = 0;
-        if (++ty == py.taps) ty = 0, ++tz;
-      }
-    }
-  };
-
-  const int slabs = pz.taps * py.taps * px.taps * divide_up(p.in_channels, kDepth);
-  if (slabs) fetch();
-  for (int slab = 0; slab < slabs; ++slab) {
-    const int side = slab & 1;
-#pragma unroll
-    for (int j = 0; j < Shape::fetch_columns; ++j) {
-#pragma unroll
-      for (int i = 0; i < Shape::fetch_rows; ++i) {
-        slab_x[side][fetch_row + i * Shape::fetch_step][fetch_column + j * kThreads] = next_x[j][i];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Shape::fetch_weights; ++i) {
-      const int slot = thread + i * kThreads;
-      if (slot < kDepth * Shape::rows) slab_w[side][slot / Shape::rows][slot % Shape::rows] = next_w[i];
-    }
-    // One barrier is enough: this side is next written only after the following slab's barrier.
-    __syncthreads();
-    if (slab + 1 < slabs) fetch();
-
-#pragma unroll
-    for (int k = 0; k < kDepth; ++k) {
-      float inputs[Shape::thread_columns];
-#pragma unroll
-      for (int j = 0; j < Shape::thread_columns; ++j) inputs[j] = slab_x[side][k][lane + j * Shape::lanes];
-#pragma unroll
-      for (int i = 0; i < Shape::thread_rows; ++i) {
-        const float weight = slab_w[side][k][own_row + i];
-#pragma unroll
-        for (int j = 0; j < Shape::thread_columns; ++j) sum[i][j] = fmaf(inputs[j], weight, sum[i][j]);
-      }
-    }
-  }
-
-#pragma unroll
-  for (int j = 0; j < Shape::thread_columns; ++j) {
-    const int column = first_column + lane + j * Shape::lanes;
-    if (column >= columns) continue;
-    const Position at = position_of(column, pz, py, px);
-    const int base = (at.image * p.groups + group) * p.out_channels * p.out_volume +
-                     ((at.z * az.stride + rz) * ay.out + at.y * ay.stride + ry) * ax.out + at.x * ax.stride + rx;
-#pragma unroll
-    for (int i = 0; i < Shape::thread_rows; ++i) {
-      const int row = first_row + own_row + i;
-      const float value = sum[i][j] == sum[i][j] ? sum[i][j] : __uint_as_float(kNanBits);
-      if (row < p.out_channels) store(y + base + row * p.out_volume, value);
-    }
-  }
-}
+// The part of the problem that one block has.
+struct Share {
+  int r[3];  // along x, that of the even phase
+  int first_row, first_column, group;
+};
 
 template <typename Shape>
-Grid grid_of(const Problem& p) {
-  int phases = 1, columns = p.batch;
-  for (const Axis& axis : p.axis) {
-    phases *= axis.phases;
-    columns *= divide_up(axis.out, axis.stride);
+__device__ __forceinline__ Share share_of(const Plan& plan, int block) {
+  // Phases vary fastest: they read the same inputs, which then meet in the cache.
+  const Division x = plan.axis[2].phases(block), y = plan.axis[1].phases(x.quotient),
+                 z = plan.axis[0].phases(y.quotient);
+  const Division row = plan.row_tiles(z.quotient), column = plan.column_tiles(row.quotient);
+  return {{z.remainder, y.remainder, 2 * x.remainder},
+          row.remainder * Shape::rows,
+          column.remainder * Shape::columns,
+          column.quotient};
+}
+
+// Where each of a block's columns reads and writes. This is worked out once, and kept out of the registers.
+template <typename Shape>
+struct Columns {
+  int4 sources[Shape::columns];  // the position along the three axes, and its image's first element
+  int2 targets[Shape::columns];  // the even phase's output in the first row, and how many of the two phases exist
+
+  __device__ __forceinline__ void fill(const Plan& plan, const Share& share, int thread) {
+    const Problem& p = plan.p;
+#pragma unroll 1
+    for (int column = thread; column < Shape::columns; column += Shape::threads) {
+      const Division x = plan.axis[2].outputs(share.first_column + column);
+      const Division y = plan.axis[1].outputs(x.quotient), z = plan.axis[0].outputs(y.quotient);
+      const int out_z = z.remainder * p.axis[0].stride + share.r[0],
+                out_y = y.remainder * p.axis[1].stride + share.r[1];
+      const int out_x = x.remainder * p.axis[2].stride + share.r[2];
+      int4 source{INT32_MIN / 2, 0, 0, 0};  // outside the input, whatever the tap
+      int2 target{0, 0};
+      if (z.quotient < p.batch && out_z < p.axis[0].out && out_y < p.axis[1].out && out_x < p.axis[2].out) {
+        const int image = z.quotient * p.groups + share.group;
+        source = {z.remainder, y.remainder, x.remainder, image * p.in_channels * p.in_volume};
+        target.x = image * p.out_channels * p.out_volume + (out_z * p.axis[1].out + out_y) * p.axis[2].out + out_x;
+        target.y = share.r[2] + 1 < p.axis[2].phases && out_x + 1 < p.axis[2].out ? 2 : 1;
+      }
+      write_shared(true, sources, column, source);
+      write_shared(true, targets, column, target);
+    }
   }
-  Grid grid{phases, divide_up(p.out_channels, Shape::rows), divide_up(columns, Shape::columns), 0};
-  grid.blocks = int64_t{grid.phases} * grid.row_tiles * grid.column_tiles * p.groups;
-  return grid;
+};
+
+template <typename Shape>
+struct Slab {
+  float4 inputs[kDepth * Shape::lanes];   // [channel][lane]: a thread's four columns are one vector
+  float4 weights[Shape::weight_vectors];  // [phase][channel][row / 4]
+};
+
+// Walks through the slabs in the order of the sum, and holds the next one in registers.
+template <typename T, typename Shape>
+class Fetcher {
+ public:
+  int sides = 0;  // a bit for each phase that has a tap at this offset. 0 after the last offset
+
+  __device__ __forceinline__ Fetcher(const Plan& plan, const Share& share, int thread)
+      : plan_(plan),
+        share_(share),
+        thread_(thread),
+        z_(planned_phase(plan.p.axis[0], plan.axis[0], share.r[0])),
+        y_(planned_phase(plan.p.axis[1], plan.axis[1], share.r[1])),
+        even_(planned_phase(plan.p.axis[2], plan.axis[2], share.r[2])),
+        odd_(planned_phase(plan.p.axis[2], plan.axis[2], share.r[2] + 1)) {
+    if (!y_.taps || !(even_.taps + odd_.taps)) tz_ = z_.taps;
+  }
+
+  __device__ __forceinline__ void fetch(int first_channel, const T* __restrict__ x, const float4* __restrict__ w) {
+#pragma unroll
+    for (int i = 0; i < Shape::input_fetches; ++i) {
+      const int channel = first_channel + (thread_ + i * Shape::threads) / Shape::lanes;
+      const unsigned plane = static_cast<unsigned>(channel) * plan_.p.in_volume;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        inputs_[i][j] = read_input(sources_[j] >= 0 && channel < plan_.p.in_channels, x, plane + sources_[j]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Shape::weight_fetches; ++i) {
+      read_weights(rows_[i] >= 0, w, rows_[i] + first_channel * (plan_.packing.out_channels >> 2), weights_[i]);
+    }
+  }
+
+  __device__ __forceinline__ void put(Slab<Shape>& slab) const {
+#pragma unroll
+    for (int i = 0; i < Shape::input_fetches; ++i) {
+      const float4 vector{widen(inputs_[i][0]), widen(inputs_[i][1]), widen(inputs_[i][2]), widen(inputs_[i][3])};
+      write_shared(true, slab.inputs, thread_ + i * Shape::threads, vector);
+    }
+#pragma unroll
+    for (int i = 0; i < Shape::weight_fetches; ++i) {
+      const int slot = thread_ + i * Shape::threads;
+      write_shared(Shape::weight_vectors % Shape::threads == 0 || slot < Shape::weight_vectors, slab.weights, slot,
+                   weights_[i]);
+    }
+  }
+
+  // Moves on to the next input offset.
+  __device__ __forceinline__ void aim(const Columns<Shape>& columns) {
+    const Axis &az = plan_.p.axis[0], &ay = plan_.p.axis[1], &ax = plan_.p.axis[2];
+    if (tz_ == z_.taps) {
+      sides = 0;
+      for (int& source : sources_) source = -1;
+      for (int& row : rows_) row = -1;
+      return;
+    }
+    const PairStep step = walk_.next(ax, even_, odd_);
+    const int dz = z_.offset - tz_ * az.offset_step, dy = y_.offset - ty_ * ay.offset_step;
+    const int tap_row =
+        (share_.group * az.kernel + z_.first_tap + tz_ * az.tap_step) * ay.kernel + y_.first_tap + ty_ * ay.tap_step;
+    sides = (step.tap[0] >= 0) + 2 * (step.tap[1] >= 0);
+    if (walk_.is_over(even_, odd_)) {
+      walk_ = {};
+      if (++ty_ == y_.taps) ty_ = 0, ++tz_;
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int4 at = read_shared(columns.sources[thread_ % Shape::lanes + j * Shape::lanes]);
+      const int iz = at.x + dz, iy = at.y + dy, ix = at.z + step.offset;
+      const bool exists = inside(iz, az.in) & inside(iy, ay.in) & inside(ix, ax.in);
+      sources_[j] = exists ? at.w + (iz * ay.in + iy) * ax.in + ix : -1;
+    }
+    const int row_vectors = plan_.packing.out_channels >> 2;
+#pragma unroll
+    for (int i = 0; i < Shape::weight_fetches; ++i) {
+      constexpr unsigned kRowVectors = Shape::rows / 4;
+      const unsigned slot = thread_ + i * Shape::threads;
+      const int tap = slot < kDepth * kRowVectors ? step.tap[0] : step.tap[1];
+      const int channel = slot / kRowVectors % kDepth, vector = (share_.first_row >> 2) + slot % kRowVectors;
+      const bool exists = slot < Shape::weight_vectors && tap >= 0 && vector < row_vectors;
+      rows_[i] =
+          exists ? ((tap_row * ax.kernel + tap) * plan_.packing.in_channels + channel) * row_vectors + vector : -1;
+    }
+  }
+
+ private:
+  const Plan& plan_;
+  const Share& share_;
+  const unsigned thread_;
+  int tz_ = 0, ty_ = 0;
+  const Phase z_, y_, even_, odd_;
+  PairWalk walk_;
+  int sources_[4], rows_[Shape::weight_fetches];  // indices for the first channel, or -1
+  T inputs_[Shape::input_fetches][4];
+  float4 weights_[Shape::weight_fetches] = {};
+};
+
+template <typename Shape>
+__device__ __forceinline__ void multiply(const Slab<Shape>& slab, int side, unsigned thread,
+                                         float (&sum)[Shape::thread_rows][4]) {
+  const int lane = thread % Shape::lanes, first_vector = thread / Shape::lanes * (Shape::thread_rows / 4);
+#pragma unroll
+  for (int k = 0; k < kDepth; ++k) {
+    const float4 x = read_shared(slab.inputs[k * Shape::lanes + lane]);
+    const float inputs[4] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+    for (int vector = 0; vector < Shape::thread_rows / 4; ++vector) {
+      const float4 w = read_shared(slab.weights[(side * kDepth + k) * (Shape::rows / 4) + first_vector + vector]);
+      const float weights[4] = {w.x, w.y, w.z, w.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sum[4 * vector + i][j] = fmaf(inputs[j], weights[i], sum[4 * vector + i][j]);
+      }
+    }
+  }
 }
 
-using LargeTile = Tile<64, 256, 8, 8>;
-using MediumTile = Tile<32, 256, 8, 4>;
-using NarrowTile = Tile<16, 512, 8, 4>;
-using SmallTile = Tile<32, 64, 4, 2>;
-enum TileChoice { kLarge, kMedium, kNarrow, kSmall, kTileChoices };
-
-// The largest tile that the channels fill and that still gives a large GPU's multiprocessors a block or two each.
-inline TileChoice choose_tile(const Problem& p) {
-  constexpr int kEnoughBlocks = 200;
-  if (p.out_channels > 32 && grid_of<LargeTile>(p).blocks >= kEnoughBlocks) return kLarge;
-  if (p.out_channels > 16 && grid_of<MediumTile>(p).blocks >= kEnoughBlocks) return kMedium;
-  return p.out_channels <= 16 && grid_of<NarrowTile>(p).blocks >= kEnoughBlocks / 2 ? kNarrow : kSmall;
+template <typename T>
+__device__ __forceinline__ void store_pair(T* target, int count, float even, float odd) {
+  Pair<T> pair;
+  narrow(even == even ? even : __uint_as_float(kNanBits), pair.even);
+  narrow(odd == odd ? odd : __uint_as_float(kNanBits), pair.odd);
+  const bool is_whole = count == 2 && reinterpret_cast<uintptr_t>(target) % sizeof pair == 0;
+  write_output(is_whole, reinterpret_cast<Pair<T>*>(target), pair);
+  write_output(!is_whole && count > 0, target, pair.even);
+  write_output(!is_whole && count > 1, target + 1, pair.odd);
 }
 
-// `launch(kernel, blocks, arguments...)` runs a kernel on `blocks` blocks of kThreads, and returns an error or null.
-template <typename T, typename Shape, typename Launch>
-const char* launch_tile(const Problem& p, const void* x, const void* w, const void* bias, void* y, Launch& launch) {
-  const Grid grid = grid_of<Shape>(p);
-  if (grid.blocks > INT32_MAX) return "the layer needs too many thread blocks";
-  return launch(conv_transpose<T, Shape>, static_cast<unsigned>(grid.blocks), p, grid, static_cast<const T*>(x),
-                static_cast<const T*>(w), static_cast<const T*>(bias), static_cast<T*>(y));
-}
+template <typename T, typename Shape>
+__global__ void __launch_bounds__(Shape::threads, 2)
+    conv_transpose(const Plan plan, const T* __restrict__ x, const float4* __restrict__ w, const T* __restrict__ bias,
+                   T* __restrict__ y) {
+  __shared__ Slab<Shape> slabs[2];
+  __shared__ Columns<Shape> columns;
+  const Problem& p = plan.p;
+  const unsigned thread = threadIdx.x;
+  const Share share = share_of<Shape>(plan, blockIdx.x);
+  const int first_row = share.first_row + thread / Shape::lanes * Shape::thread_rows;
+  columns.fill(plan, share, thread);
 
-template <typename Launch>
-const char* dispatch(const Problem& p, TileChoice tile, const void* x, const void* w, const void* bias, void* y,
-                     Launch launch) {
-  if (p.batch == 0) return nullptr;
-  const auto with = [&](auto shape) {
-    using Shape = decltype(shape);
-    return p.is_float16 ? launch_tile<__half, Shape>(p, x, w, bias, y, launch)
-                        : launch_tile<float, Shape>(p, x, w, bias, y, launch);
-  };
-  switch (tile) {
-    case kLarge: return with(LargeTile{});
-    case kMedium: return with(MediumTile{});
-    case kNarrow: return with(NarrowTile{});
-    default: return with(SmallTile{});
+  float sum[2][Shape::thread_rows][4];
+#pragma unroll
+  for (int i = 0; i < Shape::thread_rows; ++i) {
+    const bool exists = bias && first_row + i < p.out_channels;
+    const float start = exists ? widen(bias[share.group * p.out_channels + first_row + i]) : 0.0f;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sum[0][i][j] = sum[1][i][j] = start;
+  }
+  __syncthreads();
+
+  Fetcher<T, Shape> fetcher(plan, share, thread);
+  int buffer = 0, waiting = 0;  // the phases that the slab in that buffer is for
+#pragma unroll 1
+  do {
+    fetcher.aim(columns);
+    const int channels = fetcher.sides ? p.in_channels : 1;  // one more turn multiplies the last slab
+#pragma unroll 1
+    for (int channel = 0; channel < channels; channel += kDepth) {
+      fetcher.fetch(channel, x, w);
+      if (waiting & 1) multiply(slabs[buffer], 0, thread, sum[0]);
+      if (waiting & 2) multiply(slabs[buffer], 1, thread, sum[1]);
+      buffer ^= 1;  // the other one was last read before the previous barrier
+      fetcher.put(slabs[buffer]);
+      waiting = fetcher.sides;
+      __syncthreads();
+    }
+  } while (fetcher.sides);
+
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const int2 target = read_shared(columns.targets[thread % Shape::lanes + j * Shape::lanes]);
+#pragma unroll
+    for (int i = 0; i < Shape::thread_rows; ++i) {
+      const bool exists = first_row + i < p.out_channels;
+      store_pair(y + target.x + (exists ? first_row + i : 0) * p.out_volume, exists ? target.y : 0, sum[0][i][j],
+                 sum[1][i][j]);
+    }
   }
 }
 

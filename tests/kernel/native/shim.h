@@ -15,7 +15,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
 
@@ -29,6 +29,16 @@ inline float __uint_as_float(unsigned bits) {
   std::memcpy(&value, &bits, sizeof value);
   return value;
 }
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
+struct alignas(8) int2 {
+  int x, y;
+};
 
 struct Index {
   unsigned x;
@@ -68,7 +78,7 @@ inline void synchronise() { swapcontext(&fibers[threadIdx.x], &scheduler); }
 
 inline void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
   constexpr size_t kStack = 32 << 10;
-  static std::vector<char> stacks(kStack * threads);
+  static std::vector<char> stacks(kStack * 1024);
   fibers.resize(threads);
   body = &kernel;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {

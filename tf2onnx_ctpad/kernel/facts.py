@@ -1,0 +1,53 @@
+"""What a built library says of itself, and what a machine needs to run it."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tf2onnx_ctpad.errors import CtpadError
+
+_FIRST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major release of CUDA
+
+
+@dataclass(frozen=True)
+class LibraryFacts:
+    version: str
+    has_cuda: bool
+    cpu: str | None = None  # the instruction set that it takes on this processor
+    cuda: str | None = None  # the toolkit's release
+    architectures: tuple[int, ...] = ()
+
+
+def facts_of(library: Path) -> LibraryFacts:
+    try:
+        loaded = ctypes.CDLL(str(library.absolute()))
+    except OSError as error:
+        raise CtpadError(f"cannot load the kernel library: {error}") from error
+    if not hasattr(loaded, "ctpad_cpu_run"):
+        raise CtpadError(f"{library} is not our kernel library")
+    has_cuda = hasattr(loaded, "ctpad_cuda_run")
+    if not hasattr(loaded, "ctpad_describe"):
+        return LibraryFacts("0.1.0", has_cuda)
+    loaded.ctpad_describe.restype = ctypes.c_char_p
+    said = json.loads(loaded.ctpad_describe())
+    return LibraryFacts(said["version"], has_cuda, said["cpu"], said["cuda"], tuple(said["architectures"]))
+
+
+def requirements(library: Path) -> list[str]:
+    facts = facts_of(library)
+    content = library.read_bytes()
+    needs = [f"{platform.system()} on {platform.machine()}", "onnxruntime 1.17 or later"]
+    for prefix, name in ((b"GLIBC", "glibc"), (b"GLIBCXX", "a libstdc++ with GLIBCXX")):
+        versions = re.findall(rb"\0%s_([\d.]+)(?=\0)" % prefix, content)
+        if newest := max(versions, key=lambda version: list(map(int, version.split(b"."))), default=None):
+            needs.append(f"{name} {newest.decode()} or later")
+    if facts.cuda:
+        driver = _FIRST_DRIVER.get(facts.cuda.partition(".")[0])
+        needs.append(f"for the GPU, a driver for CUDA {facts.cuda}" + (f" ({driver} or later)" if driver else ""))
+        needs.append(f"a GPU of {', '.join(f'sm_{number}' for number in facts.architectures)}, or a newer one")
+    return needs

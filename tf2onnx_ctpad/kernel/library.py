@@ -1,0 +1,90 @@
+"""Finding the kernel library, which needs no compiler, and building it into the cache if there is none."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tf2onnx_ctpad import __version__
+from tf2onnx_ctpad.common.files import PathLike, cache_folder
+from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
+from tf2onnx_ctpad.kernel import build
+from tf2onnx_ctpad.kernel.facts import facts_of
+from tf2onnx_ctpad.kernel.toolchain import find_nvcc, find_toolchain
+
+VARIABLE = "CTPAD_KERNEL_LIBRARY"
+
+
+def kernel_library(*, ort_include: PathLike | None = None, cpu_only: bool = False) -> Path:
+    """Return the path of the custom-op library for `ctpad::PaddedConvTranspose`.
+
+    That is the one that CTPAD_KERNEL_LIBRARY names, or the cache's, or else one that is built now. It has the CUDA
+    kernel if nvcc is found and `cpu_only` is false. Give the path to `SessionOptions.register_custom_ops_library`, or
+    to its equivalent in C++ or C#.
+    """
+    if ort_include:
+        warn_no_effect("--ort-include", "any more: the build needs none of onnxruntime's headers")
+    return _named() or from_cache(cpu_only)
+
+
+def found_library() -> Path | None:
+    """The best one that exists, without building."""
+    return _named() or next(filter(Path.exists, (_cached_path(cuda) for cuda in (True, False))), None)
+
+
+def from_cache(cpu_only: bool) -> Path:
+    """It is built first if need be."""
+    with_cuda, plain = _cached_path(True), _cached_path(False)
+    if with_cuda.exists() and not cpu_only:
+        return with_cuda
+    if plain.exists() and (cpu_only or not find_nvcc()):
+        return plain
+    try:
+        toolchain = find_toolchain(cpu_only)
+    except CtpadError:
+        if existing := next(filter(Path.exists, (plain, with_cuda)), None):
+            return existing
+        raise
+    library = _cached_path(bool(toolchain.nvcc))
+    try:
+        with _locked(cache_folder()):
+            if not library.exists():  # the build that we waited for may have made it
+                build.compile_library(toolchain, library)
+    except OSError as error:
+        raise CtpadError(
+            f"cannot build in {cache_folder()}: {error.strerror}. Set CTPAD_CACHE to another folder"
+        ) from error
+    return library
+
+
+def _named() -> Path | None:
+    if not os.environ.get(VARIABLE):
+        return None
+    library = Path(os.environ[VARIABLE]).absolute()
+    try:
+        facts_of(library)
+    except CtpadError as error:
+        raise CtpadError(f"{VARIABLE} must name the file that `build-kernel -o` wrote: {error}") from error
+    return library
+
+
+def _cached_path(with_cuda: bool) -> Path:
+    """The compilers are no part of the key, so that a machine without them finds it."""
+    digest = hashlib.sha256(f"{__version__}{platform.machine()}{platform.libc_ver()}".encode())
+    for source in (*sorted(build.SOURCES.rglob("*.*")), Path(build.__file__)):
+        digest.update(source.read_bytes())
+    return cache_folder() / digest.hexdigest()[:16] / f"libctpad_{'cuda' if with_cuda else 'cpu'}.so"
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    import fcntl  # not on Windows, where this module must still import
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
