@@ -31,8 +31,8 @@ CTPAD_TARGET CTPAD_INLINE void add_step(const Strip& s, const Step& step, int fi
     CTPAD_UNROLL for (int side = First; side <= Last; ++side) {
       CTPAD_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vector weight = splat(weights[r + (side == First ? 0 : to_last)]);
-        CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) sum[side][r][v] =
-            multiply_add(inputs[v], weight, sum[side][r][v]);
+        Vector(&row)[Vectors] = sum[side][r];
+        CTPAD_UNROLL for (int v = 0; v < Vectors; ++v) row[v] = multiply_add(inputs[v], weight, row[v]);
       }
     }
     input += plane;
