@@ -9,6 +9,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import onnx
 from onnx import ModelProto, TensorProto, helper
@@ -64,10 +65,12 @@ def run(args: argparse.Namespace) -> None:
         size = write_huge(folder / "huge.onnx")
         _, peak = command("fix", folder / "huge.onnx", "-o", folder / "elsewhere" / "fixed.onnx")
         onnx.save(fix(chain(5)), folder / "small.onnx")
-        audit_seconds = sorted(command("audit", folder / "small.onnx")[0] for _ in range(5))[2]
+        quick, whole = (
+            median(command("audit", folder / "small.onnx", *flags)[0] for _ in range(5)) for flags in (["--quick"], [])
+        )
     rows = [
         ["`fix` on 5,000 layers against 500", f"{many / few:.1f} times as long ({many / 1e3:.2f} s)"],
         [f"`fix` on {size / 1e9:.1f} GB of external weights, into another folder", f"{peak:.0f} MB at its peak"],
-        ["`audit` on a small file, whole command", f"{audit_seconds:.2f} s"],
+        ["`audit` on a small file, whole command", f"{whole:.2f} s, and {quick:.2f} s with `--quick`"],
     ]
     print_table(["measure", "result"], rows)

@@ -64,7 +64,8 @@ CTPAD_TARGET CTPAD_INLINE void strip_tile(const Strip& s, int first, StripSums* 
 // Fewer rows take wider tiles, to keep enough independent sums in flight.
 constexpr int tile_vectors(int rows) {
   const int most = (kRegisters - 1) / (rows + 1);  // the inputs and one weight need registers too
-  return most >= 6 && rows < 4 ? 6 : most >= 4 ? 4 : most;
+  const int wanted = rows < 4 ? 6 : rows < 6 ? 4 : 3;
+  return most >= wanted ? wanted : most == 5 ? 4 : most;
 }
 
 template <int Sides, int Rows, int Vectors = tile_vectors(Sides * Rows)>
