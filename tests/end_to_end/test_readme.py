@@ -54,4 +54,7 @@ def test_demo_and_every_command(tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
     assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", (ROOT / page).read_text()):
+        text = ((ROOT / page).parent / (target or Path(page).name)).read_text()
+        assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
     assert page == "README.md" or f"]({page})" in README

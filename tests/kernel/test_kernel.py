@@ -106,7 +106,9 @@ def test_a_model_from_a_later_format_is_refused():
             use(later)
 
 
-@pytest.mark.parametrize("version", [2, "2"])
+@pytest.mark.parametrize("version", [2, "2", [2]])
 def test_the_library_refuses_a_node_of_a_later_version(version, library):
     with pytest.raises(Exception, match="later version than this library knows"):
         open_session(bare_op(op_version=version), library)
+    with pytest.raises(CtpadError, match="this release reads ctpad:1"):
+        fix(bare_op(op_version=version))

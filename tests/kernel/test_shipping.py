@@ -72,6 +72,13 @@ def test_a_wrong_file_is_refused(name, monkeypatch, refused):
     assert "CTPAD_KERNEL_LIBRARY must name" in refused("build-kernel")
 
 
+def test_a_file_that_was_cut_off_is_refused_and_not_loaded(library, tmp_path, monkeypatch):
+    (tmp_path / "short.so").write_bytes(library.read_bytes()[:20_000])
+    monkeypatch.setenv("CTPAD_KERNEL_LIBRARY", str(tmp_path / "short.so"))
+    with pytest.raises(CtpadError, match="cut off"):
+        kernel_library()
+
+
 @pytest.mark.native
 def test_our_declarations_equal_onnxruntimes_header(tmp_path):
     if not os.environ.get("CTPAD_ORT_INCLUDE"):

@@ -11,6 +11,7 @@ from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites, write_atomically
 from tf2onnx_ctpad.kernel.facts import facts_of, requirements
 from tf2onnx_ctpad.kernel.library import VARIABLE, kernel_library
+from tf2onnx_ctpad.kernel.toolchain import find_nvcc
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -22,8 +23,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if facts.has_cuda:
         terminal.note(f"The library, of version {facts.version}, has the CPU and the CUDA kernel. {KERNEL_STATUS}")
     else:
-        why = "as asked" if args.cpu_only else "since nvcc was not found. Put it on PATH, or install the `kernel` extra"
-        terminal.note(f"The library, of version {facts.version}, has the CPU kernel alone, {why}.")
+        terminal.note(f"The library, of version {facts.version}, has the CPU kernel alone{_why_no_cuda(args)}.")
     if args.output:
         terminal.note(f"A machine needs: {'; '.join(requirements(library))}.")
         terminal.note(f"There, set {VARIABLE} to the file, or register it with onnxruntime yourself.")
@@ -34,3 +34,13 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.stop_progress()
     print(library)
     return 0
+
+
+def _why_no_cuda(args: argparse.Namespace) -> str:
+    if os.environ.get(VARIABLE):
+        return ""
+    if args.cpu_only:
+        return ", as asked"
+    if find_nvcc():
+        return ", since nvcc has no C++ compiler to work with. Install g++"
+    return ", since nvcc was not found. Put it on PATH, or install the `kernel` extra"

@@ -103,9 +103,11 @@ class Layer:
 
 
 def require_known_version(model: ModelProto) -> None:
-    later = {item.version for item in model.opset_import if item.domain == DOMAIN} - {OP_VERSION}
-    if later and any(node.domain == DOMAIN for node in all_nodes(model)):
-        raise CtpadError(f"the model needs {DOMAIN}:{max(later)}, and this release reads {DOMAIN}:{OP_VERSION}")
+    ours = [node for node in all_nodes(model) if node.domain == DOMAIN]
+    stated = [item.version for item in model.opset_import if item.domain == DOMAIN]
+    stated += [attribute(node, "op_version", OP_VERSION) for node in ours]
+    if ours and (later := [version for version in stated if version != OP_VERSION]):
+        raise CtpadError(f"the model needs {DOMAIN}:{later[0]}, and this release reads {DOMAIN}:{OP_VERSION}")
 
 
 def validate(model: ModelProto) -> None:

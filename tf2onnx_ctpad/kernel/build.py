@@ -17,8 +17,8 @@ _HOST_SOURCES = ("common/describe.cc", "cpu/kernel.cc", "cpu/paths.cc", "ort/op.
 # Contraction is off in both compilers, so that the only fused multiply-adds are the ones that the source asks for.
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-pthread")
 _NVCC_FLAGS = ("-cudart=static", "-fmad=false", "-ftz=false", "--threads=0", "-Xptxas=-v")
-# So that a copy of the library needs nothing but the C library, and its C++ runtime does not meet the host's.
-_SELF_CONTAINED = ("-static-libstdc++", "-static-libgcc", "-Xlinker", "--exclude-libs=ALL")
+# So that a copy of the library needs no C++ library, nor the newer glibc that the unused parts of that would.
+_SELF_CONTAINED = ("-static-libstdc++", "-Xlinker", "--exclude-libs=ALL", "-Xlinker", "--gc-sections")
 
 
 def compile_library(toolchain: Toolchain, library: Path) -> None:
@@ -32,7 +32,7 @@ def compile_library(toolchain: Toolchain, library: Path) -> None:
         common += [SOURCES / name for name in _HOST_SOURCES]
         linking = _SELF_CONTAINED if toolchain.has_static_runtime() else ()
         if toolchain.nvcc:
-            host = ["-ccbin", toolchain.cxx, f"-Xcompiler={','.join((*_HOST_FLAGS, *linking[:2]))}", *linking[2:]]
+            host = ["-ccbin", toolchain.cxx, f"-Xcompiler={','.join((*_HOST_FLAGS, *linking[:1]))}", *linking[1:]]
             # The PyPI toolkit keeps its libraries in `lib`, where its nvcc does not look.
             libraries = f"-L{Path(toolchain.nvcc).parents[1] / 'lib'}"
             cuda = [*_NVCC_FLAGS, *_code_flags(architectures), "-DCTPAD_WITH_CUDA", libraries]

@@ -6,6 +6,7 @@ import ctypes
 import json
 import platform
 import re
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class LibraryFacts:
 
 def facts_of(library: Path) -> LibraryFacts:
     try:
+        _require_whole(library)
         loaded = ctypes.CDLL(str(library.absolute()))
     except OSError as error:
         raise CtpadError(f"cannot load the kernel library: {error}") from error
@@ -36,6 +38,16 @@ def facts_of(library: Path) -> LibraryFacts:
     loaded.ctpad_describe.restype = ctypes.c_char_p
     said = json.loads(loaded.ctpad_describe())
     return LibraryFacts(said["version"], has_cuda, said["cpu"], said["cuda"], tuple(said["architectures"]))
+
+
+def _require_whole(library: Path) -> None:
+    """Loading a file that was cut off would kill the process. An ELF file ends with its table of sections."""
+    with library.open("rb") as stream:
+        header = stream.read(64)
+    if header.startswith(b"\x7fELF\x02\x01") and len(header) == 64:
+        start, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
+        if start + entry_size * entries > library.stat().st_size:
+            raise CtpadError(f"{library} is cut off")
 
 
 def requirements(library: Path) -> list[str]:

@@ -33,26 +33,26 @@ def kernel_library(*, ort_include: PathLike | None = None, cpu_only: bool = Fals
 
 def found_library() -> Path | None:
     """The best one that exists, without building."""
-    return _named() or next(filter(Path.exists, (_cached_path(cuda) for cuda in (True, False))), None)
+    return _named() or next(filter(_loads, (_cached_path(cuda) for cuda in (True, False))), None)
 
 
 def from_cache(cpu_only: bool) -> Path:
     """It is built first if need be."""
     with_cuda, plain = _cached_path(True), _cached_path(False)
-    if with_cuda.exists() and not cpu_only:
+    if _loads(with_cuda) and not cpu_only:
         return with_cuda
-    if plain.exists() and (cpu_only or not find_nvcc()):
+    if _loads(plain) and (cpu_only or not find_nvcc()):
         return plain
     try:
         toolchain = find_toolchain(cpu_only)
     except CtpadError:
-        if existing := next(filter(Path.exists, (plain, with_cuda)), None):
+        if existing := next(filter(_loads, (plain, with_cuda)), None):
             return existing
         raise
     library = _cached_path(bool(toolchain.nvcc))
     try:
         with _locked(cache_folder()):
-            if not library.exists():  # the build that we waited for may have made it
+            if not _loads(library):  # the build that we waited for may have made it
                 build.compile_library(toolchain, library)
     except OSError as error:
         raise CtpadError(
@@ -72,9 +72,17 @@ def _named() -> Path | None:
     return library
 
 
+def _loads(library: Path) -> bool:
+    try:
+        facts_of(library)
+    except CtpadError:
+        return False
+    return True
+
+
 def _cached_path(with_cuda: bool) -> Path:
     """The compilers are no part of the key, so that a machine without them finds it."""
-    digest = hashlib.sha256(f"{__version__}{platform.machine()}{platform.libc_ver()}".encode())
+    digest = hashlib.sha256(f"{__version__}{platform.machine()}".encode())
     for source in (*sorted(build.SOURCES.rglob("*.*")), Path(build.__file__)):
         digest.update(source.read_bytes())
     return cache_folder() / digest.hexdigest()[:16] / f"libctpad_{'cuda' if with_cuda else 'cpu'}.so"

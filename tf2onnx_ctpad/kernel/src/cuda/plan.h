@@ -21,7 +21,7 @@ struct Tile {
 };
 
 using LargeTile = Tile<64, 8, 32>;
-using MediumTile = Tile<32, 8, 64>;
+using MediumTile = Tile<32, 8, 32>;
 using NarrowTile = Tile<16, 4, 64>;
 using FewTile = Tile<4, 4, 64>;  // for the last layer of a generator
 using SmallTile = Tile<32, 4, 16>;

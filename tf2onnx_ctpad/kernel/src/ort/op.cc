@@ -25,15 +25,13 @@ class Kernel {
     // onnxruntime does not tell a custom op the model's opset. So from version 2 on, each node states it as well.
     int64_t version = 1;
     succeeded(api.KernelInfoGetAttribute_int64(info, "op_version", &version));
-    require(version == CTPAD_OP_VERSION && !has_other_type(info, "op_version"),
+    require(version == CTPAD_OP_VERSION && !is_no_integer(info, "op_version"),
             "this node is of a later version than this library knows. Build it from a newer tf2onnx-ctpad");
     if (!succeeded(api.KernelInfoGetAttribute_int64(info, "group", &groups_))) groups_ = 1;
-    size_t size = 0;
-    const bool is_list = succeeded(api.KernelInfoGetAttributeArray_int64(info, "group", nullptr, &size)) && size;
-    require(!is_list && !has_other_type(info, "group") && groups_ >= 1 && groups_ <= kMaxExtent,
+    require(!is_no_integer(info, "group") && groups_ >= 1 && groups_ <= kMaxExtent,
             "group must be an integer between 1 and 2^29");
     char auto_pad[16] = "NOTSET";
-    size = sizeof auto_pad;
+    size_t size = sizeof auto_pad;
     succeeded(api.KernelInfoGetAttribute_string(info, "auto_pad", auto_pad, &size));
     require(std::string(auto_pad) == "NOTSET" && !AxisList(info, "output_shape", 0).given(),
             "auto_pad and output_shape are not taken: give pads");

@@ -78,6 +78,12 @@ inline bool has_other_type(const OrtKernelInfo* info, const char* name) {
          succeeded(api.KernelInfoGetAttribute_string(info, name, nullptr, &size));
 }
 
+inline bool is_no_integer(const OrtKernelInfo* info, const char* name) {
+  size_t size = 0;
+  return has_other_type(info, name) ||
+         (succeeded(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &size)) && size);
+}
+
 // An attribute with one value for each axis, or two for pads.
 class AxisList {
  public:
