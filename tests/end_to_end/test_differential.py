@@ -16,3 +16,8 @@ def test_random_graphs_convert_rightly(first):
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_chains_of_fix_keep_the_values(first):
     assert {seed: verdict for seed in range(first, first + 50) if (verdict := try_fix(seed)).kind != "right"} == {}
+
+
+@pytest.mark.parametrize("seed", [1915, 4242])
+def test_an_outputs_stored_size_that_was_inferred_wrongly_and_cannot_be_confirmed(seed):
+    assert try_fix(seed).kind == "right"

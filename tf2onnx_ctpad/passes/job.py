@@ -43,6 +43,7 @@ class Job:
     options: RewriteOptions
     folded_nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
     respelled: set[tuple[str, str]] = field(default_factory=set)  # they had `auto_pad` or `output_shape`
+    was_misinferred: bool = False  # one of those had a spelling for which ONNX infers another size than runtimes give
     # Named strategies for the layers that must not get the one in `options`.
     special_strategies: dict[tuple[str, str], tuple[str, Strategy]] = field(default_factory=dict)
     outcomes: list[LayerOutcome] = field(default_factory=list)

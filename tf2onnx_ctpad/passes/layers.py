@@ -39,6 +39,7 @@ def resolve_run_time_windows(root: Scope, job: Job) -> None:
 
 def _note_respelling(layer: Layer, job: Job) -> None:
     job.respelled.add(layer.identity)
+    job.was_misinferred |= layer.is_same and any(layer.output_padding)
     if job.options.match == "ort" and (disagreement := tensorflow_disagreement(layer)):
         warn(
             f"layer {layer.name!r}: {disagreement}. Today's onnxruntime result was kept, so the model can "

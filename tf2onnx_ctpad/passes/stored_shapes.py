@@ -14,10 +14,10 @@ def correct_stored_shapes(root: Scope, job: Job) -> None:
     """ONNX's checker would now reject them, and a runtime might plan its memory by them."""
     for scope in root.scopes() if job.respelled else ():
         if isinstance(scope.body, GraphProto):
-            _correct(scope, scope.body)
+            _correct(scope, scope.body, job.was_misinferred)
 
 
-def _correct(scope: Scope, graph: GraphProto) -> None:
+def _correct(scope: Scope, graph: GraphProto, was_misinferred: bool) -> None:
     # Where sizes are dynamic, nothing shows a stored one to be wrong. A runtime does not need it.
     keep_only(graph.value_info, lambda value: _is_confirmed(scope, value))
     for value in graph.output:
@@ -28,6 +28,10 @@ def _correct(scope: Scope, graph: GraphProto) -> None:
             del value.type.tensor_type.shape.dim[:]
             for size in inferred:
                 value.type.tensor_type.shape.dim.add(dim_value=size)
+        elif was_misinferred and inferred is not None:
+            for dim, size in zip(value.type.tensor_type.shape.dim[2:], inferred[2:], strict=False):
+                if size is None:
+                    dim.ClearField("dim_value")
 
 
 def _is_confirmed(scope: Scope, value: ValueInfoProto) -> bool:
