@@ -129,6 +129,9 @@ def interpolate(op: Op) -> None:
         return
     if op.build.opset < (11 if needs_11 else 9):
         op.refuse(f"has sizes that are known only at run time, which needs opset {11 if needs_11 else 9} or later")
+    if op.build.opset == 9 and not factors:  # its Upsample cannot shrink
+        _resample(op, _linear_weights(op, 1), op.build.transpose(_linear_weights(op, 2), [1, 0]))
+        return
     if not is_exact:
         warn(
             f"{op.node.name!r} is a ResizeBicubic at sizes that are known only at run time. TensorFlow rounds its "
@@ -138,6 +141,16 @@ def interpolate(op: Op) -> None:
     if is_cubic:
         cubic = {"cubic_coeff_a": -0.5, "exclude_outside": 1} if mode == "half_pixel" else {"cubic_coeff_a": -0.75}
     op.finish(op.to_own_layout(_resize(op, op.to_onnx_layout(op.cast(0, FLOAT), 4), factors, mode, **cubic), 4))
+
+
+def _linear_weights(op: Op, axis: int) -> str:
+    """For each output pixel, the weight of each input pixel."""
+    build = op.build
+    size, wanted = _axis_sizes(op, axis)
+    positions = build.op("Mul", build.cast(build.count_to(wanted), FLOAT), _step(op, size, wanted))
+    positions = build.op("Min", positions, build.op("Sub", build.cast(size, FLOAT), build.number(1)))
+    distances = build.op("Sub", build.unsqueeze(positions, [1]), build.cast(build.count_to(size), FLOAT))
+    return build.op("Relu", build.op("Sub", build.number(1), build.op("Abs", distances)))
 
 
 def _resize(op: Op, data: str, factors: list[int] | None, coordinates: str, **attributes: Any) -> str:

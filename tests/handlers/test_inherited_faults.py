@@ -173,3 +173,8 @@ def test_channels_first_ends(rank, plugin):
 def test_a_name_that_matches_nothing_lists_the_real_ones(plugin):
     with pytest.warns(CtpadWarning, match="'image', which matches nothing. The inputs are: x"):
         converted(up, FIXED, plugin, inputs_as_nchw=["image"])
+
+
+@pytest.mark.parametrize("opset", [9, 10])
+def test_bilinear_can_shrink_at_any_size_in_old_opsets(opset):
+    agree(lambda x: tf.compat.v1.image.resize_bilinear(x, [2, 7]), ANY, *SIZES, opset=opset)

@@ -47,7 +47,7 @@ def draw(seed: int) -> RandomGraph:
             results = [step(values[main], values[other]) for values in runs]
             with traced_graph.as_default():
                 symbol = step(traced[main], traced[other])
-        except (tf.errors.OpError, ValueError, IndexError, TypeError, ZeroDivisionError):
+        except (tf.errors.OpError, ValueError, IndexError, TypeError, ZeroDivisionError, NotImplementedError):
             continue
         if symbol.shape.rank and all(map(_is_usable, results)):
             program.append((step, main, other))
