@@ -5,10 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf2onnx
 
 from lab.cases.onnx_layers import random_array
 from support import assert_close, attributes, nodes, ops, run
-from tf2onnx_ctpad import convert
+from tf2onnx_ctpad import CtpadError, convert
 from tf_support import agree, as_tflite, converted, keras_of, stacked, up
 
 ANY, SHAPES = [None, None, None, 2], ([2, 3, 4, 2], [1, 5, 2, 2])
@@ -292,6 +293,10 @@ def test_tflite(rank, is_fixed, tmp_path):
 
     x = random_array([1, *[3, 4][:rank], 2])
     path = as_tflite(body, x.shape if is_fixed else [1, *[None] * rank, 2], tmp_path)
+    if is_fixed and tf2onnx.__version__.startswith("1.16"):
+        with pytest.raises(CtpadError, match=r"TFL_FULLY_CONNECTED.*keep_num_dims"):
+            convert.from_tflite(path, opset=17)
+        pytest.skip("this tf2onnx refuses TFLite's Dense on an image, which the line above holds")
     model = convert.from_tflite(path, opset=17, verify=False)[0]
     assert_close(run(model, x), body(x), 1e-4)
     counts = Counter(ops(model))

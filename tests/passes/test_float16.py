@@ -96,6 +96,12 @@ def test_external_weights_and_a_second_run(cli, tmp_path):
         assert fix(tmp_path / "half.onnx", float16=True) == onnx.load(tmp_path / "half.onnx")
 
 
+def test_an_error_that_builds_up_over_many_nodes_gets_a_warning():
+    steps = " ".join(f"v{index + 1} = Add(v{index}, k)" for index in range(60))  # each rounds most of `k` away
+    with pytest.warns(CtpadWarning, match="No single node is at fault"):
+        fix(parsed(f"v0 = Conv(x, w) {steps} y = Neg(v60)", k=4e-4), float16=True)
+
+
 def test_python_takes_data_and_logs_what_stayed(caplog):
     model = parsed("a = Conv(x, w) b = Mul(a, k) c = Div(b, k) y = Conv(c, w)", k=1e3)
     with caplog.at_level("INFO", "tf2onnx_ctpad"):
