@@ -75,3 +75,13 @@ def read_head(path: PathLike) -> bytes:
 def cache_folder() -> Path:
     common = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("CTPAD_CACHE") or Path(common, "tf2onnx-ctpad")).absolute()
+
+
+@contextmanager
+def building_in_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CtpadError(
+            f"cannot build in {cache_folder()}: {error.strerror}. Set CTPAD_CACHE to another folder"
+        ) from error

@@ -14,7 +14,7 @@ from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomic
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
-from tf2onnx_ctpad.converting.verification import Verdict, Verification, verify
+from tf2onnx_ctpad.converting.verification import Verification, not_tried, verify
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.sources.spec import Source
@@ -105,7 +105,7 @@ def _verified(
     except CtpadError as error:
         if not options.arguments.get("continue_on_error"):
             raise
-        return Verification(Verdict.NOT_TRIED, f"The model was not verified: {error.__cause__}.")
+        return not_tried(error.__cause__)
 
 
 def _renamed(opened: OpenedSource, options: ConvertOptions) -> OpenedSource:

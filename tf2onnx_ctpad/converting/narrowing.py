@@ -17,6 +17,7 @@ from tf2onnx_ctpad.checking.onnx_outputs import computed_from
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.checking.trials import Effort, make_trials
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.converting.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.errors import CtpadError, printable, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import MakeTensor
@@ -33,7 +34,6 @@ _MOST_ERROR = 4e-3  # of a value's peak. One rounding makes 5e-4
 _JUMP = 4  # a node that multiplies the error by this is at fault, and not just late in the model
 _ROUNDS = 4
 _FEWEST_FOR_A_SPAN = 16
-_MOST_WEIGHT_BYTES = 3 << 29
 _ELEMENTS_AT_ONCE = 1 << 27
 _EFFORT = Effort(further_sizes=0, draws=2)
 
@@ -97,7 +97,7 @@ def _description(inputs: InputOptions) -> str:
 
 
 def _with_weights(model: ModelProto, read_external: ReadExternal) -> ModelProto:
-    if sum(map(external.byte_count, all_tensors(model))) > _MOST_WEIGHT_BYTES:
+    if sum(map(external.byte_count, all_tensors(model))) > MOST_WEIGHT_BYTES:
         raise CtpadError("it is too large")
     whole = copied(model)
     for tensor in external.external_tensors(whole):
@@ -119,7 +119,7 @@ def _measured_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
     peaks = dict.fromkeys(names, 0.0)
     for group in groups:
         for values in _values(model, group, feeds):
-            peaks.update((name, max(peaks[name], _peak(value))) for name, value in values.items())
+            peaks.update((name, max(peaks[name], float16.peak_of(value))) for name, value in values.items())
     vetoes = float16.Vetoes({name: reason for name, peak in peaks.items() if (reason := _out_of_range(peak))})
     is_random = any(traits.is_random for traits in runnable.traits.values())
     for _ in range(0 if is_random else _ROUNDS):
@@ -149,10 +149,6 @@ def _out_of_range(peak: float) -> str | None:
     if peak * _HEADROOM > float16.LARGEST:
         return f"its values could overflow: they come within a factor of {_HEADROOM} of float16's largest"
     return "its values are too small for float16" if 0 < peak < float16.SMALLEST_PEAK else None
-
-
-def _peak(value: Array) -> float:
-    return float(np.abs(value[np.isfinite(value)]).max(initial=0))
 
 
 def _groups(scope: Scope, names: list[str]) -> Iterator[list[str]]:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _CLEAR = Tolerance(share_of_range=0.01)
 _EFFORT = Effort(draws=2, seconds=3)
 _SETTINGS = sessions.SessionSettings("cpu", uses_library=False)
-_MOST_WEIGHT_BYTES = 3 << 29
+MOST_WEIGHT_BYTES = 3 << 29
 _MOST_INPUT_ELEMENTS = 1 << 24
 _MOST_FLIPS = 0.01  # of the elements, as what a few decisions at ties can change further on
 _BEYOND_THE_RUNTIME = re.compile(
@@ -52,6 +52,10 @@ class Verdict(enum.Enum):
 class Verification:
     verdict: Verdict
     message: str
+
+
+def not_tried(reason: object) -> Verification:
+    return Verification(Verdict.NOT_TRIED, f"The model was not verified: {reason}.")
 
 
 class _CannotTry(Exception):
@@ -78,14 +82,14 @@ def verify_rewrite(original: OnnxFile, rewritten: OnnxFile, inputs: InputOptions
     try:
         reference = replace(onnx_runnable(original, _SETTINGS), engine="the float32 model")
     except CtpadError as error:
-        return Verification(Verdict.NOT_TRIED, f"The model was not verified: {error}.")
+        return not_tried(error)
     return _verify(lambda: reference, rewritten, [], lambda: rewritten, inputs)
 
 
 def _too_large(weight_bytes: int) -> Verification | None:
     reason = f"with {weight_bytes / 1e9:.1f} GB of weights it is too large. Run `check` on it"
-    is_large = weight_bytes > _MOST_WEIGHT_BYTES
-    return Verification(Verdict.NOT_TRIED, f"The model was not verified: {reason}.") if is_large else None
+    is_large = weight_bytes > MOST_WEIGHT_BYTES
+    return not_tried(reason) if is_large else None
 
 
 def _verify(
@@ -101,7 +105,7 @@ def _verify(
         judge = Judge(loaded, model, settings, _CLEAR, reference.traits)
         differences = _differences(judge, trials)
     except _CannotTry as reason:
-        return Verification(Verdict.NOT_TRIED, f"The model was not verified: {reason}.")
+        return not_tried(reason)
     failures = [item for item in differences if not item.passed and not _is_explained(item, judge, trials)]
     if failures:
         return Verification(Verdict.DIFFERS, _accusation(failures[0], judge, reference, trials, untidied))

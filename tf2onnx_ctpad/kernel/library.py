@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tf2onnx_ctpad import __version__
-from tf2onnx_ctpad.common.files import PathLike, cache_folder
+from tf2onnx_ctpad.common.files import PathLike, building_in_cache, cache_folder
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.kernel import build
 from tf2onnx_ctpad.kernel.facts import facts_of
@@ -50,14 +50,9 @@ def from_cache(cpu_only: bool) -> Path:
             return existing
         raise
     library = _cached_path(bool(toolchain.nvcc))
-    try:
-        with _locked(cache_folder()):
-            if not _loads(library):  # the build that we waited for may have made it
-                build.compile_library(toolchain, library)
-    except OSError as error:
-        raise CtpadError(
-            f"cannot build in {cache_folder()}: {error.strerror}. Set CTPAD_CACHE to another folder"
-        ) from error
+    with building_in_cache(), _locked(cache_folder()):
+        if not _loads(library):  # the build that we waited for may have made it
+            build.compile_library(toolchain, library)
     return library
 
 

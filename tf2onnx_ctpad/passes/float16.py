@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, helper
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label, reads
+from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label, reads
 from tf2onnx_ctpad.graph.scope import Scope
 
 LARGEST = 65504.0
@@ -55,6 +55,10 @@ class Narrowing:
     narrowed: int = 0  # nodes
     kept: list[KeptNode] = field(default_factory=list)  # where a run of float16 could not start or go on
     halves: dict[str, str] = field(default_factory=dict)  # the float16 name of each value that is now computed so
+
+
+def peak_of(value: Array) -> float:
+    return float(np.abs(value[np.isfinite(value)]).max(initial=0))
 
 
 def starts_a_run(node: NodeProto) -> bool:
@@ -104,7 +108,7 @@ def _why_kept(scope: Scope, node: NodeProto, halves: Mapping[str, str], vetoes: 
     if not starts_a_run(node) and (reason := _why_no_follower(scope, node, halves)):
         return reason
     for value in (scope.constant(name) for name in operands):
-        peak = 0 if value is None else float(np.abs(value[np.isfinite(value)]).max(initial=0))
+        peak = 0 if value is None else peak_of(value)
         if peak > LARGEST or 0 < peak < SMALLEST_PEAK:
             return f"a constant of size {peak:.2g} does not fit float16"
     return None

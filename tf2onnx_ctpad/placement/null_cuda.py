@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tf2onnx_ctpad.common.files import cache_folder
+from tf2onnx_ctpad.common.files import building_in_cache, cache_folder
 from tf2onnx_ctpad.common.programs import execute, find_compiler
 from tf2onnx_ctpad.errors import CtpadError
 
@@ -43,17 +43,13 @@ def libraries(further_sources: Sequence[Path] = ()) -> Path:
     for source in (*sources, Path(__file__)):
         digest.update(source.read_bytes())
     folder = cache_folder() / f"null-cuda-{digest.hexdigest()[:16]}"
-    try:
+    with building_in_cache():
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 built = _build(provider, sources, Path(scratch))
                 with suppress(OSError):  # another process may have been quicker
                     built.rename(folder)
-    except OSError as error:
-        raise CtpadError(
-            f"cannot build in {folder.parent}: {error.strerror}. Set CTPAD_CACHE to another folder"
-        ) from error
     return folder
 
 
