@@ -17,6 +17,7 @@ from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label, reads
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.fourier_layers import spectral_nodes
 
 LARGEST = 65504.0
 SMALLEST_PEAK = 1e-4  # float16 starts to lose digits just below this
@@ -26,12 +27,13 @@ FOLLOWERS = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Neg", "Abs", "Erf", "Tanh", "Sigmoid"), 7),
     **dict.fromkeys(("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Softplus", "Softsign", "HardSigmoid"), 7),
     **dict.fromkeys(("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Softmax"), 7),
-    **dict.fromkeys(("BatchNormalization", "InstanceNormalization", "LayerNormalization"), 7),
+    **dict.fromkeys(("BatchNormalization", "LayerNormalization"), 7),
     **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split"), 7),
     **dict.fromkeys(("Slice", "Pad", "Gather", "Tile", "Expand", "DepthToSpace", "SpaceToDepth"), 7),
     **dict.fromkeys(("Resize", "Upsample", "Where"), 7),
     **{"Clip": 12, "Pow": 12, "Gelu": 20},
 }
+_SPECTRAL = "it belongs to a Fourier transform, whose quiet frequencies float16 would lose"
 _ONLY_THE_FIRST_INPUT = ("Resize", "Upsample")  # their scales are float32 always
 
 
@@ -69,6 +71,7 @@ def narrow(root: Scope, vetoes: Vetoes) -> Narrowing:
     """Queue the edits. Each float32 value keeps its name."""
     result = Narrowing()
     cast: dict[str, str] = {}
+    spectral = spectral_nodes(root)
     for scope, node in root.walk():
         follows = scope is root and any(name in result.halves for name in reads(node))
         if follows and _is_transposed_operand(scope, node):
@@ -76,7 +79,7 @@ def narrow(root: Scope, vetoes: Vetoes) -> Narrowing:
         if follows and is_op(node, "Shape", "Size"):
             root.replace(node, [edited(node, [result.halves[node.input[0]]])])
         elif follows or (starts_a_run(node) and _operands(scope, node)):
-            if reason := _why_kept(scope, node, result.halves, vetoes):
+            if reason := _SPECTRAL if id(node) in spectral else _why_kept(scope, node, result.halves, vetoes):
                 result.kept.append(KeptNode(scope.name_of(node), node.op_type, reason))
             else:
                 _rewrite(root, node, result.halves, cast)
@@ -119,6 +122,8 @@ def _why_no_follower(scope: Scope, node: NodeProto, halves: Mapping[str, str]) -
     is_square = is_op(node, "Mul") and node.input[0] == node.input[1]
     if node.op_type.startswith("Reduce") or ((is_square or is_op(node, "Pow")) and not _ends_in_tanh(scope, node)):
         return "sums and powers overflow early, or lose their accuracy"
+    if _has_float16_intermediates(scope, node):
+        return "its CUDA kernel holds intermediate results in float16, where they can overflow"
     if not is_op(node, *FOLLOWERS) or attribute(node, "training_mode", 0) or not operands:
         return "this op is not known to be accurate and on the GPU in float16"
     if scope.opset < FOLLOWERS[node.op_type]:
@@ -126,6 +131,14 @@ def _why_no_follower(scope: Scope, node: NodeProto, halves: Mapping[str, str]) -
     if any(name not in halves and scope.constant(name) is None for name in operands):
         return "another of its inputs is float32"
     return None
+
+
+def _has_float16_intermediates(scope: Scope, node: NodeProto) -> bool:
+    """These are a variance, or a difference of pixels times the scale, and so far larger than the node's values."""
+    if is_op(node, "LayerNormalization"):  # The provider fuses these two into SkipLayerNormalization.
+        return is_op(scope.producer(node.input[0]), "Add") and len(scope.shape(node.input[0]) or ()) <= 3
+    is_linear_upsample = is_op(node, "Upsample") and attribute(node, "mode", b"nearest") != b"nearest"
+    return is_linear_upsample or is_op(node, "InstanceNormalization")
 
 
 def _ends_in_tanh(scope: Scope, node: NodeProto, steps: int = 5) -> bool:

@@ -15,6 +15,7 @@ from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.conv_transpose.tail import read_tail
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
 from tf2onnx_ctpad.errors import warn
+from tf2onnx_ctpad.graph.nodes import edited
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Goal, Job
 
@@ -27,6 +28,16 @@ def spell_out_pads(root: Scope, job: Job) -> None:
             build = layer.scope.builder(layer.name)
             explicit.emit(layer, windows, build)
             layer.scope.replace(layer.node, build.finish(layer.node.output[0]))
+
+
+def drop_zero_biases_of_our_op(root: Scope, job: Job) -> None:
+    """Our op always has a bias. Under another strategy, one of zeros would cost a pass over the output."""
+    if job.options.strategy == "kernel":
+        return
+    for layer in read_layers(root):
+        bias = layer.scope.constant(layer.bias) if layer.is_ours and layer.bias else None
+        if bias is not None and not bias.any():
+            layer.scope.replace(layer.node, [edited(layer.node, layer.node.input[:2])])
 
 
 def resolve_run_time_windows(root: Scope, job: Job) -> None:

@@ -14,6 +14,7 @@ from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
+    cuda_faults,
     dense_layout,
     fold,
     layers,
@@ -46,6 +47,7 @@ PASSES = [
     Pass(dense_layout.absorb_transposes, Goal.CONVERT),
     Pass(fold.fold_into_forward_convolutions, Goal.CONVERT),
     Pass(layers.spell_out_pads, ALWAYS, until_settled=True),
+    Pass(layers.drop_zero_biases_of_our_op, ALWAYS),
     Pass(fold.fold_into_layers, Goal.CONVERT | Goal.FIX_AND_FOLD),
     Pass(scale_shift.merge_scales_and_shifts, Goal.CONVERT),
     Pass(layers.resolve_run_time_windows, ALWAYS),
@@ -53,6 +55,7 @@ PASSES = [
     Pass(layers.choose_matmul_for_float64, Goal.CONVERT),
     Pass(layers.apply_strategy, ALWAYS),
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
+    Pass(cuda_faults.replace_faulty_nodes, ALWAYS, until_settled=True),
     Pass(residence.keep_data_on_the_gpu, Goal.CONVERT),
 ]
 

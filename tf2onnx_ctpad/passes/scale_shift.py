@@ -7,6 +7,7 @@ from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.graph.nodes import attribute, channels_first, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.cuda_faults import MOST_NORMALISED_AXES
 from tf2onnx_ctpad.passes.fold import Affine, affine_step
 from tf2onnx_ctpad.passes.job import Job
 
@@ -20,7 +21,7 @@ def merge_scales_and_shifts(root: Scope, job: Job) -> None:
         if id(node) not in merged and is_op(node, "Add", "Sub", "Mul", "Div", "BatchNormalization"):
             value = next((name for name in node.input if scope.constant(name) is None), "")
             shape = scope.shape(value) or ()
-            if len(shape) > 2 and scope.dtype(value) == TensorProto.FLOAT:
+            if 2 < len(shape) <= MOST_NORMALISED_AXES and scope.dtype(value) == TensorProto.FLOAT:
                 merged.update(map(id, _merge(scope, node, value, 1) or _merge(scope, node, value, len(shape) - 1)))
 
 

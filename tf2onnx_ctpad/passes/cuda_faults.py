@@ -1,0 +1,158 @@
+"""Valid nodes that run on the CPU provider but crash, fail or give wrong values on the CUDA provider.
+
+`audit` and `check` warn of them, and `convert` and `fix` replace them with nodes that compute the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.conv_transpose.dialect import is_layer
+from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.graph.nodes import attribute, is_op, optional_input
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.job import Job
+
+MOST_NORMALISED_AXES = 5  # cuDNN's batch normalisation takes no higher rank
+
+
+@dataclass(frozen=True)
+class CudaFault:
+    kind: str
+    message: str
+    applies: Callable[[Scope, NodeProto], bool]
+    rewrite: Callable[[Scope, NodeProto, Builder], object]  # The builder's last node gives the result.
+
+
+def _rank(scope: Scope, node: NodeProto) -> int:
+    return len(scope.shape(node.input[0]) or ())
+
+
+def _has_unnamed_bias(scope: Scope, node: NodeProto) -> bool:
+    """Inlining our function gives its ConvTranspose an empty name for a bias that the call leaves out."""
+    if node.domain == DOMAIN:
+        return is_layer(node) and not optional_input(node, 2)
+    return is_op(node, "Conv", "ConvTranspose") and node.input[2:] == [""]
+
+
+def _name_the_bias(scope: Scope, node: NodeProto, build: Builder) -> None:
+    """Conv(x, w, "") becomes Conv(x, w), and our op gets a bias of zeros."""
+    x, weights = node.input[:2]
+    if node.domain != DOMAIN:
+        build.like(node, [x, weights])
+        return
+    groups = attribute(node, "group", 1)
+    dtype = scope.dtype(weights) or scope.dtype(x)
+    shape = scope.shape(weights)
+    if shape and shape[1] is not None:
+        zeros = build.constant(np.zeros(shape[1] * groups, helper.tensor_dtype_to_np_dtype(dtype)), "bias")
+    else:
+        channels = build.op("Mul", build.size(weights, 1), build.integers([groups]))
+        zeros = build.op("Expand", build.number(0, dtype), channels)
+    build.like(node, [x, weights, zeros])
+
+
+def _normalises_too_many_axes(scope: Scope, node: NodeProto) -> bool:
+    is_normalisation = is_op(node, "BatchNormalization", "InstanceNormalization") and len(node.output) == 1
+    return is_normalisation and _rank(scope, node) > MOST_NORMALISED_AXES
+
+
+def _normalise_at_rank_3(scope: Scope, node: NodeProto, build: Builder) -> None:
+    """Normalization(x) becomes Reshape(Normalization(Reshape(x, [N, C, positions])), Shape(x))."""
+    x = node.input[0]
+    shape = build.op("Shape", x)
+    # A size of -1 would be ambiguous in an empty batch.
+    positions = build.reduce("ReduceProd", build.slice(shape, [2], [_rank(scope, node)], [0]), [0])
+    flat = build.op("Reshape", x, build.op("Concat", build.integers([0, 0]), positions, axis=0))
+    build.op("Reshape", build.like(node, [flat, *node.input[1:]]), shape)
+
+
+def _whole_scales(scope: Scope, node: NodeProto) -> list[int] | None:
+    scales = scope.constant(node.input[1]) if len(node.input) > 1 else np.array(attribute(node, "scales"))
+    return None if scales is None or (scales % 1).any() else [int(scale) for scale in scales]
+
+
+def _upsamples_a_volume(scope: Scope, node: NodeProto) -> bool:
+    if not is_op(node, "Upsample") or attribute(node, "mode", b"nearest") != b"nearest":
+        return False
+    scales = _whole_scales(scope, node) or []
+    return len(scales) == 5 and scales[:2] == [1, 1]
+
+
+def _upsample_by_tiling(scope: Scope, node: NodeProto, build: Builder) -> None:
+    """Upsample(x) becomes Reshape(Tile(Unsqueeze(x))), with a new axis behind each spatial one."""
+    x = node.input[0]
+    scales = _whole_scales(scope, node) or []
+    repeats = [1, 1, 1, scales[2], 1, scales[3], 1, scales[4]]
+    tiled = build.op("Tile", build.unsqueeze(x, [3, 5, 7]), build.integers(repeats))
+    sizes = (scope.shape(x) or (None,) * 5)[2:]
+    if None in sizes:
+        build.op("Reshape", tiled, build.op("Mul", build.op("Shape", x), build.integers(scales)))
+    else:
+        build.reshape(tiled, [0, 0, *((size or 0) * scale for size, scale in zip(sizes, scales[2:], strict=True))])
+
+
+def has_float16_variance(scope: Scope, node: NodeProto) -> bool:
+    """At a batch above 1, the CUDA kernel rounds the variance and epsilon to the type of its input."""
+    if not is_op(node, "InstanceNormalization") or scope.dtype(node.input[0]) != TensorProto.FLOAT16:
+        return False
+    return (scope.shape(node.input[0]) or (None,))[0] != 1
+
+
+def _compute_in_float32(scope: Scope, node: NodeProto, build: Builder) -> None:
+    """Op(x) becomes Cast(Op(Cast(x, float32)), float16)."""
+    build.cast(build.like(node, [build.cast(name, TensorProto.FLOAT) for name in node.input]), TensorProto.FLOAT16)
+
+
+UNNAMED_BIAS = CudaFault(
+    "no-bias-crash",
+    "it has no bias, in a form that crashes the CUDA provider of onnxruntime 1.23 and 1.26 "
+    "(for a `kernel` layer, when the kernel library is absent)",
+    _has_unnamed_bias,
+    _name_the_bias,
+)
+FAULTS = [
+    UNNAMED_BIAS,
+    CudaFault(
+        "fails-on-cuda",
+        f"the CUDA provider cannot normalise a tensor of more than {MOST_NORMALISED_AXES} axes, so the run fails",
+        _normalises_too_many_axes,
+        _normalise_at_rank_3,
+    ),
+    CudaFault(
+        "fails-on-cuda",
+        "the CUDA provider's Upsample does not take a volume, so the run fails",
+        _upsamples_a_volume,
+        _upsample_by_tiling,
+    ),
+    CudaFault(
+        "float16-variance",
+        "at a batch above 1, the CUDA provider's float16 InstanceNormalization overflows at a deviation above 256, "
+        "and can give NaN on a blank image",
+        has_float16_variance,
+        _compute_in_float32,
+    ),
+]
+
+
+def find_faults(root: Scope, faults: Sequence[CudaFault] = FAULTS) -> Iterator[tuple[Scope, NodeProto, CudaFault]]:
+    """Yield the first fault of each node that has one."""
+    for scope, node in root.walk():
+        if fault := next((fault for fault in faults if node.input and fault.applies(scope, node)), None):
+            yield scope, node, fault
+
+
+def repair(root: Scope, faults: Sequence[CudaFault]) -> None:
+    for scope, node, fault in find_faults(root, faults):
+        build = scope.builder(scope.name_of(node))
+        fault.rewrite(scope, node, build)
+        scope.replace(node, build.finish(node.output[0]))
+
+
+def replace_faulty_nodes(root: Scope, job: Job) -> None:
+    repair(root, FAULTS)

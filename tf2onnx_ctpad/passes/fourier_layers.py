@@ -1,0 +1,116 @@
+"""Finding the convolutions and matrix products that compute a Fourier transform.
+
+A quiet bin is a sum of large terms that cancel, so these layers need every bit of float32. TF32 and float16 keep 10.
+They are recognised by their weights, which works on any producer's file and after any renaming. Nothing is rewritten on
+this evidence: it only decides which precision a layer is given.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from tf2onnx_ctpad.conv_transpose.dialect import is_layer
+from tf2onnx_ctpad.graph.nodes import Array, is_op, reads
+from tf2onnx_ctpad.graph.scope import Scope
+
+TF32_ADVICE = (
+    "Serve it on CUDA with TF32 off, by the provider option use_tf32=0, or its quiet frequencies will be far off. "
+    "tf2onnx_ctpad.session and Runner do so"
+)
+_SAMPLED_ROWS = 48
+_ALWAYS_READ = 1 << 18  # elements
+
+
+def fourier_layers(root: Scope) -> list[tuple[Scope, NodeProto]]:
+    return [(scope, node) for scope, node in root.walk() if _is_fourier_layer(scope, node)]
+
+
+def tf32_notice(root: Scope) -> str | None:
+    """Return the sentences that tell a user to turn TF32 off, if the model needs that."""
+    names = [repr(scope.name_of(node)) for scope, node in fourier_layers(root)]
+    return f"This model computes a Fourier transform in {', '.join(names)}. {TF32_ADVICE}." if names else None
+
+
+def spectral_nodes(root: Scope) -> set[int]:
+    """Return the ids of the Fourier layers, the nodes that make their signal, and the filter banks behind them."""
+    layers = [node for scope, node in fourier_layers(root) if scope is root]
+    forward = [node for node in layers if _is_forward(root, node)]
+    found = set(map(id, layers))
+    signals = {name for node in forward for name in node.input}
+    for node in reversed(root.nodes):
+        if not signals.isdisjoint(node.output) and not is_op(node, "Shape", "Size"):
+            found.add(id(node))
+            signals.update(reads(node))
+    spectra = {node.output[0] for node in forward}
+    for node in root.nodes:
+        if spectra.isdisjoint(node.input) or is_op(node, "Log", "Shape", "Size"):
+            continue
+        if not _multiplies(node):
+            spectra.update(node.output)
+        elif any(weights.min() >= 0 for weights in _constant_operands(root, node)):  # as a mel filter bank has
+            found.add(id(node))
+    return found
+
+
+def _multiplies(node: NodeProto) -> bool:
+    return is_layer(node) or is_op(node, "Conv", "MatMul", "Gemm")
+
+
+def _constant_operands(scope: Scope, node: NodeProto) -> list[Array]:
+    return [value for name in node.input[:2] if (value := scope.constant(name)) is not None and value.size]
+
+
+def _is_forward(scope: Scope, node: NodeProto) -> bool:
+    """A forward transform turns N samples into N // 2 + 1 bins, and may give both parts of each bin."""
+    shape = _constant_operands(scope, node)[0].shape
+    if is_op(node, "MatMul", "Gemm"):
+        bins = shape[-2] // 2 + 1
+        return shape[-1] in (bins, 2 * bins)
+    return is_op(node, "Conv") and shape[1] == 1
+
+
+def _is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
+    if not _multiplies(node):
+        return False
+    for name in node.input[:2]:
+        shape = [size or 0 for size in scope.shape(name) or ()]
+        long_axes = [axis for axis, size in enumerate(shape) if size >= 8]
+        # This spares us reading the large layers of a network. Of N and N + 2, only one is a multiple of 4.
+        is_worth_reading = math.prod(shape) <= _ALWAYS_READ or any(size % 4 for size in shape)
+        has_one_spatial_axis = sum(size > 1 for size in shape[2:]) <= 1
+        if len(shape) > 1 and has_one_spatial_axis and is_worth_reading and scope.dtype(name) == TensorProto.FLOAT:
+            weights = scope.constant(name)
+            if weights is not None and weights.size and any(_holds_sinusoids(weights, axis) for axis in long_axes):
+                return True
+    return False
+
+
+def _holds_sinusoids(weights: Array, axis: int) -> bool:
+    """Return whether the rows along `axis` are sinusoids of many frequencies. A window only scales each row."""
+    rows = np.moveaxis(weights, axis, -1)
+    count = math.prod(rows.shape[:-1])
+    cosines: list[float] = []
+    misses = 0
+    for index in np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False):
+        row = rows[np.unravel_index(index, rows.shape[:-1])].astype(np.float64)
+        if not row.any():
+            continue
+        if (cosine := _cosine_of_step(row)) is not None:
+            cosines.append(cosine)
+        elif (misses := misses + 1) > 2 + len(cosines):
+            return False
+    return len(cosines) >= max(4, misses) and max(cosines) - min(cosines) > 0.25
+
+
+def _cosine_of_step(row: Array) -> float | None:
+    """In a sinusoid, row[k - 1] + row[k + 1] = 2 cos(step) row[k]. The seam between two parts may break that."""
+    is_large = np.abs(row[1:-1]) > 0.1 * np.abs(row).max()
+    if not is_large.any() or not np.isfinite(row).all():
+        return None
+    estimates = (row[:-2] + row[2:])[is_large] / (2 * row[1:-1][is_large])
+    cosine = float(np.sort(estimates)[len(estimates) // 2])
+    agreeing = (np.abs(estimates - cosine) < 1e-4).sum()
+    return cosine if abs(cosine) < 1.001 and agreeing >= max(3, 0.6 * len(estimates)) else None
