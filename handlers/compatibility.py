@@ -24,7 +24,7 @@ def warn_if_untested() -> None:
 def moved(what: str) -> CtpadError:
     return CtpadError(
         f"the internals of tf2onnx {tf2onnx.__version__} have moved: {what}. "
-        f"Run: pip install 'tf2onnx=={TESTED['tf2onnx'][-1]}.*'"
+        f'Run: pip install "tf2onnx=={TESTED["tf2onnx"][-1]}.*"'
     )
 
 

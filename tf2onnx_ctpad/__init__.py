@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
     from tf2onnx_ctpad.kernel.library import kernel_library
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
+    from tf2onnx_ctpad.runtime.runner import Runner
     from tf2onnx_ctpad.runtime.sessions import session
     from tf2onnx_ctpad_handlers.plugin import register
 
@@ -26,6 +27,7 @@ __all__ = [
     "CtpadError",
     "CtpadWarning",
     "LayerError",
+    "Runner",
     "audit",
     "check",
     "convert",
@@ -41,6 +43,7 @@ _HOMES = {
     "CtpadError": ".errors",
     "CtpadWarning": ".errors",
     "LayerError": ".errors",
+    "Runner": ".runtime.runner",
     "audit": ".placement.auditing",
     "check": ".checking.flow",
     "fix": ".converting.fixing",

@@ -10,6 +10,7 @@ that does not load or run a `CtpadError`.
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.converting.narrowing import float16_inputs
 from tf2onnx_ctpad.converting.verification import Verdict
-from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.errors import CtpadError, printable, warn
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
@@ -141,6 +142,8 @@ def from_saved_model(
 
 def _convert(source: Source, options: ConvertOptions, float16: bool, data: Data | None) -> _Result:
     result = convert_source(source, replace(options, float16_inputs=float16_inputs(float16, data)))
+    if result.tf32_notice:  # The model is right, so this is no CtpadWarning.
+        logging.getLogger("tf2onnx_ctpad").warning("%s", printable(result.tf32_notice))
     if result.verification and result.verification.verdict is Verdict.DIFFERS:
         warn(result.verification.message)
     return result.converted.model, result.converted.storage

@@ -210,7 +210,7 @@ def scale_and_translate(op: Op) -> None:
     sizes = op.spatial(op.shape() or [None] * 4)
     wanted, scales, shifts = (op.constant(index) for index in (1, 2, 3))
     if None in sizes or wanted is None or scales is None or shifts is None:
-        op.refuse("needs fixed sizes. Pin the input's shape, as in --inputs 'NAME[1,256,256,3]'")
+        op.refuse('needs fixed sizes. Pin the input\'s shape, as in --inputs "NAME[1,256,256,3]"')
     kernel = {"kernel_type": op.attribute("kernel_type", "lanczos3"), "antialias": bool(op.attribute("antialias", 1))}
     matrices = []
     for axis, size in enumerate(sizes):

@@ -1,37 +1,38 @@
-"""`bench`: time a model as it is and under each strategy, and pick the fastest that gives the same outputs."""
+"""`bench`: time a model under each strategy and serving option, and find the fastest that gives the same outputs."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
+from tf2onnx_ctpad.benchmarking.candidates import AS_IT_IS, Candidate, Rewrite, heats, rewrites
+from tf2onnx_ctpad.benchmarking.race import Race, Result, leaders, with_options
 from tf2onnx_ctpad.benchmarking.sizes import at_another_size
+from tf2onnx_ctpad.benchmarking.snippet import serving_snippet
 from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.checking.judge import Judge
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
-from tf2onnx_ctpad.checking.trials import Effort, Trial, make_trials
+from tf2onnx_ctpad.checking.trials import Effort, make_trials
+from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
-from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
-from tf2onnx_ctpad.converting.fixing import repair
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
+from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.passes.job import RewriteOptions
+from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
-from tf2onnx_ctpad.runtime.timing import Timing, bound_run, interleaved
+from tf2onnx_ctpad.runtime.bound_model import BoundModel
+from tf2onnx_ctpad.runtime.timing import Timing
 
 FORMAT_VERSION = 1
-AS_IT_IS = "as it is"
 
 
 @dataclass(frozen=True)
 class Variant:
+    """One rewrite of the model, with its result under none of the raced options."""
+
     name: str
     nodes: int
     layers_off_gpu: int  # by `audit`'s rules
@@ -51,10 +52,15 @@ class BenchReport:
     gpu: str | None
     shapes: dict[str, list[int]]
     variants: tuple[Variant, ...]
-    fastest: str
-    options: dict[str, str] = field(default_factory=dict)  # the CUDA provider's, in the timed sessions
+    fastest: str  # the variant of the candidate with the lowest median, whether or not it has won
+    options: dict[str, str] = field(default_factory=dict)  # the CUDA provider's, in every timed session
     other_shapes: dict[str, list[int]] | None = None  # those that alternated with `shapes`
     why_cpu: str | None = None  # if the provider was "auto"
+    entries: dict[str, str] = field(default_factory=dict)  # of every timed session
+    candidates: tuple[Result, ...] = ()  # each distinct variant under each set of raced options
+    winner: Result | None = None  # None if another candidate's range overlaps that of the fastest
+    tied: tuple[str, ...] = ()  # those candidates, the fastest first
+    snippet: str | None = None  # Python that serves the winner, on CUDA
 
     @property
     def ok(self) -> bool:
@@ -65,116 +71,95 @@ class BenchReport:
         return json.dumps(header | asdict(self), indent=2)
 
 
-def bench(
-    loaded: OnnxFile,
-    rewrite: RewriteOptions,
-    settings: sessions.SessionSettings,
-    inputs: InputOptions,
-    tolerance: Tolerance,
-    runs: int,
-    times_tf32: bool = True,
-    progress: Progress = quietly,
-) -> tuple[BenchReport, OnnxFile]:
-    """Return the report and the fastest model. Outputs are compared under `settings`, but timed as they are served."""
-    if runs < 1:
-        raise CtpadError("--runs must be at least 1")
+@dataclass(frozen=True)
+class BenchOptions:
+    rewrite: RewriteOptions
+    settings: sessions.SessionSettings  # Outputs are compared under these, but timed as they are served.
+    inputs: InputOptions
+    tolerance: Tolerance
+    runs: int
+    times_tf32: bool = True
+    output: str | None = None  # where the caller will write the fastest model
+
+    def __post_init__(self) -> None:
+        if self.runs < 1:
+            raise CtpadError("--runs must be at least 1")
+
+
+def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly) -> tuple[BenchReport, OnnxFile]:
+    """Return the report and the fastest model."""
+    settings = options.settings
     progress("Rewriting the model")
-    models, variants = _variants(loaded, rewrite)
+    variants = rewrites(loaded, options.rewrite)
     # The file itself is the truth, on the CPU, unless its result is meant to change or it no longer loads.
-    changes = rewrite.match != "ort" or any(
-        f.kind in ("negative-pads", "output-padding") for f in audit(loaded).findings
+    changes = options.rewrite.match != "ort" or any(
+        finding.kind in ("negative-pads", "output-padding") for finding in audit(loaded).findings
     )
-    truth = onnx_runnable(models[DEFAULT if changes else AS_IT_IS], sessions.SessionSettings("cpu"))
-    trial = make_trials(truth, inputs, [], Effort(is_single=True))[0]
+    truth = onnx_runnable(variants[DEFAULT if changes else AS_IT_IS].model, sessions.SessionSettings("cpu"))
+    trial = make_trials(truth, options.inputs, [], Effort(is_single=True))[0]
 
-    serving = replace(settings, reproducible=False, tf32=times_tf32)  # onnxruntime's own defaults
-    opened = {}
-    for name, variant in variants.items():
-        progress(f"Checking {name}")
-        if variant.same_as is None:
-            try:
-                variants[name] = _judged(variant, models[name], settings, truth, trial, tolerance)
-                opened[name] = sessions.open_session(models[name], serving)
-            except CtpadError as error:
-                variants[name] = replace(variant, skipped=str(error))
-    progress("Timing")
-    timings = interleaved({name: bound_run(item, trial.feed, settings.provider) for name, item in opened.items()}, runs)
+    def compare(candidate: Candidate, timed: BoundModel) -> tuple[bool, float | None]:
+        exact = with_options(settings, candidate.options)
+        judge = Judge(candidate.model, onnx_runnable(candidate.model, exact), exact, options.tolerance, truth.traits)
+        differences = judge.differences([trial])
+        errors = [item.max_error for item in differences if item.max_error is not None]
+        return all(item.passed for item in differences), max(errors, default=None)
+
+    serving = replace(settings, reproducible=False, tf32=options.times_tf32)  # onnxruntime's own defaults
     other = at_another_size(truth, trial.feed)
-    alternating = _alternating(opened, [trial.feed, other], settings.provider, runs) if other else {}
-    for name, variant in variants.items():
-        timed = variants[variant.same_as or name]
-        variants[name] = replace(
-            variant,
-            agrees=timed.agrees,
-            max_error=timed.max_error,
-            skipped=timed.skipped,
-            timing_ms=timings.get(timed.name),
-            alternating_ms=alternating.get(timed.name),
-        )
+    race = Race(serving, trial.feed, compare, options.runs, other, progress)
+    *_, results = race.run(heats(variants, settings.provider, settings.options))
+    plain = {result.variant: result for result in results if not result.options}
+    first = leaders(results)
+    if not first:
+        skipped = plain[variants[DEFAULT].same_as or DEFAULT].skipped
+        raise CtpadError(skipped or "no variant agrees with the model on the CPU: is its output random?")
 
-    fastest = min((name for name in timings if variants[name].agrees), key=lambda n: timings[n].median, default=None)
-    if fastest is None:
-        raise CtpadError(
-            variants[DEFAULT].skipped or "no variant agrees with the model on the CPU: is its output random?"
-        )
-    gpu = sessions.gpu_name() if settings.provider == "cuda" else None
-    engine = truth.engine.replace("(cpu)", f"({settings.provider})")
+    fastest = variants[first[0].variant].model
+    is_cuda = settings.provider == "cuda"
+    winner = first[0] if len(first) == 1 else None
     report = BenchReport(
-        engine,
+        truth.engine.replace("(cpu)", f"({settings.provider})"),
         settings.provider,
-        gpu,
+        sessions.gpu_name() if is_cuda else None,
         trial.shapes,
-        tuple(variants.values()),
-        fastest,
-        options=sessions.cuda_options(loaded, serving) if settings.provider == "cuda" else {},
+        tuple(_variant(name, rewrite, plain[rewrite.same_as or name]) for name, rewrite in variants.items()),
+        first[0].variant,
+        options=sessions.cuda_options(loaded, replace(serving, captures=True)) if is_cuda else {},
         other_shapes={name: list(value.shape) for name, value in other.items()} if other else None,
         why_cpu=settings.why_cpu,
+        entries=sessions.entries(loaded, serving),
+        candidates=tuple(results),
+        winner=winner,
+        tied=() if winner else tuple(result.label for result in first),
+        snippet=_snippet(winner, fastest, serving, options) if winner and is_cuda else None,
     )
-    return report, models[fastest]
+    return report, fastest
 
 
-def _alternating(opened: dict[str, Any], feeds: list[Feed], provider: str, runs: int) -> dict[str, Timing]:
-    """On CUDA, ConvTranspose makes a new plan at each change of size, also back to one that it has seen."""
-
-    def in_turn(session: Any) -> Callable[[], object]:
-        calls = [bound_run(session, feed, provider) for feed in feeds]
-        return lambda: [call() for call in calls]
-
-    pairs = interleaved({name: in_turn(session) for name, session in opened.items()}, -(-runs // 2), warm_up=1)
-    return {name: Timing(pair.median / 2, pair.low / 2, pair.high / 2, pair.runs * 2) for name, pair in pairs.items()}
-
-
-def _variants(loaded: OnnxFile, rewrite: RewriteOptions) -> tuple[dict[str, OnnxFile], dict[str, Variant]]:
-    models: dict[str, OnnxFile] = {}
-    variants = {}
-    for name in (AS_IT_IS, *STRATEGIES):
-        model = loaded.copy()
-        outcomes = [] if name == AS_IT_IS else repair(model, replace(rewrite, strategy=name)).outcomes
-        variants[name] = Variant(
-            name,
-            nodes=sum(1 for _ in all_nodes(model.model)),
-            layers_off_gpu=sum(not layer.on_gpu for layer in audit(model).layers),
-            layers_fallen_back=sum(bool(outcome.refusal) for outcome in outcomes),
-            same_as=next((earlier for earlier, other in models.items() if other.model == model.model), None),
-        )
-        models[name] = model
-    return models, variants
-
-
-def _judged(
-    variant: Variant,
-    model: OnnxFile,
-    settings: sessions.SessionSettings,
-    truth: Runnable,
-    trial: Trial,
-    tolerance: Tolerance,
-) -> Variant:
-    if variant.name != AS_IT_IS and uses_kernel(model.model):  # without the library, this would time `crop` again
-        sessions.usable_kernel(settings.provider, may_build=False)
-    runnable = onnx_runnable(model, settings)
-    differences = Judge(model, runnable, settings, tolerance, truth.traits).differences([trial])
-    return replace(
-        variant,
-        agrees=all(difference.passed for difference in differences),
-        max_error=max((d.max_error for d in differences if d.max_error is not None), default=None),
+def _variant(name: str, rewrite: Rewrite, result: Result) -> Variant:
+    return Variant(
+        name,
+        nodes=sum(1 for _ in all_nodes(rewrite.model.model)),
+        layers_off_gpu=sum(not layer.on_gpu for layer in audit(rewrite.model).layers),
+        layers_fallen_back=rewrite.layers_fallen_back,
+        same_as=rewrite.same_as,
+        skipped=result.skipped,
+        agrees=result.agrees,
+        max_error=result.max_error,
+        timing_ms=result.timing_ms,
+        alternating_ms=result.alternating_ms,
     )
+
+
+def _snippet(winner: Result, model: OnnxFile, serving: sessions.SessionSettings, options: BenchOptions) -> str:
+    """If the winner is a rewrite that is not being written, the code starts with the command that makes it."""
+    original = str(model.path or "MODEL.onnx")
+    is_unwritten = not options.output and winner.variant != AS_IT_IS
+    path = "best.onnx" if is_unwritten else options.output or original
+    lines = serving_snippet(path, model, with_options(serving, winner.options))
+    if is_unwritten:
+        fold = " --fold" if options.rewrite.goal is Goal.FIX_AND_FOLD else ""
+        flags = f"--strategy {winner.variant} --match {options.rewrite.match}{fold}"
+        lines.insert(0, printable(f"# First run: tf2onnx-ctpad fix {shell_word(original)} -o {path} {flags}"))
+    return "\n".join(lines)

@@ -27,6 +27,7 @@ from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.options import KEEP_INT8, GivenOptions, RefusedOption, describe, provider_options
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
 from tf2onnx_ctpad.sources.spec import Source, SourceOptions
@@ -80,6 +81,7 @@ def check(
     outputs_as_nchw: list[str] | None = None,
     signature_def: str | None = None,
     trust_model: bool = False,
+    options: GivenOptions = None,
 ) -> CheckReport:
     """Compare an ONNX model with `source`. A difference is in the report; `CtpadError` means it could not be checked.
 
@@ -87,10 +89,11 @@ def check(
     with an input signature, or a ModelProto. `before=False` leaves out stock's row. The other arguments are the
     command's flags: see docs/checking.md.
     """
-    options = CheckOptions(
-        sessions.choose_settings(provider, tf32=tf32),
+    settings = sessions.choose_settings(provider, tf32=tf32, options=options)
+    check_options = CheckOptions(
+        settings,
         InputOptions(shapes or {}, ranges or {}, values or {}, data, seed),
-        Tolerance(atol, rtol, tf32),
+        Tolerance(atol, rtol, settings.tf32),
         repeat,
         before,
         {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw},
@@ -98,9 +101,9 @@ def check(
     )
     choice = SourceOptions(inputs, outputs, signature_def=signature_def, trust_model=trust_model)
     reference = locate_reference(source, choice)
-    if options.settings.provider == "cuda" and needs_tensorflow(reference):
+    if settings.provider == "cuda" and needs_tensorflow(reference):
         leave_gpu_memory_free()
-    return check_against(load(model), reference, options)
+    return check_against(load(model), reference, check_options)
 
 
 def check_against(loaded: OnnxFile, source: Source, options: CheckOptions, progress: Progress = quietly) -> CheckReport:
@@ -119,6 +122,8 @@ def run_check(
     model = onnx_runnable(loaded, options.settings)
     if options.settings.provider == "cpu" and any(item.float16_layers for item in model.traits.values()):
         notes.append("each float16 value was rounded as a GPU stores it, which onnxruntime's CPU provider would skip")
+    if options.settings.provider == "cpu" and (idle := provider_options(options.settings.options)):
+        notes.append(f"{describe(idle)} counted for the copies only, since the values come from the CPU")
     truth = reference.truth
     progress("Running the reference")
     if isinstance(truth, ReferenceBundle):
@@ -162,6 +167,7 @@ def run_check(
         warnings=tuple(_warnings(loaded, model, trials, options)),
         notes=tuple(notes),
         why_cpu=options.settings.why_cpu,
+        options=dict(options.settings.options),
     )
     if after.passed or after.worst is None:
         return report
@@ -170,6 +176,7 @@ def run_check(
 
 
 def _warnings(loaded: OnnxFile, model: Runnable, trials: list[Trial], options: CheckOptions) -> Iterator[str]:
+    yield from sessions.cuda_warnings(loaded, options.settings)
     for name in model.outputs:
         if (
             all(is_nearly_constant(trial.expected[name]) for trial in trials if name not in trial.draws)
@@ -178,7 +185,7 @@ def _warnings(loaded: OnnxFile, model: Runnable, trials: list[Trial], options: C
             yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
     if options.settings.provider == "cpu" and TensorProto.INT8 in quantized_types(loaded):
         yield (
-            f"this int8 model ran with the session option {sessions.KEEP_INT8}=1. Set it in your own sessions too: "
+            f"this int8 model ran with the session option {KEEP_INT8}=1. Set it in your own sessions too: "
             "without it, onnxruntime can be far off on x86 processors that lack VNNI"
         )
 
@@ -191,7 +198,9 @@ def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow
     layers = audit(judge.loaded).layers
     row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
     if judge.settings.provider == "cpu":
-        (answer,) = probe.ask([judge.loaded])
+        (answer,) = probe.ask([judge.loaded], options=judge.settings.options)
+        if isinstance(answer, RefusedOption):
+            raise answer
         if isinstance(answer, probe.Unloadable):
             warn(f"{label} runs on the CPU, but {answer}")
             row = replace(row, copies_problem="the CUDA provider cannot load the model")

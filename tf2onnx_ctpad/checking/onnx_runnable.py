@@ -9,13 +9,14 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from tf2onnx_ctpad.checking.onnx_outputs import computed_from, traits_of
-from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array, is_op, reads
 from tf2onnx_ctpad.graph.shapes import shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.bound_model import BoundModel, state_of
+from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable, Trace, TracedValue
 
 
@@ -41,14 +42,6 @@ def quantized_types(loaded: OnnxFile) -> set[int]:
     return {scope.dtype(node.output[0]) for scope, node in nodes if is_op(node, "QuantizeLinear")}
 
 
-def state_of(model: ModelProto) -> dict[str, str]:
-    """For each input that is state, the output that gives its next value."""
-    outputs = {value.name for value in model.graph.output}
-    defaults = {tensor.name for tensor in model.graph.initializer}
-    names = [value.name for value in model.graph.input if value.name.startswith(STATE_PREFIX)]
-    return {name: name + STATE_SUFFIX for name in names if name in defaults and name + STATE_SUFFIX in outputs}
-
-
 def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
     """Its state is fed back from call to call, and is not among its inputs and outputs."""
     scope = open_editor(loaded.model).root
@@ -58,16 +51,14 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
     traits = {name: traits_of(scope, name) for name in outputs}
     if settings.provider == "cpu" and any(item.float16_layers for item in traits.values()):
         settings = replace(settings, rounds_float16=True)
-    session = sessions.open_session(loaded, settings)
+    wants_graphs = settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH)
+    model = BoundModel(loaded, settings, binds=wants_graphs)
+    if model.graph_problem:
+        raise CtpadError(f"it cannot run with {CUDA_GRAPH}=1: {model.graph_problem}")
 
     def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
-        carried: Feed = {}
-        calls = []
-        for feed in feeds:
-            results = dict(zip(every_output, sessions.run(session, feed | carried), strict=True))
-            carried = {name: results[output] for name, output in state.items()}
-            calls.append([results[name] for name in outputs])
-        return calls
+        model.reset()
+        return [list(model.run(feed).values()) for feed in feeds]
 
     return Runnable(
         f"onnxruntime {sessions.version()} ({settings.provider})",

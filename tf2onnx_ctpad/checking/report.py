@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from tf2onnx_ctpad.checking.blame import OpError
 from tf2onnx_ctpad.checking.comparison import Difference
+from tf2onnx_ctpad.runtime.options import describe
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 from tf2onnx_ctpad.runtime.sessions import CUDA
 
@@ -72,6 +73,7 @@ class CheckReport:
     first_divergent_op_type: str | None = None
     error_growth: tuple[OpError, ...] = ()  # for a failure, along the reference's graph
     why_cpu: str | None = None  # if the provider was "auto"
+    options: dict[str, str] = field(default_factory=dict)  # those that the user gave
 
     @property
     def passed(self) -> bool:
@@ -85,6 +87,8 @@ class CheckReport:
     def setting(self) -> list[str]:
         sizes = "; ".join(", ".join(f"{name}={shape}" for name, shape in trial.items()) for trial in self.trials)
         lines = [f"Ran on {self.gpu or 'the CPU'} with {self.engine}, against {self.reference}.", f"Inputs: {sizes}"]
+        if self.options:
+            lines.append(f"Options: {describe(self.options)}")
         if self.gpu:
             return lines
         if self.why_cpu:

@@ -96,7 +96,7 @@ def _data(given: list[str]) -> str | dict[str, str] | None:
 
 
 def session_settings(args: argparse.Namespace) -> sessions.SessionSettings:
-    return sessions.choose_settings(args.provider or "auto", tf32=args.tf32)
+    return sessions.choose_settings(args.provider or "auto", tf32=args.tf32, options=dict(args.option or ()))
 
 
 def report_files(args: argparse.Namespace) -> list[str]:
@@ -104,10 +104,11 @@ def report_files(args: argparse.Namespace) -> list[str]:
 
 
 def check_options(args: argparse.Namespace) -> CheckOptions:
+    settings = session_settings(args)
     return CheckOptions(
-        session_settings(args),
+        settings,
         input_options(args),
-        Tolerance(args.atol, args.rtol, args.tf32),
+        Tolerance(args.atol, args.rtol, settings.tf32),
         repeat=1 if args.repeat is None else args.repeat,
         before=not args.no_before,
         arguments=graph_arguments(args),
@@ -125,7 +126,7 @@ def optional_check(args: argparse.Namespace) -> CheckOptions | None:
         if _value_of(args, flag):
             raise CtpadError(f"{flag} needs --check")
     # Released scripts may pass these, or a tolerance of 0, so they are no error.
-    flags = ["--atol", "--rtol", "--provider", "--tf32", "--repeat", "--no-before"]
+    flags = ["--atol", "--rtol", "--provider", "--tf32", "--option", "--repeat", "--no-before"]
     warn_if_given(args, flags if args.float16 else [*flags, "--seed"], "without --check")
     return None
 

@@ -13,6 +13,7 @@ from tf2onnx_ctpad.conv_transpose.outcome_text import layer_text, pads_text
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.placement.auditing import AuditReport, Finding, LayerAudit, audit
 from tf2onnx_ctpad.placement.copies import HostCopy, Placement
+from tf2onnx_ctpad.runtime.options import RefusedOption, describe
 
 _MOST_NAMES = 8
 
@@ -27,7 +28,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     for path in paths:
         terminal.step(f"Auditing {path}")
         try:
-            report = _gated(audit(path, placement=not args.quick), args.max_copies)
+            report = _gated(audit(path, placement=not args.quick, options=dict(args.option or ())), args.max_copies)
+        except RefusedOption:
+            raise
         except CtpadError as error:  # the other files still get their answer
             problems.append(str(error) if path in str(error) or len(paths) == 1 else f"{path}: {error}")
             continue
@@ -57,6 +60,8 @@ def _gated(report: AuditReport, limit: int | None) -> AuditReport:
 def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> None:
     if is_one_of_several:
         terminal.say(f"{report.model}:", "bold")
+    if report.options:
+        terminal.say(f"Options: {describe(report.options)}", "dim")
     if report.layers:
         terminal.table(["layer", "pads", "safe on CUDA", "host/GPU copies each run"], map(_layer_cells, report.layers))
     else:
@@ -94,6 +99,12 @@ def _show_placement(terminal: Terminal, placement: Placement) -> None:
         terminal.table(["copy", "size", "caused by", "op"], map(_copy_cells, placement.transfers))
     if placement.shape_nodes:
         terminal.say(f"{placement.shape_nodes} node(s) of shape arithmetic run on the host, and cause no copy.")
+    obstacles = list(placement.cuda_graph_obstacles)
+    if len(obstacles) > _MOST_NAMES:
+        obstacles[_MOST_NAMES:] = [f"and {len(obstacles) - _MOST_NAMES} more"]
+    terminal.say(
+        f"A CUDA graph cannot be used: {'; '.join(obstacles)}." if obstacles else "A CUDA graph can be captured."
+    )
 
 
 def _show_findings(terminal: Terminal, findings: tuple[Finding, ...]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from tf2onnx_ctpad.benchmarking.bench import BenchReport, Variant, bench
+from tf2onnx_ctpad.benchmarking.bench import BenchOptions, BenchReport, Variant, bench
+from tf2onnx_ctpad.benchmarking.race import Result
 from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
@@ -14,6 +15,9 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.options import describe
+
+_VERDICTS = {True: "agree", False: "DIFFER", None: "-"}
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -22,20 +26,27 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         raise CtpadError("give --tf32 or --no-tf32, not both")
     if settings.provider == "cpu":
         arguments.warn_if_given(args, ["--no-tf32"], "on the CPU")
+    sessions.warn_of_idle_options(settings)
     loaded = load(args.model)
     inputs = arguments.input_options(args)
     reports = arguments.report_files(args)
     loaded.protect(args.output, reports)
     refuse_overwrites([args.output, *reports], inputs.files())
-    rewrite = fix_options(match=args.match, fold=args.fold)
-    tolerance = Tolerance(args.atol, args.rtol, args.tf32)
-    report, fastest = bench(loaded, rewrite, settings, inputs, tolerance, args.runs, not args.no_tf32, terminal.step)
+    options = BenchOptions(
+        fix_options(match=args.match, fold=args.fold),
+        settings,
+        inputs,
+        Tolerance(args.atol, args.rtol, settings.tf32),
+        args.runs,
+        times_tf32=not args.no_tf32,
+        output=args.output,
+    )
+    report, fastest = bench(loaded, options, terminal.step)
     if args.output:
         save(fastest, args.output)
     if not terminal.json(report.to_json()):
         _show(terminal, report)
-        written = f" Wrote {args.output}" if args.output else ""
-        terminal.say(f"Fastest: {report.fastest}.{written}")
+        _show_outcome(terminal, report, args.output)
     if uses_kernel(fastest.model):
         terminal.note("The fastest variant has that speed only with the kernel library registered.")
     if not report.gpu and any(v.name == report.fastest and v.layers_off_gpu for v in report.variants):
@@ -51,38 +62,63 @@ def _show(terminal: Terminal, report: BenchReport) -> None:
     terminal.say(f"Ran on {report.gpu or 'the CPU'} with {report.engine}. Inputs: {_described(report.shapes)}", "dim")
     if report.why_cpu:
         terminal.say(f"CUDA was not used: {report.why_cpu}.", "dim")
-    options = ", ".join(f"{name}={value}" for name, value in report.options.items()) or "onnxruntime's defaults"
-    terminal.say(f"Timed with {options}, and {sessions.KEEP_INT8}=1.", "dim")
+    options = describe(report.options) or "onnxruntime's defaults"
+    terminal.say(f"Timed with {options}, and {describe(report.entries)}.", "dim")
     if report.other_shapes:
         terminal.say(
             f"'alternating' is the mean of a run at that size and one at {_described(report.other_shapes)}.", "dim"
         )
-    baseline = next(variant.timing_ms.median for variant in report.variants if variant.timing_ms)
-    columns = ["variant", "median", "middle half", "ratio", "alternating", "nodes", "layers off GPU", "outputs", "note"]
-    terminal.table(columns, (_cells(variant, baseline) for variant in report.variants))
+    baseline = next(result.timing_ms.median for result in report.candidates if result.timing_ms)
+    times = ["median", "middle half", "ratio", "alternating"]
+    columns = ["variant", *times, "nodes", "layers off GPU", "outputs", "note"]
+    terminal.table(columns, (_variant_cells(variant, baseline) for variant in report.variants))
+    if raced := [result for result in report.candidates if result.options]:
+        terminal.say()
+        rows = (
+            [item.variant, describe(item.options), *_times(item, baseline), _VERDICTS[item.agrees], item.skipped or ""]
+            for item in raced
+        )
+        terminal.table(["variant", "options", *times, "outputs", "note"], rows)
 
 
-def _cells(variant: Variant, baseline: float) -> list[str]:
-    timing = variant.timing_ms
-    times = ["-"] * 3
-    if timing:
-        times = [
-            f"{timing.median:.3f} ms",
-            f"{timing.low:.3f} to {timing.high:.3f}",
-            f"{timing.median / baseline:.2f}x",
-        ]
+def _show_outcome(terminal: Terminal, report: BenchReport, output: str | None) -> None:
+    overlap = f"the ranges of these overlap: {'; '.join(report.tied)}. More --runs may separate them"
+    if report.provider == "cpu":
+        terminal.say(f"Fastest: {report.fastest}." + (f" Wrote {output}" if output else ""))
+        if report.tied:
+            terminal.say(f"Its lead is not clear, as {overlap}.")
+        return
+    terminal.say(f"Winner: {report.winner.label}." if report.winner else f"There is no winner, as {overlap}.")
+    if output:
+        terminal.say(f"Wrote {output}, which is the variant '{report.fastest}'.")
+    if report.snippet:
+        for line in ("", *report.snippet.splitlines()):
+            terminal.say(line)
+
+
+def _times(item: Variant | Result, baseline: float) -> list[str]:
+    timing = item.timing_ms
+    if timing is None:
+        return ["-"] * 4
+    return [
+        f"{timing.median:.3f} ms",
+        f"{timing.low:.3f} to {timing.high:.3f}",
+        f"{timing.median / baseline:.2f}x",
+        f"{item.alternating_ms.median:.3f} ms" if item.alternating_ms else "-",
+    ]
+
+
+def _variant_cells(variant: Variant, baseline: float) -> list[str]:
     notes = [
         variant.skipped,
         variant.same_as and f"the same file as '{variant.same_as}'",
         variant.layers_fallen_back and f"{variant.layers_fallen_back} layer(s) got crop",
     ]
-    verdict = {True: "agree", False: "DIFFER", None: "-"}[variant.agrees]
     return [
         variant.name,
-        *times,
-        f"{variant.alternating_ms.median:.3f} ms" if variant.alternating_ms else "-",
+        *_times(variant, baseline),
         str(variant.nodes),
         str(variant.layers_off_gpu),
-        verdict,
-        "; ".join(str(n) for n in notes if n),
+        _VERDICTS[variant.agrees],
+        "; ".join(str(note) for note in notes if note),
     ]

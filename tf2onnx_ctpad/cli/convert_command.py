@@ -50,6 +50,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if args.output and args.large_model:
         terminal.say("It is a zip: unpack it, and open __MODEL_PROTO.onnx.")
     show_outcomes(terminal, result.converted.outcomes)
+    if result.tf32_notice:
+        terminal.say(result.tf32_notice, "yellow")
     differs = show_result(terminal, result.float16, result.verification)
     if check_options is None:
         return int(differs)

@@ -52,6 +52,13 @@ def _value(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"expected a value such as training=false, not {text!r}") from None
 
 
+def _option(text: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as prefer_nhwc=1, not {text!r}")
+    return name, value
+
+
 def _opsets(text: str) -> list[tuple[str, int]]:
     try:
         return [(domain, int(version)) for domain, version in (item.split(":") for item in _names(text))]
@@ -134,11 +141,22 @@ def add_repair(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fold", action="store_true", help="fold per-channel constants into the layers before them")
 
 
+def add_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--option",
+        metavar="NAME=VALUE",
+        type=_option,
+        action="append",
+        help="an option of the CUDA provider, or a session entry if NAME has a dot; repeat it for several",
+    )
+
+
 def add_running(parser: argparse.ArgumentParser) -> None:
     """These have no defaults here, so that a command can tell whether they were given."""
     group = parser.add_argument_group("inputs and verdict")
     group.add_argument("--provider", choices=PROVIDERS, help="default: cuda when it works, else cpu")
     group.add_argument("--tf32", action="store_true", help="let CUDA use TF32, and loosen the tolerances to match")
+    add_option(group)
     group.add_argument(
         "--data",
         metavar="[NAME=]FILE",

@@ -59,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     audit.add_argument("more_models", nargs="*", default=[], metavar="MODEL", help=argparse.SUPPRESS)
     audit.add_argument("--quick", action="store_true", help="judge only the transposed convolutions, by rule")
     audit.add_argument("--max-copies", metavar="N", type=int, help="exit 1 if the CUDA provider makes more copies")
+    flags.add_option(audit)
     audit.add_argument("--json", action="store_const", const="-", help="print the report as JSON")
 
     fix = command("fix", "repair an ONNX file, without TensorFlow", "IN -o OUT [options]")
@@ -78,7 +79,9 @@ def build_parser() -> argparse.ArgumentParser:
     flags.add_source(check, references=True)
     flags.add_checking(check)
 
-    bench = command("bench", "time an ONNX file under each strategy", "MODEL [-o BEST] [options]")
+    bench = command(
+        "bench", "time an ONNX file under each strategy, and on CUDA each serving option", "MODEL [-o BEST] [options]"
+    )
     bench.add_argument("model", metavar="MODEL")
     bench.add_argument("-o", "--output", metavar="BEST", help="write the fastest variant")
     bench.add_argument("--runs", metavar="N", type=int, default=30, help="timed runs of each variant (default: 30)")

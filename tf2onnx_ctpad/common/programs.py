@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +24,11 @@ def execute(command: Sequence[PathLike]) -> str:
         cause = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "no output")
         raise CtpadError(f"{Path(command[0]).name} failed: {cause.strip()}")
     return result.stdout
+
+
+def shell_word(text: PathLike) -> str:
+    """Quote `text` for a command that the user will paste. cmd.exe does not know single quotes."""
+    return subprocess.list2cmdline([text]) if sys.platform == "win32" else shlex.quote(str(text))
 
 
 def find_compiler(language: str, variable: str, usual: list[str]) -> str:

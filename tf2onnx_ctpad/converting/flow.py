@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
+from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
 from tf2onnx_ctpad.converting.verification import Verification, not_tried, verify
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.sources.spec import Source
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
@@ -53,6 +55,7 @@ class ConversionResult:
     converted: ConvertedModel
     verification: Verification | None
     float16: Float16Outcome | None
+    tf32_notice: str | None
 
 
 def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
@@ -76,6 +79,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     if options.float16_inputs is not None:
         progress("Measuring for float16")
         float16 = to_float16(draft.model, inputs, draft.weights.read, draft.weights.tensor)
+    notice = tf32_notice(open_editor(draft.model, draft.weights.read).root)
     converted = draft.finished(options.arguments.get("large_model", False))
     verification = None
     if options.verify:
@@ -85,7 +89,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
         converted.save(options.output)
     if options.output_frozen_graph and opened.frozen.graph_def is not None:
         write_atomically(options.output_frozen_graph, opened.frozen.whole_graph_def().SerializeToString())
-    return ConversionResult(opened, converted, verification, float16)
+    return ConversionResult(opened, converted, verification, float16, notice)
 
 
 def _verified(

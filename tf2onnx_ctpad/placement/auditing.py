@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-import shlex
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from onnx import ModelProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.conv_transpose.cuda_rules import TOO_MANY_AXES, why_dropped, why_unsafe
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
@@ -19,11 +19,26 @@ from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
+from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.passes.cuda_faults import find_faults
+from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
 from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
 from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
+from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, option_problems
+from tf2onnx_ctpad.runtime.options import (
+    CUDA_GRAPH,
+    FOLD_QUANTIZED_WEIGHTS,
+    TF32,
+    GivenOptions,
+    Options,
+    RefusedOption,
+    as_options,
+    is_on,
+)
 
 FORMAT_VERSION = 1
 
@@ -55,6 +70,7 @@ class AuditReport:
     placement: Placement | None = None  # of every node
     placement_problem: str | None = None  # why there is none, if it was asked for
     model: str | None = None  # its path
+    options: dict[str, str] = field(default_factory=dict)  # those that it was judged under
 
     @property
     def ok(self) -> bool:
@@ -66,17 +82,20 @@ class AuditReport:
         return json.dumps(header | asdict(self), indent=2)
 
 
-def audit(model: ModelLike | OnnxFile, placement: bool = False) -> AuditReport:
-    """Inspect a ModelProto or a file. Judging its transposed convolutions needs no onnxruntime, and reads no weights.
+def audit(model: ModelLike | OnnxFile, placement: bool = False, *, options: GivenOptions = None) -> AuditReport:
+    """Inspect a ModelProto or a file. Judging its nodes by rule needs no onnxruntime.
 
     With `placement`, onnxruntime-gpu's CUDA provider is also asked where it puts every node. That needs no GPU.
+    `options` are those that the model will be served with: the provider's, or session entries where the name has a dot.
     """
     loaded = load(model)
     validate(loaded.model)
-    command = f"tf2onnx-ctpad fix {shlex.quote(str(loaded.path or 'MODEL.onnx'))} -o fixed.onnx"
+    command = f"tf2onnx-ctpad fix {shell_word(loaded.path or 'MODEL.onnx')} -o fixed.onnx"
     layers: list[LayerAudit] = []
     findings: list[Finding] = []
-    for layer in read_layers(open_editor(loaded.model).root):
+    served = as_options(options)
+    root = open_editor(loaded.model, loaded.read_external).root
+    for layer in read_layers(root):
         windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
         reason = why_unsafe(layer)
         moved = _transfer_bytes(layer, windows) if why_dropped(layer) else 0
@@ -84,12 +103,17 @@ def audit(model: ModelLike | OnnxFile, placement: bool = False) -> AuditReport:
         layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
         findings += _layer_findings(layer, windows, reason, command)
     findings += _model_findings(loaded.model, command)
-    report = AuditReport(tuple(layers), tuple(findings), model=str(loaded.path) if loaded.path else None)
+    findings += _serving_findings(root, served, command)
+    report = AuditReport(
+        tuple(layers), tuple(findings), model=str(loaded.path) if loaded.path else None, options=served
+    )
     return _with_placement(report, loaded, command) if placement else report
 
 
 def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> AuditReport:
-    (answer,) = probe.ask([loaded])
+    (answer,) = probe.ask([loaded], options=report.options)
+    if isinstance(answer, RefusedOption):
+        raise answer
     if isinstance(answer, probe.Unloadable):
         remedy = "mend the errors above, if any. A model with a custom op loads only with that op's library"
         finding = Finding("does-not-load", "warning", None, str(answer), remedy)
@@ -106,8 +130,55 @@ def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> Audi
         for cause in blamed | dict.fromkeys(placement.on_cpu)
         if cause.node not in known
     ]
+    findings += _quantization_findings(loaded, placement, report.options)
+    if is_on(report.options, CUDA_GRAPH):
+        obstacles = (cuda_graph_problem(obstacle) for obstacle in placement.cuda_graph_obstacles)
+        findings += [finding for finding in map(_option_finding, obstacles) if finding not in report.findings]
     layers = tuple(replace(layer, transfer_bytes=_bytes_caused(layer.name, placement)) for layer in report.layers)
     return replace(report, layers=layers, findings=(*report.findings, *findings), placement=placement)
+
+
+def _quantization_findings(loaded: OnnxFile, placement: Placement, options: Options) -> Iterator[Finding]:
+    """The entry is advised only after the provider has shown that it helps this model."""
+    if placement.copies and sessions.is_quantized(loaded) and not is_on(options, FOLD_QUANTIZED_WEIGHTS):
+        (answer,) = probe.ask([loaded], options={**options, FOLD_QUANTIZED_WEIGHTS: "1"})
+        if isinstance(answer, probe.Answer) and answer.copies < placement.copies:
+            message = (
+                f"the CUDA provider computes a quantized model in float. The session entry {FOLD_QUANTIZED_WEIGHTS}=1 "
+                f"takes this one from {placement.copies} copies to {answer.copies}"
+            )
+            remedy = (
+                f'add_session_config_entry("{FOLD_QUANTIZED_WEIGHTS}", "1"), as tf2onnx_ctpad.session and Runner do'
+            )
+            yield Finding("quantized", "warning", None, message, remedy)
+
+
+def _serving_findings(root: Scope, options: Options, command: str) -> Iterator[Finding]:
+    for scope, node, fault in find_faults(root):
+        is_kernel = node.domain == DOMAIN
+        remedy = f"{command} --strategy kernel" if is_kernel else command
+        yield Finding(fault.kind, "warning", scope.name_of(node), fault.message, remedy)
+    if TF32 not in options:
+        for scope, node in fourier_layers(root):
+            message = (
+                "it computes a Fourier transform, whose quiet frequencies are lost under TF32, which is on by default"
+            )
+            remedy = f"serve with the provider option {TF32}=0, as tf2onnx_ctpad.session and Runner do"
+            yield Finding("needs-tf32-off", "warning", scope.name_of(node), message, remedy)
+    yield from map(_option_finding, option_problems(root, options))
+    if is_on(options, CUDA_GRAPH):
+        yield from (_option_finding(cuda_graph_problem(obstacle)) for obstacle in obstacles_in_nodes(root))
+        if any(None in (root.shape(name) or ()) for name in root.inputs):
+            message = (
+                f"with {CUDA_GRAPH}=1, a run at another input size replays the first size's graph without an error"
+            )
+            yield Finding(
+                "option", "warning", None, message, "serve it with Runner, which captures a graph for each size"
+            )
+
+
+def _option_finding(problem: OptionProblem) -> Finding:
+    return Finding("option", "warning", None, problem.message, problem.remedy)
 
 
 def _bytes_caused(name: str, placement: Placement) -> int | None:

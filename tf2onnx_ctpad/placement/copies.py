@@ -12,8 +12,9 @@ from tf2onnx_ctpad.graph.nodes import Shape, copied
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.placement import rules
 from tf2onnx_ctpad.placement.probe import Answer, is_copy
+from tf2onnx_ctpad.runtime import cuda_graphs
 
-_PIN = "pin the input's shape: tf2onnx-ctpad convert SOURCE --inputs 'NAME[1,256,256,3]'"
+_PIN = 'pin the input\'s shape: tf2onnx-ctpad convert SOURCE --inputs "NAME[1,256,256,3]"'
 _DEVICE_SUFFIX = "_CUDAExecutionProvider"
 
 
@@ -43,6 +44,8 @@ class Placement:
     transfers: tuple[HostCopy, ...]
     on_cpu: tuple[Cause, ...]  # all such nodes but the shape arithmetic
     shape_nodes: int  # on the CPU by design, and the cause of no copy
+    cuda_graph: bool = False  # whether the model can be captured as one, and replayed rightly
+    cuda_graph_obstacles: tuple[str, ...] = ()
 
     @property
     def origin(self) -> str:
@@ -54,11 +57,24 @@ def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -
     root = open_editor(answer.placed).root
     reader = _Reader(answer, _types_of(answer.placed) | _types_of(model), fix_command)
     transfers = tuple(reader.copy(scope, node) for scope, node in root.walk() if is_copy(node))
-    blamed = {item.cause for item in transfers}
+    blamed = dict.fromkeys(item.cause for item in transfers)
     on_cpu = [(node, reader.cause(scope, node)) for scope, node in root.walk() if answer.is_on_cpu(node)]
     listed = tuple(cause for node, cause in on_cpu if cause in blamed or not reader.is_shape_arithmetic(node))
     source = "gpu" if answer.gpu else "null-libraries"
-    return Placement(source, answer.gpu, release, len(transfers), transfers, listed, len(on_cpu) - len(listed))
+    obstacles = [f"{cause.node!r} ({cause.op}) causes a copy between host and GPU" for cause in blamed]
+    obstacles += cuda_graphs.obstacles_in_nodes(open_editor(model).root)
+    obstacles += cuda_graphs.obstacles_on_the_host(answer.ends_on_host, root)
+    return Placement(
+        source,
+        answer.gpu,
+        release,
+        len(transfers),
+        transfers,
+        listed,
+        len(on_cpu) - len(listed),
+        cuda_graph=not obstacles,
+        cuda_graph_obstacles=tuple(obstacles),
+    )
 
 
 def _types_of(model: ModelProto) -> dict[str, tuple[int, Shape | None]]:

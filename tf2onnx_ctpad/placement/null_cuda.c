@@ -51,11 +51,14 @@ struct Device {
   size_t pitch;
   int threads_per_block, unread[9], major, minor, also_unread[4];
   int multiprocessors[2]; /* CUDA 13 reads the first, and earlier releases the second */
+  int further[53];
+  int threads_per_multiprocessor[6]; /* CUDA 13 reads the first, and CUDA 12 the last */
 };
 
 long cudaGetDeviceProperties(struct Device* device) {
   *device = (struct Device){.memory_bytes = memory_bytes, .shared_bytes = 48 << 10, .warp_size = 32,
-                            .threads_per_block = 1024, .major = 8, .multiprocessors = {1, 1}};
+                            .threads_per_block = 1024, .major = 8, .multiprocessors = {1, 1},
+                            .threads_per_multiprocessor = {2048, [5] = 2048}};
   return 0;
 }
 ALIAS(cudaGetDeviceProperties_v2, cudaGetDeviceProperties)

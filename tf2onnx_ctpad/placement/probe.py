@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import subprocess
@@ -18,6 +19,14 @@ from tf2onnx_ctpad.graph.nodes import all_nodes, label
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.placement import null_cuda
 from tf2onnx_ctpad.runtime import placing, sessions
+from tf2onnx_ctpad.runtime.options import (
+    CUDA_GRAPH,
+    Options,
+    provider_options,
+    refused_option,
+    session_entries,
+    without,
+)
 
 # The log knows nodes only by name, and a model's own names may be empty, repeated or look like the log.
 _TAG = re.compile(r"ctpad(\d+)node")
@@ -38,6 +47,7 @@ class Answer:
     names: list[str]  # the model's own, by tag
     gpu: str | None  # None on libraries that do nothing
     cpu_nodes: frozenset[tuple[str, str]] | None  # each one's op and name. None if all nodes are there
+    ends_on_host: list[str]  # inputs and outputs
 
     def is_on_cpu(self, node: NodeProto) -> bool:
         return self.cpu_nodes is None or (node.op_type, node.name) in self.cpu_nodes
@@ -67,25 +77,28 @@ def is_copy(node: NodeProto) -> bool:
     return node.op_type in ("MemcpyToHost", "MemcpyFromHost")
 
 
-def ask(models: Sequence[OnnxFile], kernel_library: Path | None = None) -> list[Answer | CtpadError]:
-    """On the GPU if one works. An error for a model says why there is no answer for it."""
+def ask(
+    models: Sequence[OnnxFile], kernel_library: Path | None = None, options: Options | None = None
+) -> list[Answer | CtpadError]:
+    """Ask on the GPU if one works. An error for a model says why there is no answer for it."""
+    options = without(options or {}, CUDA_GRAPH)  # It moves no node, but can make the provider refuse the model.
     if null_cuda.provider_file() and (gpu := sessions.gpu_name()):
-        answers = _ask_child(models, None, kernel_library, gpu)
+        answers = _ask_child(models, None, kernel_library, gpu, options)
         if any(isinstance(answer, Answer) for answer in answers):
             return answers
     try:
-        return _ask_child(models, null_cuda.libraries(), kernel_library, None)
+        return _ask_child(models, null_cuda.libraries(), kernel_library, None, options)
     except CtpadError as error:
         return [error] * len(models)
 
 
 def _ask_child(
-    models: Sequence[OnnxFile], libraries: Path | None, kernel_library: Path | None, gpu: str | None
+    models: Sequence[OnnxFile], libraries: Path | None, kernel_library: Path | None, gpu: str | None, options: Options
 ) -> list[Answer | CtpadError]:
     try:
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, f"{number}.onnx") for number in range(len(models))]
-            names = [_write_tagged(model, path) for model, path in zip(models, paths, strict=True)]
+            names = [_write_tagged(model, path, options) for model, path in zip(models, paths, strict=True)]
             command = [sys.executable, placing.__file__, str(libraries or ""), str(kernel_library or "")]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(item).absolute()) for item in sys.path)}
             child = subprocess.run(
@@ -96,7 +109,7 @@ def _ask_child(
         return [CtpadError(f"the model cannot be handed to the provider: {summary(error)}")] * len(models)
 
 
-def _write_tagged(loaded: OnnxFile, path: Path) -> list[str]:
+def _write_tagged(loaded: OnnxFile, path: Path, options: Options) -> list[str]:
     model = loaded.copy().model
     names = []
     for number, node in enumerate(all_nodes(model)):
@@ -104,7 +117,10 @@ def _write_tagged(loaded: OnnxFile, path: Path) -> list[str]:
         node.name = f"ctpad{number}node"
     path.write_bytes(model.SerializeToString())
     folder = loaded.path.parent if loaded.path else Path()
-    path.with_suffix(".folder").write_text(str(folder.absolute()), encoding="utf-8")
+    entries = session_entries(options) | {
+        "session.model_external_initializers_file_folder_path": str(folder.absolute())
+    }
+    path.with_suffix(".json").write_text(json.dumps({"entries": entries, "provider": provider_options(options)}))
     return names
 
 
@@ -117,13 +133,15 @@ def _read(
 ) -> Answer | CtpadError:
     if path.with_suffix(".error").exists():
         error = _untagged(path.with_suffix(".error").read_text(encoding="utf-8"), names)
-        return Unloadable(f"the CUDA provider cannot load the model: {summary(Exception(error))}")
+        return refused_option(error) or Unloadable(
+            f"the CUDA provider cannot load the model: {summary(Exception(error))}"
+        )
     if not path.with_suffix(".done").exists():
-        last_words = "".join(child.stderr.decode(errors="replace").strip().splitlines()[-1:])
+        last_words = "".join(sessions.log_text(child.stderr).strip().splitlines()[-1:])
         return CtpadError(f"the process that asks the CUDA provider ended with {last_words or child.returncode}")
-    log = path.with_suffix(".log").read_text(encoding="utf-8", errors="replace")
+    log = sessions.log_text(path.with_suffix(".log").read_bytes())
     placed = ModelProto.FromString(path.with_suffix(".placed").read_bytes())
-    return Answer(placed, log, names, gpu, _cpu_nodes(log))
+    return Answer(placed, log, names, gpu, _cpu_nodes(log), json.loads(path.with_suffix(".done").read_bytes()))
 
 
 def _cpu_nodes(log: str) -> frozenset[tuple[str, str]] | None:

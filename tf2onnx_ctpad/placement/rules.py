@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from tf2onnx_ctpad.runtime.options import FOLD_QUANTIZED_WEIGHTS
+
 SAFE_OPSET = 17
 
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool")
@@ -35,11 +37,7 @@ def last_release_without(op_type: str, opset: int) -> str | None:
 
 def remedy_for_missing_kernel(op_type: str, dtype: int, opset: int) -> str:
     if op_type == "DequantizeLinear" and dtype == TensorProto.INT32:
-        return (
-            "for a TFLite source, convert --dequantize. With onnxruntime's quantizer, keep the biases in float32: "
-            "pass extra_options={'QuantizeBias': False}, and open the session "
-            "with disabled_optimizers=['WeightBiasQuantization'], or onnxruntime quantizes them as it loads"
-        )
+        return f"open the session with the entry {FOLD_QUANTIZED_WEIGHTS}=1. A TFLite source also takes --dequantize"
     if any(word in op_type for word in ("uantize", "QLinear", "Integer")):
         return "serve the float model on a GPU, with --float16. For a TFLite source: convert --dequantize"
     if opset > SAFE_OPSET and last_release_without(op_type, opset):

@@ -9,6 +9,7 @@ imports nothing of ours. LIBRARIES is a folder of stand-ins, or empty for the re
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import sys
 from pathlib import Path
@@ -17,24 +18,39 @@ from typing import Any
 CUDA = "CUDAExecutionProvider"
 
 
+def ends_on_the_host(session: Any) -> list[str]:
+    """Return the inputs and outputs that the provider keeps in the host's memory."""
+    inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
+    ends = zip(
+        [*inputs, *session.get_outputs()],
+        [*session.get_input_memory_infos(), *session.get_output_memory_infos()],
+        strict=False,
+    )
+    return [value.name for value, memory in ends if memory.name != "Cuda"]
+
+
 def place(ort: Any, model: Path, kernel_library: str) -> None:
-    """Leave MODEL.log, and MODEL.placed and MODEL.done or else MODEL.error. MODEL.folder says where its weights are."""
+    """Leave MODEL.log, and MODEL.placed and MODEL.done or else MODEL.error. MODEL.json has the options to use."""
+    asked = json.loads(model.with_suffix(".json").read_bytes())
     options = ort.SessionOptions()
     options.log_severity_level = 0
     options.intra_op_num_threads = 1
     options.optimized_model_filepath = str(model.with_suffix(".placed"))
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "placed.data")
-    folder = model.with_suffix(".folder").read_text(encoding="utf-8")
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    for name, value in asked["entries"].items():
+        options.add_session_config_entry(name, value)
     with model.with_suffix(".log").open("wb") as log:
         os.dup2(log.fileno(), 2)
     try:
         if kernel_library:
             options.register_custom_ops_library(kernel_library)
-        session = ort.InferenceSession(model.read_bytes(), options, providers=[CUDA], enable_fallback=0)
+        session = ort.InferenceSession(
+            model.read_bytes(), options, providers=[(CUDA, asked["provider"])], enable_fallback=0
+        )
         if CUDA not in session.get_providers():
             raise RuntimeError("the CUDA provider did not load")
-        model.with_suffix(".done").touch()
+        on_host = ends_on_the_host(session) if hasattr(session, "get_input_memory_infos") else []  # from 1.23
+        model.with_suffix(".done").write_text(json.dumps(on_host))
     except Exception as error:  # onnxruntime's errors share no other base class
         model.with_suffix(".error").write_text(str(error), encoding="utf-8")
 

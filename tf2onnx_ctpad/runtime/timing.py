@@ -5,11 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-
-from tf2onnx_ctpad.errors import require
 
 
 @dataclass(frozen=True)
@@ -20,24 +17,6 @@ class Timing:
     low: float
     high: float
     runs: int
-
-
-def bound_run(session: Any, feed: Mapping[str, Any], provider: str) -> Callable[[], object]:
-    """One run with inputs and outputs left on the device, so that only the model is timed."""
-    if any(value.dtype == object for value in feed.values()):  # strings cannot be bound
-        return lambda: session.run(None, feed)
-    binding = session.io_binding()
-    make_value = require("onnxruntime").OrtValue.ortvalue_from_numpy
-    for name, value in feed.items():
-        binding.bind_ortvalue_input(name, make_value(value, provider, 0))
-
-    def run() -> None:
-        for output in session.get_outputs():
-            binding.bind_output(output.name, provider)
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
-
-    return run
 
 
 def interleaved(

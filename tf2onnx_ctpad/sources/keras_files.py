@@ -87,7 +87,7 @@ def _keras_for(path: Path, version: str) -> Any:
     except ImportError:
         release = ".".join(tf.__version__.split(".")[:2])
         raise CtpadError(
-            f"{path} is a Keras {version} file, which needs tf_keras. Run: pip install 'tf_keras=={release}.*'"
+            f'{path} is a Keras {version} file, which needs tf_keras. Run: pip install "tf_keras=={release}.*"'
         ) from None
 
 

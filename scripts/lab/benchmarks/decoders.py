@@ -21,7 +21,8 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import copied
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
+from tf2onnx_ctpad.runtime.bound_model import bind
+from tf2onnx_ctpad.runtime.timing import interleaved
 
 _PASSES = 5
 _COMPARED = ("stock", "onnxslim", "ours")
@@ -45,7 +46,7 @@ def _ratios(name: str, models: dict[str, ModelProto], provider: str, runs: int) 
     passes = []
     for _ in range(_PASSES):  # where a session's buffers happen to lie moves its time
         opened = {label: sessions.open_session(OnnxFile(model), settings) for label, model in models.items()}
-        calls = {label: bound_run(session, feed, provider) for label, session in opened.items()}
+        calls = {label: bind(session, feed, provider) for label, session in opened.items()}
         passes.append(interleaved(calls, -(-runs // _PASSES), warm_up=2))
     return {label: median(item[label].median / item["yardstick"].median for item in passes) for label in _COMPARED}
 

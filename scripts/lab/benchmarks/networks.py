@@ -21,7 +21,8 @@ from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_op
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
+from tf2onnx_ctpad.runtime.bound_model import bind
+from tf2onnx_ctpad.runtime.timing import interleaved
 
 _PASSES = 5
 _COUNTED = ("stock", "onnxslim", "crop")
@@ -69,7 +70,7 @@ def measure(name: str, provider: str, runs: int, width: int = 16) -> Result:
             is_ours = label not in ("stock", "onnxslim", "floor")
             if is_ours and not relative_error(session.run(None, {"x": net.x})[0], expected) < 1e-4:
                 raise CtpadError(f"{name} with {label} differs from TensorFlow, so its time would mean nothing")
-            calls[label] = bound_run(session, {"x": net.x}, provider)
+            calls[label] = bind(session, {"x": net.x}, provider)
         rounds = -(-runs // _PASSES)
         # TensorFlow's threads spin after a call and slow whatever runs next, so it takes turns with stock alone.
         apart = interleaved(

@@ -1,0 +1,33 @@
+"""Python code that serves a model on CUDA as `bench` timed it."""
+
+from __future__ import annotations
+
+from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, KEEP_INT8, is_on, without
+
+
+def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettings) -> list[str]:
+    """Return its lines. A CUDA graph is served through Runner, since a plain run would replay it on stale buffers."""
+    provider = sessions.cuda_options(model, settings)
+    entries = without(sessions.entries(model, settings), KEEP_INT8)  # That one matters only on the CPU.
+    if is_on(settings.options, CUDA_GRAPH):
+        return [
+            "import tf2onnx_ctpad",
+            f"options = {provider | entries | {CUDA_GRAPH: '1'}!r}",
+            f"runner = tf2onnx_ctpad.Runner({path!r}, 'cuda', reproducible=False, options=options)",
+        ]
+    lines = ["import onnxruntime"]
+    if sessions.release() >= (1, 21):
+        lines.append("onnxruntime.preload_dlls()")
+    lines.append("options = onnxruntime.SessionOptions()")
+    lines += [f"options.add_session_config_entry({name!r}, {value!r})" for name, value in entries.items()]
+    if uses_kernel(model.model):
+        lines.insert(1, "import tf2onnx_ctpad")
+        lines.append("options.register_custom_ops_library(str(tf2onnx_ctpad.kernel_library()))")
+    return [
+        *lines,
+        f"providers = [({sessions.CUDA!r}, {provider!r})]",
+        f"session = onnxruntime.InferenceSession({path!r}, options, providers=providers)",
+    ]

@@ -1,0 +1,39 @@
+"""Options of the CUDA provider that fail on some models, or spoil their results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.graph.nodes import is_op, optional_input
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
+from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, FUSED_BIAS, TF32, Options, is_on
+
+
+@dataclass(frozen=True)
+class OptionProblem:
+    message: str
+    remedy: str
+
+
+def option_problems(root: Scope, options: Options, has_kernel_library: bool = False) -> Iterator[OptionProblem]:
+    """Without the kernel library, our op runs as a ConvTranspose."""
+    if is_on(options, FUSED_BIAS):
+        biased = [
+            repr(scope.name_of(node))
+            for scope, node in root.walk()
+            if optional_input(node, 2)
+            and (is_op(node, "ConvTranspose") or (node.domain == DOMAIN and not has_kernel_library))
+        ]
+        if biased:
+            message = f"{FUSED_BIAS}=1 fails at the first run on a ConvTranspose that has a bias: {', '.join(biased)}"
+            yield OptionProblem(message, "leave the option out, or run `fix --strategy subpixel`")
+    if is_on(options, TF32) and fourier_layers(root):
+        message = f"with {TF32}=1, this model's Fourier transform loses its quiet frequencies"
+        yield OptionProblem(message, f"serve with {TF32}=0")
+
+
+def cuda_graph_problem(obstacle: str) -> OptionProblem:
+    return OptionProblem(f"{CUDA_GRAPH}=1 fails on this model: {obstacle}", "leave the option out")

@@ -1,0 +1,64 @@
+"""`Runner`: calling one model many times, with its tensors on the device and its state carried along."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from numpy.typing import ArrayLike
+
+from tf2onnx_ctpad.errors import CtpadError, warn, warn_no_effect
+from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.graph.storage import ModelLike, load
+from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.bound_model import MOST_GRAPHS, BoundModel
+from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, GivenOptions
+
+
+class Runner:
+    """Calls a model many times. Each `state.NAME.next` stays on the device, and is the next call's `state.NAME`.
+
+    `provider`, `reproducible`, `tf32` and `options` are those of `session`. With `cuda_graph`, each of the first
+    `max_graphs` input shapes is captured as a CUDA graph at its first call and replayed afterwards, and further shapes
+    run without one. A model that cannot be replayed rightly gets a warning, and runs without graphs.
+
+    A runner serves one stream of calls, so give each thread its own.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        provider: str = "auto",
+        reproducible: bool = True,
+        *,
+        tf32: bool = False,
+        options: GivenOptions = None,
+        cuda_graph: bool = False,
+        max_graphs: int = MOST_GRAPHS,
+    ) -> None:
+        if max_graphs < 1:
+            raise CtpadError("max_graphs must be at least 1")
+        loaded = load(model)
+        settings = sessions.serving_settings(loaded, provider, reproducible, tf32, options)
+        if cuda_graph and settings.provider == "cpu":
+            warn_no_effect("cuda_graph", "on the CPU")
+        elif cuda_graph:
+            settings = replace(settings, options={**settings.options, CUDA_GRAPH: "1"})
+        self._model = BoundModel(loaded, settings, max_graphs)
+        if self._model.graph_problem:
+            warn(f"this model runs without CUDA graphs: {self._model.graph_problem}")
+
+    def run(self, inputs: Mapping[str, ArrayLike] | Array) -> dict[str, Array]:
+        """Return the outputs by name, without the state. A model with one input also takes a bare array."""
+        if not isinstance(inputs, Mapping):
+            names = [value.name for value in self._model.session.get_inputs()]
+            if len(names) != 1:
+                raise CtpadError(f"give the inputs by name. The model takes: {', '.join(names) or 'none'}")
+            inputs = {names[0]: inputs}
+        return self._model.run(inputs)
+
+    __call__ = run
+
+    def reset(self) -> None:
+        """Return to the model's first state. Captured graphs are kept."""
+        self._model.reset()
