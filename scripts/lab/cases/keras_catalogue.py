@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -64,6 +65,14 @@ def names() -> list[str]:
     layers = [name for name in classes if hasattr(L, name) and not _LEFT_OUT.search(name)]
     functions = {item.__name__ for item in vars(keras.activations).values() if inspect.isfunction(item)}
     return [*sorted(layers), *sorted(functions - {"get", "serialize", "deserialize"})]
+
+
+def is_refused(name: str, is_fixed: bool) -> bool:
+    """Return whether the manual lists this layer among those that are refused."""
+    manual = (Path(__file__).parents[3] / "docs" / "conversion.md").read_text(encoding="utf-8")
+    refusals = manual.partition("## Keras layers that are refused")[2].partition("\n## ")[0].splitlines()
+    rows = [row for row in refusals if f"`{name.rstrip('123D')}`" in row]
+    return any(row.startswith("| Always") or not is_fixed for row in rows)
 
 
 def _rank(name: str) -> int:

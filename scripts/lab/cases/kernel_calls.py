@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,13 +38,25 @@ class Problem:
         return np.array(fields, np.int64)
 
 
-def call(library: Path, entry: str, struct: Array, pointers: list[int | None], last: int) -> None:
-    """`last` is `portable` for the CPU, and the stream for CUDA."""
+def bound_call(library: Path, entry: str, struct: Array, pointers: list[int | None], last: int) -> Callable[[], None]:
+    """Open the library now, so that a timed call is only the launch.
+
+    `last` is `portable` for the CPU, and the stream for CUDA.
+    """
     function = getattr(ctypes.CDLL(str(library)), entry)
     function.restype = ctypes.c_char_p
     function.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int if entry == "ctpad_cpu_run" else ctypes.c_void_p]
-    if error := function(struct.ctypes.data, *pointers, last):
-        raise RuntimeError(error.decode())
+    problem = struct.ctypes.data_as(ctypes.c_void_p)  # It keeps the array alive.
+
+    def launch() -> None:
+        if error := function(problem, *pointers, last):
+            raise RuntimeError(error.decode())
+
+    return launch
+
+
+def call(library: Path, entry: str, struct: Array, pointers: list[int | None], last: int) -> None:
+    bound_call(library, entry, struct, pointers, last)()
 
 
 def packed_on_cuda(library: Path, struct: Array, weights: int, stream: int) -> int:

@@ -1,133 +1,83 @@
-"""`scripts/gpu_check`: the project's own validation on a GPU machine, which needs no TensorFlow."""
+"""`scripts/gpu_check`: the project's own validation on a GPU machine, which needs no TensorFlow and no network."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
-import importlib.util
 import os
 import sys
-import tempfile
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from lab.gpu import gpu_cases
-from lab.gpu.gpu_cases import Case
+from lab.gpu import gpu_cases, gpu_jobs, supervisor
+from lab.gpu.gpu_report import Mode, Report, Status
+from tf2onnx_ctpad.common.files import refuse_overwrites, write_atomically
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.kernel import build, toolchain
-from tf2onnx_ctpad.kernel.facts import facts_of
 from tf2onnx_ctpad.kernel.library import kernel_library
 
-Results = dict[str, list[str]]  # each check's faults
 
-
-def pack(path: Path) -> None:
+def pack(path: Path, models: Path | None) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    from lab.cases.networks import NETWORKS
-    from lab.gpu import gpu_pack
+    from lab.gpu import gpu_pack, gpu_pack_published
 
-    cases = [*map(gpu_pack.layer_case, gpu_pack.LAYER_SEEDS), *map(gpu_pack.network_case, NETWORKS)]
-    gpu_cases.save(cases, path)
+    published = gpu_pack_published.published_cases(models) if models else []
+    cases = [*gpu_pack.default_cases(), *published]
+    gpu_cases.save(cases, path, gpu_cases.SIZE_LIMIT_WITH_PUBLISHED_MODELS if published else gpu_cases.SIZE_LIMIT)
     print(f"Wrote {len(cases)} cases to {path} ({path.stat().st_size / 1e6:.1f} MB)")
 
 
-def _installed(*modules: str) -> bool:
-    return all(map(importlib.util.find_spec, modules))
-
-
-def _where(gpu: str | None) -> str:
-    return gpu or "the CPU (a rehearsal: no GPU result)"
-
-
-def with_onnxruntime(cases: list[Case], device: str, runs: int) -> Results:
-    if not _installed("onnx", "onnxruntime"):
-        raise CtpadError("onnx and onnxruntime are not both installed")
-    from lab.gpu import gpu_onnxruntime
-    from tf2onnx_ctpad.runtime import sessions
-
-    sessions.choose_settings(device)
-    version = importlib.import_module("onnxruntime").__version__
-    print(f"## onnxruntime {version} on {_where(sessions.gpu_name() if device == 'cuda' else None)}, TF32 off\n")
-    strategies = list(gpu_onnxruntime.STRATEGIES)
-    try:
-        if not facts_of(kernel_library(cpu_only=device == "cpu")).has_cuda and device == "cuda":
-            raise CtpadError("nvcc was not found")
-    except CtpadError as error:
-        print(f"NOT CHECKED: the kernel as an op: {error}\n")
-        strategies.remove("kernel")
-    faults = {(case.name, name): gpu_onnxruntime.faults(case, name, device) for case in cases for name in strategies}
-    gpu_onnxruntime.show_timings(cases, strategies, device, runs, {key for key, found in faults.items() if found})
-    return {f"onnxruntime, {case}, {name}": found for (case, name), found in faults.items()}
-
-
-def with_torch(cases: list[Case], device: str, runs: int) -> Results:
-    if not _installed("torch"):
-        raise CtpadError("PyTorch is not installed")
-    import torch
-
-    from lab.gpu import gpu_torch
-
-    if device == "cuda" and not torch.cuda.is_available():
-        raise CtpadError("PyTorch finds no GPU")
-    gpu_torch.configure()
-    gpu = f"{torch.cuda.get_device_name()} with cuDNN {torch.backends.cudnn.version()}" if device == "cuda" else None
-    print(f"## PyTorch {torch.__version__} on {_where(gpu)}, TF32 off\n")
-    print("This runs the emitted layers and the kernel's C entry point. It says nothing of onnxruntime's placement.\n")
-    results = {
-        f"PyTorch, {case.name}, {name}": gpu_torch.emitted_faults(case, name, device)
-        for case in cases
-        for name in case.steps
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernel.so")
-        try:
-            tools = toolchain.find_toolchain(cpu_only=device == "cpu")
-            if device == "cuda" and tools.nvcc is None:
-                raise CtpadError("nvcc was not found")
-        except CtpadError as error:
-            print(f"NOT CHECKED: the kernel: {error}\n")
-            return results
-        try:
-            build.compile_library(tools, library)
-        except CtpadError as error:
-            return results | {"kernel, build": [str(error)]}
-        results |= {
-            f"kernel, {case.name}": gpu_torch.kernel_faults(case, library, device) for case in cases if case.layer
-        }
-        results["kernel, decoder layers"] = gpu_torch.race_cudnn(library, device, runs)
-    return results
-
-
 def run(args: argparse.Namespace) -> int:
-    cases, results, absent = gpu_cases.load(args.bundle), Results(), []
-    for name, engine in (("onnxruntime", with_onnxruntime), ("torch", with_torch)):
-        if args.engine in (None, name):
-            try:
-                results |= engine(cases, "cpu" if args.rehearse else "cuda", args.runs)
-            except CtpadError as error:
-                absent.append(f"{name}: {error}")
-    if not results:
-        raise CtpadError(f"no engine can run here. {'; '.join(absent)}")
-    for reason in absent:
-        print(f"NOT CHECKED with {reason}")
-    failed = {name: faults for name, faults in results.items() if faults}
-    for name, faults in failed.items():
-        print(f"FAILED {name}: {'; '.join(faults)}")
-    print(f"{len(results) - len(failed)} passed, {len(failed)} failed")
-    return int(bool(failed))
+    deadline = time.monotonic() + args.deadline
+    if args.runs < 1 or not args.deadline > 0:
+        raise CtpadError("--runs and --deadline must be above 0")
+    refuse_overwrites([args.json], [args.bundle])
+    report = Report(args.mode)
+    jobs = gpu_jobs.plan(gpu_cases.load(args.bundle), args.mode, args.runs)
+
+    def write() -> None:
+        if args.json:
+            write_atomically(args.json, report.to_json().encode())
+
+    write()
+    print(f"This is {args.mode.value}.", flush=True)
+    with ExitStack() as stack:
+        if args.mode is Mode.GPU:  # nvcc takes a minute, which the first jobs can use.
+            stack.callback(supervisor.stop, supervisor.in_background(_build_kernel))
+        for entry in supervisor.supervised([job for job in jobs if args.engine in (None, job.engine)], deadline):
+            report.add(entry)
+            write()
+    if not report.count(Status.PASSED) and not report.count(Status.FAILED):
+        raise CtpadError(f"no engine can run here: {'; '.join(report.reasons_for_not_checking())}")
+    report.finish()
+    write()
+    return int(bool(report.count(Status.FAILED)))
+
+
+def _build_kernel() -> None:
+    with suppress(CtpadError):  # The jobs that need it will report the cause.
+        kernel_library()
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="scripts/gpu_check", description=__doc__)
     parser.add_argument("action", choices=("pack", "run"))
     parser.add_argument("bundle", nargs="?", type=Path, default=Path("gpu_bundle.zip"))
+    parser.add_argument("--models", type=Path, metavar="DIR", help="for pack: add the published models in this folder")
     parser.add_argument("--engine", choices=("onnxruntime", "torch"), help="default: each one that has a GPU")
-    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, to exercise this code")
+    modes = parser.add_mutually_exclusive_group()
+    for flag, mode, text in (
+        ("--rehearse", Mode.REHEARSAL, "run on the CPU, to exercise this code and see the values there"),
+        ("--pretend", Mode.PRETEND, "run the CUDA provider on libraries that compute nothing, and judge no values"),
+    ):
+        modes.add_argument(flag, dest="mode", action="store_const", const=mode, default=Mode.GPU, help=text)
     parser.add_argument("--runs", type=int, default=30, help="timed runs")
+    parser.add_argument("--deadline", type=float, default=540, metavar="SECONDS", help="when to stop (default: 540)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report here, after each result")
     args = parser.parse_args(argv)
     try:
         if args.action == "run":
             return run(args)
-        pack(args.bundle)
+        pack(args.bundle, args.models)
     except CtpadError as error:
         print(f"gpu_check: {error}", file=sys.stderr)
         return 2

@@ -1,69 +1,200 @@
-"""The GPU validation on onnxruntime: values, placement, the kernel's bits, and time beside stock's conversion.
-
-With the provider "cpu" it is a rehearsal of this code, and says nothing about a GPU.
-"""
+"""The GPU check's jobs on onnxruntime: values, placement, the kernel's bits, and `bench`'s race beside stock."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+import importlib
+import importlib.util
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 
-from lab.cases.layer_space import relative_error
+from lab.cases.layer_space import Array, relative_error
+from lab.cases.onnx_layers import random_array
+from lab.gpu import pretend
 from lab.gpu.gpu_cases import Case
-from lab.tables import print_table
-from tf2onnx_ctpad import fix
+from lab.gpu.gpu_report import Entry, Mode, Status
+from lab.gpu.seeded_weights import with_seeded_weights
+from lab.gpu.supervisor import Unavailable
+from tf2onnx_ctpad import Runner, fix, kernel_library
+from tf2onnx_ctpad.benchmarking import candidates
+from tf2onnx_ctpad.benchmarking.race import Race, Result, leaders
+from tf2onnx_ctpad.common.constants import KERNEL_OP
+from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.passes import float16
+from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.runtime.timing import bound_run, interleaved
+from tf2onnx_ctpad.runtime.bound_model import BoundModel
+from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
+from tf2onnx_ctpad.runtime.options import describe as describe_options
 
-STRATEGIES = ("crop", "grow", "subpixel", "kernel")
-_LAYER_OPS = ("ConvTranspose", "Conv", "PaddedConvTranspose")
+GPU_STRATEGIES = [name for name in STRATEGIES if name != "explicit"]
+_LAYER_OPS = ("ConvTranspose", "Conv", KERNEL_OP)
+_RACE_LIMIT = 2e-2  # on the relative error, under TF32 or float16
+_RACE_SECONDS = 70  # after which no further heat starts
 
 
-def _variant(case: Case, name: str) -> OnnxFile:
-    model = onnx.load_from_string(case.models.get(name) or case.models["crop"])
-    return OnnxFile(model if name in case.models else fix(model, strategy=name))
+@functools.cache
+def _problem(mode: Mode) -> str | None:
+    if mode is Mode.PRETEND:
+        pretend.install()
+    elif mode is Mode.GPU and _needs_pytorchs_libraries():
+        importlib.import_module("torch")
+    return None if mode is Mode.REHEARSAL else sessions.cuda_problem()
 
 
-def faults(case: Case, strategy: str, provider: str) -> list[str]:
-    model, settings = _variant(case, strategy), sessions.SessionSettings(provider)
+def _needs_pytorchs_libraries() -> bool:
+    """onnxruntime looks for CUDA's libraries only beside itself, where a wheel that was unpacked elsewhere has none."""
+    spec = importlib.util.find_spec("onnxruntime")
+    has_own = spec and spec.origin and Path(spec.origin).parents[1].joinpath("nvidia").is_dir()
+    return not has_own and bool(importlib.util.find_spec("torch"))
+
+
+def start(mode: Mode) -> None:
+    if problem := _problem(mode):
+        raise Unavailable(f"CUDA is not usable in onnxruntime: {problem}")
+
+
+def describe(mode: Mode) -> Iterator[Entry]:
+    device = "the CPU" if mode is Mode.REHEARSAL else sessions.gpu_name()
+    raced = candidates.option_sets("cuda", {})
+    listed = "; ".join(describe_options(options) or "none" for options in raced)
+    message = f"release {sessions.version()} on {device}. On a GPU, each strategy is raced with these options: {listed}"
+    figures = {"version": sessions.version(), "device": device, "options_raced_on_a_gpu": raced}
+    yield Entry("onnxruntime", Status.MEASURED, message, figures)
+
+
+@functools.cache
+def _kernel_problem(mode: Mode) -> str | None:
+    if mode is Mode.PRETEND:
+        return "the kernel library has a CUDA runtime of its own, which cannot pretend"
     try:
-        actual = sessions.run(sessions.open_session(model, settings), case.feed)[0]
-        nodes = sessions.real_placement(model, settings, case.feed)
+        kernel_library(cpu_only=mode is Mode.REHEARSAL)
+        sessions.usable_kernel(mode.device, may_build=False)
     except CtpadError as error:
-        return [str(error)]
-    found = []
-    if not (deviation := relative_error(actual, case.arrays["expected"])) < case.limit:
-        found.append(f"relative error {deviation:.2g} against TensorFlow, over {case.limit:.2g}")
-    wanted = sessions.CUDA if provider == "cuda" else sessions.CPU
-    strays = [node.op for node in nodes if node.provider != wanted or node.op.startswith("Memcpy")]
-    if strays := [op for op in strays if case.all_on_gpu or op in _LAYER_OPS]:
-        found.append(f"off the device: {', '.join(strays)}")
+        return f"the kernel cannot be used: {error}"
+    return None
+
+
+def check_model(mode: Mode, case: Case) -> Iterator[Entry]:
+    yield judged(case.name, case, onnx.load_from_string(case.models["crop"]), mode)
+
+
+def check_layer(mode: Mode, case: Case) -> Iterator[Entry]:
+    for strategy in GPU_STRATEGIES:
+        name = f"{case.name}, {strategy}"
+        if strategy == "kernel" and (problem := _kernel_problem(mode)):
+            yield Entry(name, Status.NOT_CHECKED, problem)
+        else:
+            yield judged(name, case, fix(onnx.load_from_string(case.models["crop"]), strategy=strategy), mode)
+
+
+def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
+    """Run the case's calls through `Runner`, and judge their values, their shapes and the nodes' placement."""
+    options = case.options if mode.device == "cuda" else {}
+    runner = Runner(model, mode.device, options=options)
+    results = [list(runner.run(feed).values()) for feed, _ in case.calls]
+    errors = [
+        case.error(actual, expected, mode is Mode.PRETEND)
+        for outputs, (_, wanted) in zip(results, case.calls, strict=True)
+        for actual, expected in zip(outputs, wanted, strict=True)
+    ]
+    error = float(np.max(errors))
+    faults = _placement_faults(case, OnnxFile(model), mode, results[0][0])
+    if is_on(options, CUDA_GRAPH) and runner._model.graph_problem:
+        faults.append(f"no CUDA graph was used: {runner._model.graph_problem}")
+    if mode is Mode.PRETEND:
+        if error and not case.all_on_gpu:
+            return Entry(
+                name, Status.NOT_CHECKED, "its shape depends on values, which pretend libraries do not compute"
+            )
+        faults += ["an output has the wrong shape"] if error else []
+        message = "; ".join(faults) or "the shapes and the placement are right"
+        return Entry(name, Status.FAILED if faults else Status.PASSED, message, is_minor=case.kind == "layer")
+    message = f"relative error {error:.2g} against TensorFlow"
+    figures = {"error": error if math.isfinite(error) else None, "limit": case.limit, "options": options}
+    if case.limit is not None and not error < case.limit:
+        return Entry(name, Status.FAILED, "; ".join([f"{message}, over {case.limit:.2g}", *faults]), figures)
+    status = Status.FAILED if faults else Status.MEASURED if case.limit is None else Status.PASSED
+    return Entry(name, status, "; ".join(faults) or message, figures, is_minor=case.kind == "layer")
+
+
+def _placement_faults(case: Case, model: OnnxFile, mode: Mode, actual: Array) -> list[str]:
+    feed = case.calls[0][0]
+    nodes = sessions.real_placement(model, sessions.SessionSettings(mode.device), feed)
+    wanted = sessions.CUDA if mode.device == "cuda" else sessions.CPU
+    strays = [node.op for node in nodes if node.provider != wanted and node.op in _LAYER_OPS]
+    strays += [node.op for node in nodes if case.all_on_gpu and node.op.startswith("Memcpy")]
+    faults = [f"off the device: {', '.join(strays)}"] if strays else []
     if uses_kernel(model.model):
-        if all(node.op != "PaddedConvTranspose" for node in nodes):
-            found.append("the kernel did not run")
-        elif case.layer:  # in a network, the other ops round differently on each provider
-            on_cpu = sessions.run(sessions.open_session(model, sessions.SessionSettings("cpu")), case.feed)[0]
-            if not np.array_equal(actual, on_cpu):
-                found.append("the bits differ from the CPU kernel's")
-    return found
+        if all(node.op != KERNEL_OP for node in nodes):
+            faults.append("the kernel did not run")
+        elif case.layer:  # In a network, the other ops round differently on each provider.
+            on_cpu = sessions.run(sessions.open_session(model, sessions.SessionSettings("cpu")), feed)[0]
+            faults += [] if np.array_equal(actual, on_cpu) else ["the bits differ from the CPU kernel's"]
+    return faults
 
 
-def show_timings(
-    cases: list[Case], strategies: list[str], provider: str, runs: int, failed: Collection[tuple[str, str]] = ()
-) -> None:
-    """A case and strategy in `failed` gets no figure, since the time of a wrong model means nothing."""
-    rows = []
-    settings = sessions.SessionSettings(provider, reproducible=False)
-    for case in (case for case in cases if "stock" in case.models):
-        names = ["stock", *(name for name in strategies if (case.name, name) not in failed)]
-        opened = {name: sessions.open_session(_variant(case, name), settings) for name in names}
-        timings = interleaved({name: bound_run(item, case.feed, provider) for name, item in opened.items()}, runs)
-        stock = timings["stock"].median
-        ratios = (f"{timings[name].median / stock:.2f}" if name in timings else "failed" for name in strategies)
-        rows.append([case.name, f"{stock:.2f} ms", *ratios])
-    print_table(["network", "stock", *(f"{name}, ratio" for name in strategies)], rows)
+def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
+    """Time `bench`'s candidates beside stock's float32 model. Each is first compared with the CPU provider."""
+    ours, stock = (OnnxFile(with_seeded_weights(onnx.load_from_string(case.models[key]))) for key in ("crop", "stock"))
+    x = random_array(case.race_shape if mode is Mode.GPU else [1, *case.race_shape[1:]])
+    expected = {}
+    if mode is not Mode.PRETEND:  # The two models drew different weights.
+        for name, model in (("ours", ours), ("stock", stock)):
+            expected[name] = sessions.run(sessions.open_session(model, sessions.SessionSettings()), {"x": x[:1]})[0]
+    if dtype == "float16":  # by the rules alone, since measuring at this size would take minutes
+        editor = open_editor(ours.model)
+        float16.narrow(editor.root, float16.Vetoes())
+        editor.commit()
+
+    def compare(candidate: candidates.Candidate, model: BoundModel) -> tuple[bool, float | None]:
+        if mode is Mode.PRETEND:
+            return True, None
+        (actual,) = model.run({"x": x}).values()
+        error = relative_error(actual[:1], expected["stock" if candidate.variant == "stock" else "ours"])
+        return error < _RACE_LIMIT, error if math.isfinite(error) else None
+
+    variants = {"stock": candidates.Rewrite(stock), **candidates.rewrites(ours, fix_options())}
+    if _kernel_problem(mode):
+        del variants["kernel"]
+    serving = sessions.SessionSettings(mode.device, reproducible=False, tf32=True)
+    heats = candidates.heats(variants, mode.device, {})
+    results: list[Result] = []
+    for results in Race(serving, {"x": x}, compare, runs).run(heats, _RACE_SECONDS):
+        yield _race_entry(f"race of {case.name} in {dtype}", list(x.shape), results, mode, is_partial=True)
+    yield _race_entry(f"race of {case.name} in {dtype}", list(x.shape), results, mode, is_partial=False)
+
+
+def _race_entry(name: str, shape: list[int], results: list[Result], mode: Mode, is_partial: bool) -> Entry:
+    """Under no options, each of our variants must run and agree. An option may fail by the provider's fault."""
+    first = [] if mode is Mode.PRETEND else [result.label for result in leaders(results)]
+    wrong = [item.label for item in results if item.variant != "stock" and not item.options and not item.agrees]
+    outcome = f"the winner is {first[0]}" if len(first) == 1 else f"there is no winner among {'; '.join(first)}"
+    outcome = outcome if first else "nothing was timed"
+    message = f"at {shape}, {outcome}. '{candidates.AS_IT_IS}' is our conversion, with crop"
+    if wrong:
+        message = f"these fail or differ from the CPU: {', '.join(wrong)}"
+    stock = results[0].timing_ms
+    table = [["variant", "options", "median", "middle half", "ratio to stock", "note"]]
+    for result in results:
+        timing = result.timing_ms
+        times = ["-"] * 3
+        if timing and mode is not Mode.PRETEND:
+            ratio = f"{timing.median / stock.median:.2f}" if stock else "-"
+            times = [f"{timing.median:.3f} ms", f"{timing.low:.3f} to {timing.high:.3f}", ratio]
+        if not (result.skipped and result.options):  # The JSON says why an option did not run.
+            note = result.skipped or ("" if result.agrees else "DIFFERS")
+            table.append([result.variant, describe_options(result.options), *times, note])
+    candidates_as_data = [asdict(replace(item, timing_ms=None) if mode is Mode.PRETEND else item) for item in results]
+    figures = {"shape": shape, "winner": first[0] if len(first) == 1 else None, "leaders": first}
+    status = Status.FAILED if wrong else Status.PASSED
+    return Entry(name, status, message, figures | {"candidates": candidates_as_data}, table, is_partial=is_partial)

@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
 from onnx import ModelProto, helper, numpy_helper
 
-from lab.cases import tf_layers
+from lab.cases import audio, tf_layers
+from lab.cases.decoders import DECODERS
+from lab.cases.decoders_in_keras import keras_decoder
 from lab.cases.layer_space import LIMITS, Array, draw
-from lab.cases.networks import network
-from lab.gpu.gpu_cases import Case
+from lab.cases.networks import Network, network
+from lab.cases.onnx_layers import random_array
+from lab.gpu.gpu_cases import Case, calls_as_arrays
+from lab.gpu.seeded_weights import without_large_weights
 from tf2onnx_ctpad import convert, fix
+from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, TF32
+from tf2onnx_ctpad.sources.networks import generator, unet
 
 LAYER_SEEDS = range(120)
+# These sizes fill a large GPU. At smaller ones, a race would measure only the launches.
+RACES: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
+    "a 64-wide U-Net": (lambda: unet((512, 512), width=64, channels=3), (4, 512, 512, 3)),
+    "a 32-wide 3D U-Net": (lambda: unet((64, 64, 64), width=32), (4, 64, 64, 64, 1)),
+    "a DCGAN generator": (lambda: generator(128), (256, 100)),
+    "a vocoder": (lambda: keras_decoder("vocoder"), (16, 1000, 80)),
+}
+_FLOAT32_LIMIT = 2e-4
+_FLOAT16_LIMIT = 2e-2  # the most that `check` allows a float16 model
 
 
 def layer_case(seed: int) -> Case:
@@ -36,8 +56,96 @@ def layer_case(seed: int) -> Case:
 
 def network_case(name: str, width: int = 8) -> Case:
     net = network(name, width)
-    models = {"crop": net.ours().SerializeToString(), "stock": net.stock().SerializeToString()}
-    return Case(name, {"x": net.x, "expected": net.expected()}, models, 2e-4, True)
+    models = {"crop": net.ours().SerializeToString()}
+    return Case(name, {"x": net.x, "expected": net.expected()}, models, _FLOAT32_LIMIT, True)
+
+
+def default_cases() -> list[Case]:
+    return [
+        *(case for name in DECODERS for case in decoder_cases(name)),
+        *spectrogram_cases(),
+        *graph_cases(),
+        *average_pooling_cases(),
+        instance_normalisation_case(),
+        *(race_case(name, make(), shape) for name, (make, shape) in RACES.items()),
+        replace(race_case("a small U-Net", unet((64, 64), width=8), (1, 64, 64, 1)), kind="small race"),
+        *map(layer_case, LAYER_SEEDS),
+    ]
+
+
+def _model_case(name: str, model: ModelProto, source: Any, inputs: list[Array], limit: float | None) -> Case:
+    with tf.device("/cpu:0"):
+        arrays = calls_as_arrays([{"x": x} for x in inputs], [[source(x)] for x in inputs])
+    return Case(name, arrays, {"crop": model.SerializeToString()}, limit, True, kind="model")
+
+
+def _converted(body: Callable[[Any], Any], shape: Sequence[int | None], **options: Any) -> ModelProto:
+    function = tf.function(lambda x: body(x), autograph=False)
+    return convert.from_function(function, [tf.TensorSpec(shape, name="x")], verify=False, **options)[0]
+
+
+def decoder_cases(name: str) -> Iterator[Case]:
+    """The batch is 2, since some CUDA kernels take another path at a batch of 1."""
+    source = keras_decoder(name)
+    _, *sizes, channels = DECODERS[name][1]
+    x = random_array([2, *(min(size // 4, 32) for size in sizes), channels])
+    for dtype, limit in (("float32", _FLOAT32_LIMIT), ("float16", _FLOAT16_LIMIT)):
+        model = convert.from_keras(source, opset=17, verify=False, float16=dtype == "float16")[0]
+        yield _model_case(f"{name} in {dtype}", model, source, [x], limit)
+
+
+def spectrogram_cases() -> Iterator[Case]:
+    """The error with TF32 on has no limit. It shows what the advice to turn TF32 off is worth."""
+    model = _converted(audio.log_mel, [None, None])
+    yield _model_case("STFT with TF32 off", model, audio.log_mel, [audio.tone()], 5e-3)
+    yield replace(_model_case("STFT with TF32 on", model, audio.log_mel, [audio.tone()], None), options={TF32: "1"})
+
+
+def graph_cases() -> Iterator[Case]:
+    """Each returns to a size that it has left, which must replay that size's own graph."""
+    vocoder = audio.streaming_vocoder()
+    model = convert.from_function(vocoder, state_as_io=True, verify=False)[0]
+    chunks = [random_array([1, frames, 8], seed) for seed, frames in enumerate((4, 4, 7, 4, 7, 4))]
+    with_state = _model_case("state through Runner with CUDA graphs", model, vocoder, chunks, _FLOAT32_LIMIT)
+    net = unet((None, None), width=4)
+    images = [random_array([1, size, size, 1], seed) for seed, size in enumerate((16, 32, 16, 32))]
+    two_sizes = _model_case("two sizes with CUDA graphs", _converted(net, net.input_shape), net, images, _FLOAT32_LIMIT)
+    return (replace(case, options={CUDA_GRAPH: "1"}) for case in (with_state, two_sizes))
+
+
+def average_pooling_cases() -> Iterator[Case]:
+    """At these sizes, SAME needs more padding at the end than at the start, which cuDNN's pooling is not told."""
+    for rank, window, stride in ((2, 3, 2), (2, 2, 1), (2, 4, 3), (1, 3, 2), (3, 3, 2)):
+        body = partial(tf.nn.avg_pool, ksize=window, strides=stride, padding="SAME")
+        x = random_array([2, *[8 if stride < 3 else 9] * rank, 3]) + 2
+        for sizes, shape in (("fixed sizes", x.shape), ("any size", [*[None] * (rank + 1), 3])):
+            name = f"SAME average pooling in {rank}D, window {window}, stride {stride}, at {sizes}"
+            yield _model_case(name, _converted(body, shape), body, [x], LIMITS["float32"])
+
+
+def instance_normalisation_case() -> Case:
+    """A float16 variance would overflow on the first image, and a float16 epsilon would give NaN on the second."""
+
+    def body(x: Any) -> Any:
+        features = tf.nn.conv2d(x, random_array([3, 3, 3, 8]), 1, "SAME")
+        mean, variance = tf.nn.moments(features, [1, 2], keepdims=True)
+        return tf.nn.conv2d((features - mean) * tf.math.rsqrt(variance + 1e-8), random_array([1, 1, 8, 3]), 1, "SAME")
+
+    x = random_array([2, 16, 16, 3]) * np.array([400, 0], np.float32)[:, None, None, None]
+    model = _converted(body, [None, None, None, 3], float16=True, float16_data=x[:1])
+    return _model_case(
+        "instance normalisation of a loud and a blank image, in float16", model, body, [x], _FLOAT16_LIMIT
+    )
+
+
+def race_case(name: str, source: Any, shape: Sequence[int]) -> Case:
+    function = tf.function(lambda x: source(x, training=False), autograph=False)
+    net = Network(function, [tf.TensorSpec([None, *shape[1:]], tf.float32, "x")], np.zeros(0))
+    ours = convert.from_function(function, net.signature, verify=False)[0]
+    models = {
+        key: without_large_weights(model).SerializeToString() for key, model in (("crop", ours), ("stock", net.stock()))
+    }
+    return Case(name, {}, models, None, True, kind="race", race_shape=list(shape))
 
 
 def _steps(model: ModelProto, prefix: str, arrays: dict[str, Array]) -> list[dict[str, Any]]:

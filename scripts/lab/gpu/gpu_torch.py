@@ -5,7 +5,9 @@ It needs neither onnx nor onnxruntime. On the device "cpu" it is a rehearsal, an
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -13,19 +15,64 @@ from typing import Any
 import numpy as np
 import torch
 
-from lab.cases.kernel_calls import DECODER_LAYERS, Problem, call, decoder_layer, packed_on_cuda, run_on_cpu
+from lab.cases.kernel_calls import DECODER_LAYERS, Problem, bound_call, decoder_layer, packed_on_cuda, run_on_cpu
 from lab.cases.layer_space import Array, relative_error
 from lab.gpu.gpu_cases import Case
-from lab.tables import print_table
+from lab.gpu.gpu_report import Entry, Mode, Status
+from lab.gpu.supervisor import Unavailable
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.kernel import toolchain
+from tf2onnx_ctpad.kernel.library import kernel_library
 from tf2onnx_ctpad.runtime.timing import interleaved
 
 _F = torch.nn.functional
 _LAUNCHES = 10  # for each timed wait, so that the wait itself does not count
+# How cuDNN is run: the type, whether TF32 is allowed, and whether the channels come last.
+_RIVALS = {
+    "float32": ("float32", False, False),
+    "TF32": ("float32", True, False),
+    "TF32, channels last": ("float32", True, True),
+    "float16": ("float16", True, False),
+    "float16, channels last": ("float16", True, True),
+}
 
 
-def configure() -> None:
+def start(mode: Mode) -> None:
+    if mode is Mode.PRETEND or (mode is Mode.GPU and not torch.cuda.is_available()):
+        raise Unavailable("PyTorch finds no GPU")
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
+
+
+def describe(mode: Mode) -> Iterator[Entry]:
+    device = (
+        f"{torch.cuda.get_device_name()} with cuDNN {torch.backends.cudnn.version()}" if mode is Mode.GPU else "the CPU"
+    )
+    message = f"release {torch.__version__} on {device}. It says nothing of onnxruntime's placement"
+    yield Entry("PyTorch", Status.MEASURED, message, {"version": str(torch.__version__), "device": device})
+
+
+@functools.cache
+def _library(mode: Mode) -> Path:
+    """A missing compiler leaves the kernel unchecked, but a build that fails is a failure."""
+    try:
+        tools = toolchain.find_toolchain(cpu_only=mode is Mode.REHEARSAL)
+    except CtpadError as error:
+        raise Unavailable(f"the kernel cannot be built: {error}") from error
+    if mode is Mode.GPU and tools.nvcc is None:
+        raise Unavailable("the kernel cannot be built: nvcc was not found")
+    return kernel_library(cpu_only=mode is Mode.REHEARSAL)
+
+
+def check_layer(mode: Mode, case: Case) -> Iterator[Entry]:
+    def entry(strategy: str, faults: list[str]) -> Entry:
+        status = Status.FAILED if faults else Status.PASSED
+        return Entry(f"PyTorch, {case.name}, {strategy}", status, "; ".join(faults), is_minor=True)
+
+    for strategy in case.steps:
+        yield entry(strategy, emitted_faults(case, strategy, mode.device))
+    if case.layer:
+        yield entry("kernel", kernel_faults(case, _library(mode), mode.device))
 
 
 def _tensor(array: Array | None, device: str) -> Any:
@@ -78,7 +125,8 @@ def emitted_faults(case: Case, strategy: str, device: str) -> list[str]:
     return _value_faults(x.cpu().numpy(), case.arrays["expected"], case.limit)
 
 
-def _value_faults(actual: Array, expected: Array, limit: float) -> list[str]:
+def _value_faults(actual: Array, expected: Array, limit: float | None) -> list[str]:
+    assert limit is not None
     error = relative_error(actual, expected)
     return [] if error < limit else [f"relative error {error:.2g}, over {limit:.2g}"]
 
@@ -94,14 +142,16 @@ def _kernel_call(library: Path, problem: Problem, device: str, packs_once: bool 
         entry = "ctpad_cuda_run_packed"
         pointers[1] = packed_on_cuda(library, struct, tensors[1].data_ptr(), last)
 
+    launch = bound_call(library, entry, struct, pointers, last)
+
     def run() -> Any:
-        call(library, entry, struct, pointers, last)
+        launch()
         return tensors[-1]
 
     return run
 
 
-def _kernel_faults(library: Path, problem: Problem, expected: Array, limit: float, device: str) -> list[str]:
+def _kernel_faults(library: Path, problem: Problem, expected: Array, limit: float | None, device: str) -> list[str]:
     actual = _kernel_call(library, problem, device)().cpu().numpy()
     same_bits = actual.tobytes() == run_on_cpu(library, problem).tobytes()
     faults = _value_faults(actual, expected, limit)
@@ -118,38 +168,68 @@ def kernel_faults(case: Case, library: Path, device: str) -> list[str]:
     )
 
 
-def race_cudnn(library: Path, device: str, runs: int) -> list[str]:
-    """Print the kernel's time beside cuDNN with a crop. These layers are large enough to reach every tile shape."""
-    rows, ratios, found = [], [], []
+def race(mode: Mode, runs: int) -> Iterator[Entry]:
+    """Time the kernel beside cuDNN with a crop. These layers are large enough to reach every tile shape."""
+    library, device = _library(mode), mode.device
+    rows: list[dict[str, Any]] = []
+    found: list[str] = []
     for name in DECODER_LAYERS:
-        for batch in (1, 16) if device == "cuda" else (1,):
+        for batch in (1, 16) if mode is Mode.GPU else (1,):
             problem = decoder_layer(name, batch)
-            theirs = cudnn_call(problem, device)
-            faults = _kernel_faults(library, problem, theirs().cpu().numpy(), 1e-4, device)
+            faults = _kernel_faults(library, problem, cudnn_call(problem, device)().cpu().numpy(), 1e-4, device)
             found += [f"{name}, batch {batch}: {fault}" for fault in faults]
-            ours = _kernel_call(library, problem, device, packs_once=True)
-            calls = {"theirs": _waited(theirs, device), "ours": _waited(ours, device)}
-            times = {key: timing.median / _LAUNCHES for key, timing in interleaved(calls, runs, warm_up=1).items()}
-            ratios.append(times["ours"] / times["theirs"])
-            rows.append([name, batch, f"{times['theirs']:.3f} ms", f"{ratios[-1]:.2f}"])
-    rival = "PyTorch's cuDNN" if device == "cuda" else "PyTorch's CPU kernel"
-    print_table(
-        ["layer", "batch", f"{rival} and a crop", "our kernel, ratio"],
-        [*rows, ["geometric mean", "", "", f"{geometric_mean(ratios):.2f}"]],
-    )
-    return found
+            rows.append({"layer": name, "batch": batch, "ms": _times(library, problem, device, runs)})
+        yield _race_entry(rows, found, mode, is_partial=True)
+    yield _race_entry(rows, found, mode, is_partial=False)
 
 
-def cudnn_call(problem: Problem, device: str) -> Callable[[], Any]:
-    x, weights, bias = (_tensor(array, device) for array in (problem.x, problem.w, problem.bias))
+def _times(library: Path, problem: Problem, device: str, runs: int) -> dict[str, float]:
+    """Return the median milliseconds of each rival, and of our kernel in each type."""
+    bias = None if problem.bias is None else problem.bias.astype(np.float16)
+    half = replace(problem, x=problem.x.astype(np.float16), w=problem.w.astype(np.float16), bias=bias)
+    typed = {"float32": problem, "float16": half}
+    launches = {name: cudnn_call(typed[dtype], device, *flags) for name, (dtype, *flags) in _RIVALS.items()}
+    launches |= {
+        f"ours in {dtype}": _kernel_call(library, item, device, packs_once=True) for dtype, item in typed.items()
+    }
+    count = _LAUNCHES if device == "cuda" else 1
+    timings = interleaved({name: _waited(launch, device, count) for name, launch in launches.items()}, runs, warm_up=1)
+    return {name: timing.median / count for name, timing in timings.items()}
+
+
+def _race_entry(rows: list[dict[str, Any]], faults: list[str], mode: Mode, is_partial: bool) -> Entry:
+    ratios = [
+        [row["ms"][f"ours in {dtype}"] / row["ms"][name] for name, (dtype, *_) in _RIVALS.items()] for row in rows
+    ]
+    table = [["layer", "batch", "float32 rival", *(f"ratio to {name}" for name in _RIVALS)]]
+    for row, own in zip(rows, ratios, strict=True):
+        table.append([row["layer"], str(row["batch"]), f"{row['ms']['float32']:.3f} ms", *(f"{r:.2f}" for r in own)])
+    table.append(["geometric mean", "", "", *(f"{geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))])
+    rival = "PyTorch's cuDNN" if mode is Mode.GPU else "PyTorch's CPU kernel, which has no TF32 or float16,"
+    message = "; ".join(faults) or f"our kernel's time, as a ratio to {rival} and a crop in the same type"
+    status = Status.FAILED if faults else Status.PASSED
+    return Entry("the kernel beside cuDNN", status, message, {"layers": list(rows)}, table, is_partial=is_partial)
+
+
+def cudnn_call(problem: Problem, device: str, tf32: bool = False, channels_last: bool = False) -> Callable[[], Any]:
+    """PyTorch has no channels-last format for one spatial axis."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    layout = formats.get(problem.x.ndim, torch.contiguous_format)
+    x, weights = (_tensor(array, device).contiguous(memory_format=layout) for array in (problem.x, problem.w))
+    bias = _tensor(problem.bias, device)
     attributes = {"pads": [*problem.begins] * 2, "group": 1, "strides": problem.strides, "dilations": problem.dilations}
     window = (..., *map(slice, problem.out))
-    return lambda: _convolve("ConvTranspose", x, weights, bias, attributes)[window].contiguous()
+
+    def run() -> Any:
+        torch.backends.cudnn.allow_tf32 = tf32
+        return _convolve("ConvTranspose", x, weights, bias, attributes)[window].contiguous(memory_format=layout)
+
+    return run
 
 
-def _waited(launch: Callable[[], Any], device: str) -> Callable[[], None]:
+def _waited(launch: Callable[[], Any], device: str, count: int) -> Callable[[], None]:
     def run() -> None:
-        for _ in range(_LAUNCHES):
+        for _ in range(count):
             launch()
         if device == "cuda":
             torch.cuda.synchronize()

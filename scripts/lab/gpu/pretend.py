@@ -5,30 +5,38 @@ Every value that such a run gives is wrong. It shows that the code gets to its e
 
 from __future__ import annotations
 
+import ctypes
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 from tf2onnx_ctpad.placement import null_cuda
+from tf2onnx_ctpad.runtime import sessions
 
 NAME = "a pretend GPU"
-# The product refuses a provider that does not compute, so the child switches that one test off.
-_PROLOGUE = f"""
+_PROLOGUE = """
 import sys
+from lab.gpu import pretend
 from tf2onnx_ctpad.runtime import sessions
-sessions.cuda_problem = lambda: None
-sessions.gpu_name = lambda: {NAME!r}
+pretend.install()
 """
 
 
+def install() -> None:
+    """Load the libraries into this process, for good. It must not have used CUDA yet."""
+    for library in null_cuda.libraries([Path(__file__).with_name("pretend_cudnn.c")]).iterdir():
+        ctypes.CDLL(str(library))
+    # The product refuses a provider that does not compute, so that one test is switched off.
+    vars(sessions).update(cuda_problem=lambda: None, gpu_name=lambda: NAME)
+
+
 def run(code: str, folder: Path, *arguments: str) -> tuple[subprocess.CompletedProcess[str], list[str]]:
-    """Run Python `code` in `folder`. Return the process, and the kind of each cuDNN engine that it ran."""
+    """Run Python `code` in `folder`. Return the process, and each cuDNN engine, capture and replay that it ran."""
     log = folder / "engines.log"
     log.write_text("")
     environment = os.environ | {
-        "LD_LIBRARY_PATH": str(null_cuda.libraries([Path(__file__).with_name("pretend_cudnn.c")])),
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]),
         "PRETEND_CUDNN_LOG": str(log),
     }
     command = [sys.executable, "-c", _PROLOGUE + code, *arguments]

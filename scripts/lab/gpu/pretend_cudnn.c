@@ -1,7 +1,7 @@
-/* cuDNN 9's backend interface, as far as a session on the null libraries needs it to run. It computes nothing.
+/* cuDNN 9 and CUDA graphs, as far as a session on the null libraries needs them to run. They compute nothing.
  *
- * Every convolution is offered two engines: first one on tensor cores, then a plain one. Each engine that is run is
- * named on a line of the file $PRETEND_CUDNN_LOG. */
+ * Every convolution is offered two engines: first one on tensor cores, then a plain one. Each engine that is run, and
+ * each capture and replay of a graph, is named on a line of the file $PRETEND_CUDNN_LOG. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,10 +58,26 @@ long cudnnBackendGetAttribute(Descriptor self, int attribute, int type, int64_t 
   return 0;
 }
 
-long cudnnBackendExecute(void* handle, Descriptor plan, void* tensors) {
+static long note(const char* event) {
   const char* path = getenv("PRETEND_CUDNN_LOG");
   FILE* log = path ? fopen(path, "a") : NULL;
   if (!log) return 0;
-  fputs(*plan == kTensorCore ? "tensor-core\n" : "plain\n", log);
+  fprintf(log, "%s\n", event);
   return fclose(log);
 }
+
+long cudnnBackendExecute(void* handle, Descriptor plan, void* tensors) {
+  return note(*plan == kTensorCore ? "tensor-core" : "plain");
+}
+
+/* The provider sizes its buffers by these answers. */
+long cudnnGetReductionIndicesSize(void* handle, void* reduction, void* x, void* y, size_t* bytes) { return *bytes = 0; }
+long cudnnGetReductionWorkspaceSize(void* handle, void* reduction, void* x, void* y, size_t* bytes) { return *bytes = 0; }
+long cudnnGetRNNTempSpaceSizes(void* handle, void* rnn, int mode, void* x, size_t* work, size_t* reserve) {
+  return *work = *reserve = 0;
+}
+
+/* A graph is any address but null. A replay does nothing. */
+long cudaStreamEndCapture(void* stream, void** graph) { return *graph = graph, note("capture"); }
+long cudaGraphInstantiate(void** executable) { return *executable = executable, 0; }
+long cudaGraphLaunch(void* executable, void* stream) { return note("replay"); }
