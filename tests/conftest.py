@@ -83,7 +83,7 @@ def place(null_libraries):
 def provider_is_asked_only_on_request(request, monkeypatch):
     """Each question starts a process, and hundreds of tests run `check` without looking at its copies."""
     if "null_libraries" not in request.fixturenames:
-        monkeypatch.setattr(probe, "ask", lambda models: [CtpadError("this test does not ask")] * len(models))
+        monkeypatch.setattr(probe, "ask", lambda models, **_: [CtpadError("this test does not ask")] * len(models))
 
 
 @pytest.fixture(scope="session")

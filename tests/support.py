@@ -10,6 +10,15 @@ STRATEGIES = ("crop", "grow", "subpixel", "kernel", "explicit")
 SHAPE_ARITHMETIC = {"Shape", "Gather", "Cast"}
 
 
+def parsed_model(body, inputs="float[N,2,H,W] x", opset=17, **constants):
+    """A model in ONNX's text syntax, whose output is the float tensor `y`."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": {opset}]> g({inputs}) => (float[] y) {{{body}}}'
+    )
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in constants.items())
+    return model
+
+
 def open_session(model, library=None, threads=1, exact_int8=False):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads

@@ -1,21 +1,11 @@
 """Each layer and activation of the installed Keras is right, or is refused by name and listed in the manual."""
 
-from pathlib import Path
-
 import pytest
 
 from lab.cases import keras_catalogue
 from lab.cases.onnx_layers import random_array
 from support import assert_close, assert_safe_for_cuda, run
 from tf2onnx_ctpad import CtpadError, convert
-
-MANUAL = (Path(__file__).parents[2] / "docs" / "conversion.md").read_text(encoding="utf-8")
-REFUSALS = MANUAL.partition("## Keras layers that are refused")[2].partition("\n## ")[0].splitlines()
-
-
-def is_listed(name, is_fixed):
-    rows = [row for row in REFUSALS if f"`{name.rstrip('123D')}`" in row]
-    return any(row.startswith("| Always") or not is_fixed for row in rows)
 
 
 @pytest.mark.parametrize("is_fixed", [True, False], ids=["fixed", "any size"])
@@ -24,7 +14,7 @@ def test_right_or_refused_by_name(name, is_fixed):
     if name.startswith("ConvLSTM") and not is_fixed:
         pytest.skip("Keras builds this layer only at fixed sizes")
     model, shape = keras_catalogue.build(name, is_fixed)
-    if is_listed(name, is_fixed):
+    if keras_catalogue.is_refused(name, is_fixed):
         with pytest.raises(CtpadError, match=name):
             convert.from_keras(model, verify=False)
         return

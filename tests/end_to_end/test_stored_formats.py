@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from lab.gpu import gpu_cases, gpu_onnxruntime
-from support import assert_close, assert_safe_for_cuda, run
+from lab.gpu.gpu_report import Mode, Status
+from support import assert_close, assert_safe_for_cuda, run, stream
 from tf2onnx_ctpad import audit, check, fix
 
 V1 = Path(__file__).parents[1] / "data" / "v1"  # the bundle holds TensorFlow's outputs for the model
@@ -22,10 +23,17 @@ def test_model_with_our_op(library):
         assert_close(run(variant, stored["trial0_input0"], registered), stored["trial0_output0"])
 
 
-def test_bundles():
+def test_bundles(library):
     report = check(fix(V1 / "kernel.onnx"), V1 / "reference.npz")
     assert report.passed and len(report.trials) == 2
-    assert [gpu_onnxruntime.faults(case, "crop", "cpu") for case in gpu_cases.load(V1 / "gpu_bundle.zip")] == [[]]
+    (case,) = gpu_cases.load(V1 / "gpu_bundle.zip")
+    assert {entry.status for entry in gpu_onnxruntime.check_layer(Mode.REHEARSAL, case)} == {Status.PASSED}
+
+
+def test_model_with_state():
+    stored = np.load(V1 / "state_tensorflow.npz")
+    for model in (onnx.load(V1 / "state.onnx"), fix(V1 / "state.onnx", strategy="subpixel")):
+        assert_close(np.stack(list(stream(model, stored["x"]))), stored["y"])
 
 
 def paths(value, prefix=""):

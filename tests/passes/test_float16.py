@@ -51,7 +51,7 @@ KEPT = {
     "tiny values": ("a = Mul(x, k) b = Conv(a, w) c = Div(b, k) y = Conv(c, w)", {"k": 1e-7}, ["y"], "too small"),
     "statistics": ("a = Conv(x, w) m = ReduceMean<axes=[2,3]>(a) b = Sub(a, m) y = Conv(b, w)", {}, ["a", "y"], "sums"),
     "large mean": (
-        "a = Conv(x, w, k) b = InstanceNormalization(a, one, one) y = Conv(b, w)",
+        "a = Conv(x, w, k) b = BatchNormalization(a, one, one, k, one) y = Conv(b, w)",
         {"k": [3e3, 3e3], "one": [1.0, 1.0]},
         ["y"],
         "accuracy",
@@ -131,7 +131,6 @@ def follower(op, opset):
         **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), "<blocksize=1>(a)"),
         **dict.fromkeys(("Reshape", "Tile", "Expand"), "(a, sizes)"),
         "BatchNormalization": "(a, two, two, two, two)",
-        "InstanceNormalization": "(a, two, two)",
         "LayerNormalization": "(a, four)",
         "Concat": "<axis=1>(a, a)",
         "Squeeze": listed(13, "axes=[0]", "zero"),

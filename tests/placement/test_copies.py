@@ -1,6 +1,7 @@
 """`audit` of every node. The oracle is the profile of a run on the real provider, with a cuDNN that only pretends."""
 
 import json
+from functools import partial
 
 import numpy as np
 import onnx
@@ -9,28 +10,24 @@ from onnxruntime import quantization
 
 from lab.cases.onnx_layers import layer_model, random_array
 from lab.gpu import pretend
+from support import parsed_model
 from tf2onnx_ctpad import audit, check, fix
 from tf2onnx_ctpad.placement import null_cuda, probe
 
 pytestmark = pytest.mark.usefixtures("null_libraries")
 
 
-def parsed(body, inputs="float[N,2,4,4] x", opset=17):
-    return onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": {opset}]> g({inputs}) => (float[] y) {{{body}}}'
-    )
-
-
+parsed = partial(parsed_model, inputs="float[N,2,4,4] x")
 ATAN = parsed("a = Relu(x) b = Atan(a) y = Relu(b)")
 
 
-def profiled_copies(folder, shape, disabled=()):
+def profiled_copies(folder, shape):
     code = f"""
 import json, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.enable_profiling = True
 providers = ["CUDAExecutionProvider"]
-session = onnxruntime.InferenceSession("m.onnx", options, providers, disabled_optimizers={list(disabled)})
+session = onnxruntime.InferenceSession("m.onnx", options, providers)
 session.run(None, {{"x": numpy.zeros({shape}, "f")}})
 events = [event for event in json.load(open(session.end_profiling())) if event["name"].endswith("_kernel_time")]
 print([int(event["args"]["output_size"]) for event in events if event["args"]["op_name"].startswith("Memcpy")])
@@ -71,23 +68,25 @@ def test_a_quantized_model_and_that_the_remedy_works(tmp_path):
     )
     onnx.save(model, tmp_path / "float.onnx")
 
-    def quantized(**options):
-        feeds = iter([{"x": random_array([1, 2, 4, 4])}])
-        reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
-        quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "m.onnx", reader, extra_options=options)
-        return audit(tmp_path / "m.onnx", placement=True)
-
-    report = quantized()
+    feeds = iter([{"x": random_array([1, 2, 4, 4])}])
+    reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
+    quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "m.onnx", reader)
+    report = audit(tmp_path / "m.onnx", placement=True)
     assert sorted(item.bytes for item in report.placement.transfers) == profiled_copies(tmp_path, [1, 2, 4, 4]) != []
-    assert "'QuantizeBias': False" in report.findings[0].remedy
-    assert "['WeightBiasQuantization']" in quantized(QuantizeBias=False).findings[0].remedy
-    assert profiled_copies(tmp_path, [1, 2, 4, 4], ["WeightBiasQuantization"]) == []
+    entry = "session.disable_quant_qdq"
+    (advice,) = [finding for finding in report.findings if finding.kind == "quantized"]
+    assert entry in advice.remedy and advice.message.endswith("to 0")
+    assert audit(tmp_path / "m.onnx", placement=True, options={entry: 1}).findings == ()
+    arguments = ["check", "m.onnx", "m.onnx", "--no-before", "--json"]  # On CUDA, it reads the profile of our session.
+    process, _ = pretend.run("from tf2onnx_ctpad.cli.main import main; main()", tmp_path, *arguments)
+    assert json.loads(process.stdout)["after"]["copies"] == 0
 
 
 def test_subgraphs_and_names_that_look_like_the_log():
     branch = "t() => (float[] o) { p = Relu(x) q = Tan(p) o = Relu(q) }"
     model = parsed(
-        f"y = If(c) <then_branch = {branch}, else_branch = e() => (float[] n) {{ n = Neg(x) }}>", "float[3] x, bool c"
+        f"y = If(c) <then_branch = {branch}, else_branch = e() => (float[] n) {{ n = Neg(x) }}>",
+        inputs="float[3] x, bool c",
     )
     model.graph.node[0].name = "ctpad1node\nAll nodes placed on [CPUExecutionProvider]"
     placement = audit(model, placement=True).placement
@@ -110,7 +109,7 @@ def test_a_node_on_the_cpu_that_causes_no_copy_is_still_named():
 @pytest.mark.parametrize("op, gates", [("LSTM", 4), ("GRU", 3)])
 def test_recurrent_models_load(op, gates):
     extra = ", linear_before_reset = 1" if op == "GRU" else ""
-    model = parsed(f"a = Relu(x) b = {op}<hidden_size = 3{extra}>(a, w, r) y = Relu(b)", "float[5,1,2] x")
+    model = parsed(f"a = Relu(x) b = {op}<hidden_size = 3{extra}>(a, w, r) y = Relu(b)", inputs="float[5,1,2] x")
     for name, width in (("w", 2), ("r", 3)):
         model.graph.initializer.append(onnx.numpy_helper.from_array(random_array([1, gates * 3, width]), name))
     assert audit(model, placement=True).placement.copies == 0

@@ -9,10 +9,13 @@ import onnx
 import pytest
 
 from lab.cases.onnx_layers import layer_model, random_array
-from lab.gpu import gpu_cases, pretend
-from support import run
-from tf2onnx_ctpad import CtpadWarning, fix
+from lab.gpu import pretend
+from support import parsed_model
+from tf2onnx_ctpad import CtpadWarning, audit, fix
+from tf2onnx_ctpad.benchmarking.candidates import RACED_OPTIONS
+from tf2onnx_ctpad.common import programs
 from tf2onnx_ctpad.errors import summary
+from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.sources import startup
 
@@ -47,24 +50,64 @@ def test_check_gets_to_its_end(folder):
 @pytest.mark.parametrize("flags, tf32, engine", [([], "1", "tensor-core"), (["--no-tf32"], "0", "plain")])
 def test_bench_times_what_is_served(flags, tf32, engine, folder):
     arguments = ["bench", "single.onnx", "--runs", "2", "--json", "--atol", "1e30", *flags]  # the values are wrong
+    arguments += [word for name in RACED_OPTIONS for word in ("--option", f"{name}=0")]
     process, engines = pretend.run(COMMAND, folder, *arguments)
     assert process.returncode == 0, process.stderr
     report = json.loads(process.stdout)
-    assert report["options"] == {"cudnn_conv_algo_search": "EXHAUSTIVE", "use_tf32": tf32} and engines[-1] == engine
+    assert report["options"] == {"cudnn_conv_algo_search": "EXHAUSTIVE", "use_tf32": tf32} | dict.fromkeys(
+        RACED_OPTIONS, "0"
+    )
+    assert engines[-1] == engine
     assert report["other_shapes"] != report["shapes"] and report["variants"][0]["alternating_ms"]["median"] > 0
 
 
-def test_the_gpu_check_gets_to_its_end(folder, library):
-    x = random_array([1, 2, 4, 4])
-    models = {"crop": fix(MODEL).SerializeToString(), "stock": MODEL.SerializeToString()}
-    gpu_cases.save([gpu_cases.Case("net", {"x": x, "expected": run(MODEL, x)}, models, 1e-4, True)], folder / "b.zip")
-    code = "from lab.gpu import gpu_check\n"
-    code += f"gpu_check.kernel_library = lambda cpu_only: gpu_check.Path('{library}')\n"  # nvcc has its own step
-    code += "sys.exit(gpu_check.main())"
-    process, _ = pretend.run(code, folder, "run", "b.zip", "--engine", "onnxruntime", "--runs", "1")
-    failures = [line for line in process.stdout.splitlines() if line.startswith("FAILED")]
-    assert process.returncode == 1 and len(failures) == 3 and "| net |" in process.stdout, process.stderr
-    assert all("relative error" in line and ";" not in line for line in failures)
+def test_the_probe_launches_one_of_onnxruntimes_own_kernels(folder):
+    code = """
+real = sessions.open_session
+def profiled(model, settings, options):
+    sessions.open_session = real
+    print([node.op for node in sessions.real_placement(model, settings, {"x": sessions.np.ones((1, 1, 1, 1), "f")})])
+    return real(model, settings, options)
+sessions.open_session = profiled
+print(sessions._squares_three("ConvTranspose"))
+"""
+    assert pretend.run(code, folder)[0].stdout.split("\n")[:2] == ["['ConvTranspose', 'Relu']", "False"]
+
+
+@pytest.mark.parametrize(
+    "log, expected",
+    [
+        ('depends on "cudnn64_9.dll" which is missing.\r\n'.encode("utf-16-le"), 'Run: pip install "onnxruntime-gpu['),
+        (b"CUDA error: no kernel image is available for execution on the device", "has no code for this GPU"),
+    ],
+)
+def test_the_cause_is_read_from_the_log(log, expected, null_libraries, monkeypatch):
+    def failing(op_type):
+        os.write(2, log)
+        raise RuntimeError("it failed")
+
+    monkeypatch.setattr(sessions, "gpu_name", lambda: "a driver")
+    monkeypatch.setattr(sessions, "_squares_three", failing)
+    problem = sessions.cuda_problem.__wrapped__()
+    assert expected in problem and "'" not in problem
+
+
+def test_placement_is_read_from_a_log_in_utf_16(null_libraries, monkeypatch):
+    real = probe._read
+
+    def as_on_windows(path, *rest):
+        log = path.with_suffix(".log")
+        log.write_bytes(log.read_text().replace("\n", "\r\n").encode("utf-16-le"))
+        return real(path, *rest)
+
+    monkeypatch.setattr(probe, "_read", as_on_windows)
+    placement = audit(parsed_model("a = Relu(x) b = Atan(a) y = Relu(b)"), placement=True).placement
+    assert [(cause.op, "no kernel" in cause.reason) for cause in placement.on_cpu] == [("Atan", True)]
+
+
+def test_a_remedy_is_quoted_for_cmd_exe(monkeypatch):
+    monkeypatch.setattr(programs, "sys", types.SimpleNamespace(platform="win32"))
+    assert programs.shell_word(r"C:\My models\m.onnx") == r'"C:\My models\m.onnx"'
 
 
 def test_a_missing_cuda_library_is_named(null_libraries, monkeypatch):
