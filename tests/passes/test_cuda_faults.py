@@ -38,6 +38,7 @@ def test_stored_files_that_fail_on_cuda_are_reported_and_repaired(null_libraries
         "batch": (parsed_model("y = BatchNormalization(x, t, t, t, v)", six, t=TWO, v=TWO**2), RANK_6),
         "instance": (parsed_model("y = InstanceNormalization(x, t, t)", six, t=TWO), RANK_6),
         "dynamic": (parsed_model("y = Upsample(x, s)", "float[N,2,D,H,W] x", 9, s=scales), VOLUME),
+        "last": (parsed_model("y = Upsample(x, s)", "float[N,D,H,W,5] x", 9, s=np.roll(scales, -1)), VOLUME),
         "fixed": (parsed_model("y = Upsample<scales=[1.0,1.0,2.0,1.0,3.0]>(x)", "float[N,2,3,4,5] x", 8), VOLUME),
     }
     for name, (model, shape) in cases.items():

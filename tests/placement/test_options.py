@@ -128,7 +128,7 @@ def test_a_winner_needs_a_range_of_its_own():
 RIGGED = """
 from tf2onnx_ctpad.benchmarking import race
 from tf2onnx_ctpad.runtime.timing import Timing
-race.interleaved = lambda calls, *_, **__: {{name: Timing(*[1 if {fast} else 2] * 3, 1) for name in calls}}
+race.interleaved = lambda calls, *_, **__: {{name: Timing(*[1 if {fast} else 2] * 3, 9) for name in calls}}
 """
 
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+import scipy.linalg
 import tensorflow as tf
 
 from lab.cases import audio
@@ -30,6 +31,7 @@ TRANSFORMS = {
     "odd rfft": (lambda x: tf.abs(tf.signal.rfft(x)), [None, 3, 75]),
     "irfft": (lambda x: tf.signal.irfft(tf.complex(x, x * x)), [None, 17]),
     "inverse stft": (inverse, [None, None, 33]),
+    "two axes": (lambda x: tf.abs(tf.signal.rfft2d(x)), [1, 16, 16]),
     "by hand": (lambda x: tf.matmul(x, np.fft.rfft(np.eye(64)).real.astype(np.float32)), [None, 64]),
 }
 
@@ -49,8 +51,9 @@ def test_under_every_strategy(strategy):
 def test_other_weights_are_no_transform():
     mel = tf.signal.linear_to_mel_weight_matrix(64, 64, 16_000, 20, 7600).numpy()
     noise = random_array([64, 64])
+    signs = np.kron(*[scipy.linalg.hadamard(8, np.float32)] * 2)
     ramp = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
-    for weights in (noise, np.sign(noise), noise.round(), ramp, mel, np.eye(64, dtype="f"), np.ones((64, 64), "f")):
+    for weights in (noise, np.sign(noise), noise.round(), signs, ramp, mel, np.eye(64, dtype="f"), np.ones((64, 64), "f")):
         assert not needs_tf32_off(parsed_model("y = MatMul(x, w)", "float[N,64] x", w=weights))
 
 

@@ -47,6 +47,7 @@ class Race:
     runs: int
     other_feed: Feed | None = None  # at another size
     progress: Progress = quietly
+    timing_seconds: float = math.inf  # after which a heat starts no further round
 
     def run(self, heats: Sequence[Sequence[Candidate]], seconds: float = math.inf) -> Iterator[list[Result]]:
         """Yield all results so far after each heat, and again after a final between the fastest of all heats.
@@ -89,7 +90,7 @@ class Race:
                     raise
                 results[result.label] = replace(result, skipped=str(error))
         self.progress("Timing")
-        timings = interleaved({name: each[0] for name, each in launches.items()}, self.runs)
+        timings = interleaved({name: each[0] for name, each in launches.items()}, self.runs, self.timing_seconds)
         alternating = self._alternating(launches) if self.other_feed else {}
         return {
             name: replace(result, timing_ms=timings.get(name), alternating_ms=alternating.get(name))
@@ -143,4 +144,6 @@ def leaders(results: Sequence[Result]) -> list[Result]:
     """Return the fastest result, and each one whose middle half overlaps its own. Only a single leader has won."""
     order = ranked(results)
     best = order[0].timing_ms if order else None
+    if best and best.runs < 2:  # One run has no range.
+        return order
     return [result for result in order if best and result.timing_ms and result.timing_ms.low <= best.high]

@@ -5,17 +5,19 @@ from __future__ import annotations
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime.bound_model import state_of
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, KEEP_INT8, is_on, without
 
 
 def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettings) -> list[str]:
-    """Return its lines. A CUDA graph is served through Runner, since a plain run would replay it on stale buffers."""
+    """Return its lines. A CUDA graph or state is served through Runner, since a plain session gets both wrong."""
     provider = sessions.cuda_options(model, settings)
     entries = without(sessions.entries(model, settings), KEEP_INT8)  # That one matters only on the CPU.
-    if is_on(settings.options, CUDA_GRAPH):
+    graph = {CUDA_GRAPH: "1"} if is_on(settings.options, CUDA_GRAPH) else {}
+    if graph or state_of(model.model):
         return [
             "import tf2onnx_ctpad",
-            f"options = {provider | entries | {CUDA_GRAPH: '1'}!r}",
+            f"options = {provider | entries | graph!r}",
             f"runner = tf2onnx_ctpad.Runner({path!r}, 'cuda', reproducible=False, options=options)",
         ]
     lines = ["import onnxruntime"]
@@ -30,4 +32,5 @@ def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettin
         *lines,
         f"providers = [({sessions.CUDA!r}, {provider!r})]",
         f"session = onnxruntime.InferenceSession({path!r}, options, providers=providers)",
+        f"assert session.get_providers()[0] == {sessions.CUDA!r}",
     ]

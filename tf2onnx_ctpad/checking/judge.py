@@ -12,6 +12,7 @@ from tf2onnx_ctpad.checking import onnx_outputs, randomness, ties
 from tf2onnx_ctpad.checking.comparison import Difference, Tolerance, compare, mismatch
 from tf2onnx_ctpad.checking.trials import Trial
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.graph.dependence import computed_from, upstream
 from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -82,7 +83,7 @@ class Judge:
 
     def _drift_of_long_sums(self, name: str, trial: Trial) -> float:
         """TensorFlow adds an image's positions one by one in float32. InstanceNormalization is nearer to the truth."""
-        nodes = onnx_outputs.upstream(self.scope, name)
+        nodes = upstream(self.scope, name)
         if not any(is_op(node, "InstanceNormalization") for node in nodes):
             return 0.0
         images = [value for value in (*trial.feed.values(), trial.expected[name]) if value.ndim > 2 and value.size]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from tf2onnx_ctpad.graph.dependence import upstream
 from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_op, reads, subgraphs
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.runtime.runnable import OutputTraits
@@ -16,26 +17,6 @@ _AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool",
 _NARROW = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
 _DRAWS = ("Random", "Multinomial", "Bernoulli")
 _APPROXIMATION = 1e-6  # runtimes compute Sigmoid and Tanh to about this, however small the result
-
-
-def upstream(scope: Scope, name: str) -> list[NodeProto]:
-    found: dict[int, NodeProto] = {}
-    pending = [name]
-    while pending:
-        node = scope.producer(pending.pop())
-        if node is not None and id(node) not in found:
-            found[id(node)] = node
-            pending += () if is_op(node, "Shape", "Size") else reads(node)
-    return list(found.values())
-
-
-def computed_from(scope: Scope, inputs: Iterable[str]) -> Iterator[NodeProto]:
-    """The nodes that depend on the values of `inputs`, and not just on their shapes."""
-    varying = set(inputs)
-    for node in scope.nodes:
-        if not is_op(node, "Shape", "Size") and not varying.isdisjoint(reads(node)):
-            varying.update(node.output)
-            yield node
 
 
 def traits_of(scope: Scope, output: str) -> OutputTraits:

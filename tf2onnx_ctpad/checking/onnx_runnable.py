@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, helper
 
-from tf2onnx_ctpad.checking.onnx_outputs import computed_from, traits_of
+from tf2onnx_ctpad.checking.onnx_outputs import traits_of
+from tf2onnx_ctpad.graph.dependence import computed_from, upstream
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array, is_op, reads

@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.checking.inputs import Data, InputOptions
-from tf2onnx_ctpad.checking.onnx_outputs import computed_from
+from tf2onnx_ctpad.graph.dependence import computed_from, upstream
 from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.checking.trials import Effort, make_trials
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor

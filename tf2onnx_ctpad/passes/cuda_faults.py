@@ -26,7 +26,7 @@ class CudaFault:
     kind: str
     message: str
     applies: Callable[[Scope, NodeProto], bool]
-    rewrite: Callable[[Scope, NodeProto, Builder], object]  # The builder's last node gives the result.
+    rewrite: Callable[[Scope, NodeProto, Builder], object] | None  # The builder's last node gives the result.
 
 
 def _rank(scope: Scope, node: NodeProto) -> int:
@@ -78,23 +78,29 @@ def _whole_scales(scope: Scope, node: NodeProto) -> list[int] | None:
 
 
 def _upsamples_a_volume(scope: Scope, node: NodeProto) -> bool:
-    if not is_op(node, "Upsample") or attribute(node, "mode", b"nearest") != b"nearest":
+    return is_op(node, "Upsample") and _rank(scope, node) > 4
+
+
+def _repeats_a_volume(scope: Scope, node: NodeProto) -> bool:
+    """The CUDA provider's Tile takes 8 axes at most."""
+    if not _upsamples_a_volume(scope, node) or attribute(node, "mode", b"nearest") != b"nearest":
         return False
-    scales = _whole_scales(scope, node) or []
-    return len(scales) == 5 and scales[:2] == [1, 1]
+    scales = _whole_scales(scope, node)
+    return scales is not None and len(scales) + sum(scale > 1 for scale in scales) <= 8
 
 
 def _upsample_by_tiling(scope: Scope, node: NodeProto, build: Builder) -> None:
-    """Upsample(x) becomes Reshape(Tile(Unsqueeze(x))), with a new axis behind each spatial one."""
+    """Upsample(x) becomes Reshape(Tile(Unsqueeze(x))), with a new axis behind each one that grows."""
     x = node.input[0]
     scales = _whole_scales(scope, node) or []
-    repeats = [1, 1, 1, scales[2], 1, scales[3], 1, scales[4]]
-    tiled = build.op("Tile", build.unsqueeze(x, [3, 5, 7]), build.integers(repeats))
-    sizes = (scope.shape(x) or (None,) * 5)[2:]
-    if None in sizes:
+    repeats = [count for scale in scales for count in ([1, scale] if scale > 1 else [1])]
+    new_axes = [axis for axis, count in enumerate(repeats) if count > 1]
+    tiled = build.op("Tile", build.unsqueeze(x, new_axes), build.integers(repeats))
+    batch, *sizes = scope.shape(x) or ()
+    if None in sizes or (batch is None and scales[0] > 1):
         build.op("Reshape", tiled, build.op("Mul", build.op("Shape", x), build.integers(scales)))
-    else:
-        build.reshape(tiled, [0, 0, *((size or 0) * scale for size, scale in zip(sizes, scales[2:], strict=True))])
+    else:  # An unknown batch becomes 0, which keeps it.
+        build.reshape(tiled, [(size or 0) * scale for size, scale in zip((batch, *sizes), scales, strict=True)])
 
 
 def has_float16_variance(scope: Scope, node: NodeProto) -> bool:
@@ -109,6 +115,7 @@ def _compute_in_float32(scope: Scope, node: NodeProto, build: Builder) -> None:
     build.cast(build.like(node, [build.cast(name, TensorProto.FLOAT) for name in node.input]), TensorProto.FLOAT16)
 
 
+_NO_VOLUME = "the CUDA provider's Upsample does not take a volume, so the run fails"
 UNNAMED_BIAS = CudaFault(
     "no-bias-crash",
     "it has no bias, in a form that crashes the CUDA provider of onnxruntime 1.23 and 1.26 "
@@ -124,12 +131,8 @@ FAULTS = [
         _normalises_too_many_axes,
         _normalise_at_rank_3,
     ),
-    CudaFault(
-        "fails-on-cuda",
-        "the CUDA provider's Upsample does not take a volume, so the run fails",
-        _upsamples_a_volume,
-        _upsample_by_tiling,
-    ),
+    CudaFault("fails-on-cuda", _NO_VOLUME, _repeats_a_volume, _upsample_by_tiling),
+    CudaFault("fails-on-cuda", f"{_NO_VOLUME}. From opset 10 on, Resize takes its place", _upsamples_a_volume, None),
     CudaFault(
         "float16-variance",
         "at a batch above 1, the CUDA provider's float16 InstanceNormalization overflows at a deviation above 256, "
@@ -149,9 +152,10 @@ def find_faults(root: Scope, faults: Sequence[CudaFault] = FAULTS) -> Iterator[t
 
 def repair(root: Scope, faults: Sequence[CudaFault]) -> None:
     for scope, node, fault in find_faults(root, faults):
-        build = scope.builder(scope.name_of(node))
-        fault.rewrite(scope, node, build)
-        scope.replace(node, build.finish(node.output[0]))
+        if fault.rewrite:
+            build = scope.builder(scope.name_of(node))
+            fault.rewrite(scope, node, build)
+            scope.replace(node, build.finish(node.output[0]))
 
 
 def replace_faulty_nodes(root: Scope, job: Job) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.conv_transpose.dialect import is_layer
+from tf2onnx_ctpad.graph.dependence import upstream
 from tf2onnx_ctpad.graph.nodes import Array, is_op, reads
 from tf2onnx_ctpad.graph.scope import Scope
 
@@ -21,7 +22,8 @@ TF32_ADVICE = (
     "tf2onnx_ctpad.session and Runner do so"
 )
 _SAMPLED_ROWS = 48
-_ALWAYS_READ = 1 << 18  # elements
+_ALWAYS_READ = 1 << 22  # elements
+_MOVING = ("Concat", "Cast", "Neg", "Identity", "Unsqueeze", "Squeeze", "Reshape", "Transpose", "Slice", "Gather")
 
 
 def fourier_layers(root: Scope) -> list[tuple[Scope, NodeProto]]:
@@ -65,7 +67,10 @@ def _constant_operands(scope: Scope, node: NodeProto) -> list[Array]:
 
 def _is_forward(scope: Scope, node: NodeProto) -> bool:
     """A forward transform turns N samples into N // 2 + 1 bins, and may give both parts of each bin."""
-    shape = _constant_operands(scope, node)[0].shape
+    constants = _constant_operands(scope, node)
+    if not constants:  # tf2onnx computes the basis in the graph only for forward transforms.
+        return True
+    shape = constants[0].shape
     if is_op(node, "MatMul", "Gemm"):
         bins = shape[-2] // 2 + 1
         return shape[-1] in (bins, 2 * bins)
@@ -76,6 +81,8 @@ def _is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
     if not _multiplies(node):
         return False
     for name in node.input[:2]:
+        if _is_computed_basis(scope, name):
+            return True
         shape = [size or 0 for size in scope.shape(name) or ()]
         long_axes = [axis for axis, size in enumerate(shape) if size >= 8]
         # This spares us reading the large layers of a network. Of N and N + 2, only one is a multiple of 4.
@@ -86,6 +93,16 @@ def _is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
             if weights is not None and weights.size and any(_holds_sinusoids(weights, axis) for axis in long_axes):
                 return True
     return False
+
+
+def _is_computed_basis(scope: Scope, name: str, depth: int = 8) -> bool:
+    """Return whether `name` is a table of cosines or sines that the graph computes from sizes and constants alone."""
+    node = scope.producer(name)
+    if node is None or not depth:
+        return False
+    if is_op(node, "Cos", "Sin"):
+        return not any(scope.inputs.intersection(item.input) for item in upstream(scope, name) if not is_op(item, "Shape"))
+    return is_op(node, *_MOVING) and _is_computed_basis(scope, node.input[0], depth - 1)
 
 
 def _holds_sinusoids(weights: Array, axis: int) -> bool:
@@ -102,7 +119,7 @@ def _holds_sinusoids(weights: Array, axis: int) -> bool:
             cosines.append(cosine)
         elif (misses := misses + 1) > 2 + len(cosines):
             return False
-    return len(cosines) >= max(4, misses) and max(cosines) - min(cosines) > 0.25
+    return len(cosines) >= misses and len(set(np.round(cosines, 1))) >= 4
 
 
 def _cosine_of_step(row: Array) -> float | None:

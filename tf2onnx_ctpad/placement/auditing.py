@@ -107,7 +107,11 @@ def audit(model: ModelLike | OnnxFile, placement: bool = False, *, options: Give
     report = AuditReport(
         tuple(layers), tuple(findings), model=str(loaded.path) if loaded.path else None, options=served
     )
-    return _with_placement(report, loaded, command) if placement else report
+    report = _with_placement(report, loaded, command) if placement else report
+    obstacles = report.placement.cuda_graph_obstacles if report.placement else obstacles_in_nodes(root)
+    if is_on(served, CUDA_GRAPH) and obstacles:
+        report = replace(report, findings=(*report.findings, _option_finding(cuda_graph_problem(obstacles))))
+    return report
 
 
 def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> AuditReport:
@@ -131,9 +135,6 @@ def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> Audi
         if cause.node not in known
     ]
     findings += _quantization_findings(loaded, placement, report.options)
-    if is_on(report.options, CUDA_GRAPH):
-        obstacles = (cuda_graph_problem(obstacle) for obstacle in placement.cuda_graph_obstacles)
-        findings += [finding for finding in map(_option_finding, obstacles) if finding not in report.findings]
     layers = tuple(replace(layer, transfer_bytes=_bytes_caused(layer.name, placement)) for layer in report.layers)
     return replace(report, layers=layers, findings=(*report.findings, *findings), placement=placement)
 
@@ -146,6 +147,7 @@ def _quantization_findings(loaded: OnnxFile, placement: Placement, options: Opti
             message = (
                 f"the CUDA provider computes a quantized model in float. The session entry {FOLD_QUANTIZED_WEIGHTS}=1 "
                 f"takes this one from {placement.copies} copies to {answer.copies}"
+                + ("" if answer.copies else ", and so they no longer prevent a CUDA graph")
             )
             remedy = (
                 f'add_session_config_entry("{FOLD_QUANTIZED_WEIGHTS}", "1"), as tf2onnx_ctpad.session and Runner do'
@@ -155,8 +157,8 @@ def _quantization_findings(loaded: OnnxFile, placement: Placement, options: Opti
 
 def _serving_findings(root: Scope, options: Options, command: str) -> Iterator[Finding]:
     for scope, node, fault in find_faults(root):
-        is_kernel = node.domain == DOMAIN
-        remedy = f"{command} --strategy kernel" if is_kernel else command
+        remedy = f"{command} --strategy kernel" if node.domain == DOMAIN else command
+        remedy = remedy if fault.rewrite else "export the model again at a later opset"
         yield Finding(fault.kind, "warning", scope.name_of(node), fault.message, remedy)
     if TF32 not in options:
         for scope, node in fourier_layers(root):
@@ -167,7 +169,6 @@ def _serving_findings(root: Scope, options: Options, command: str) -> Iterator[F
             yield Finding("needs-tf32-off", "warning", scope.name_of(node), message, remedy)
     yield from map(_option_finding, option_problems(root, options))
     if is_on(options, CUDA_GRAPH):
-        yield from (_option_finding(cuda_graph_problem(obstacle)) for obstacle in obstacles_in_nodes(root))
         if any(None in (root.shape(name) or ()) for name in root.inputs):
             message = (
                 f"with {CUDA_GRAPH}=1, a run at another input size replays the first size's graph without an error"

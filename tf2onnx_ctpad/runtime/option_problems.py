@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tf2onnx_ctpad.common.constants import DOMAIN
@@ -35,5 +35,7 @@ def option_problems(root: Scope, options: Options, has_kernel_library: bool = Fa
         yield OptionProblem(message, f"serve with {TF32}=0")
 
 
-def cuda_graph_problem(obstacle: str) -> OptionProblem:
-    return OptionProblem(f"{CUDA_GRAPH}=1 fails on this model: {obstacle}", "leave the option out")
+def cuda_graph_problem(obstacles: Sequence[str]) -> OptionProblem:
+    more = f", and {len(obstacles) - 1} more" if len(obstacles) > 1 else ""
+    remedy = "remove the copies as any other findings say, or leave the option out"
+    return OptionProblem(f"{CUDA_GRAPH}=1 fails on this model: {obstacles[0]}{more}", remedy)

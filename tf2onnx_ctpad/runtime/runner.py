@@ -22,7 +22,7 @@ class Runner:
     `max_graphs` input shapes is captured as a CUDA graph at its first call and replayed afterwards, and further shapes
     run without one. A model that cannot be replayed rightly gets a warning, and runs without graphs.
 
-    A runner serves one stream of calls, so give each thread its own.
+    A runner serves one stream of calls, so give each thread its own. With graphs, use CUDA from one thread only.
     """
 
     def __init__(

@@ -119,7 +119,7 @@ def cuda_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:
     """Return what will go wrong with this model on CUDA under these settings, whichever provider is in use now."""
     root = open_editor(loaded.model, loaded.read_external).root
     faults = dict.fromkeys((scope.name_of(node), fault.message) for scope, node, fault in cuda_faults.find_faults(root))
-    messages = [f"{name!r}: {message}. Run: tf2onnx-ctpad fix" for name, message in faults]
+    messages = [f"{name!r}: {message}. `tf2onnx-ctpad audit` gives the remedy" for name, message in faults]
     messages += [
         problem.message
         for problem in option_problems(root, settings.options, bool(uses_kernel(loaded.model) and found_library()))

@@ -24,6 +24,7 @@ from tf2onnx_ctpad import Runner, fix, kernel_library
 from tf2onnx_ctpad.benchmarking import candidates
 from tf2onnx_ctpad.benchmarking.race import Race, Result, leaders
 from tf2onnx_ctpad.common.constants import KERNEL_OP
+from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
@@ -111,6 +112,8 @@ def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
     faults = _placement_faults(case, OnnxFile(model), mode, results[0][0])
     if is_on(options, CUDA_GRAPH) and runner._model.graph_problem:
         faults.append(f"no CUDA graph was used: {runner._model.graph_problem}")
+    elif is_on(options, CUDA_GRAPH) and mode is Mode.GPU and not _equals_plain_runs(case, model, results):
+        faults.append("the replays differ from runs without CUDA graphs")
     if mode is Mode.PRETEND:
         if error and not case.all_on_gpu:
             return Entry(
@@ -125,6 +128,13 @@ def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
         return Entry(name, Status.FAILED, "; ".join([f"{message}, over {case.limit:.2g}", *faults]), figures)
     status = Status.FAILED if faults else Status.MEASURED if case.limit is None else Status.PASSED
     return Entry(name, status, "; ".join(faults) or message, figures, is_minor=case.kind == "layer")
+
+
+def _equals_plain_runs(case: Case, model: onnx.ModelProto, results: list[list[Array]]) -> bool:
+    runner = Runner(model, "cuda")
+    plain = (value for feed, _ in case.calls for value in runner.run(feed).values())
+    replayed = (value for outputs in results for value in outputs)
+    return all(relative_error(*pair) < 1e-3 for pair in zip(replayed, plain, strict=True))
 
 
 def _placement_faults(case: Case, model: OnnxFile, mode: Mode, actual: Array) -> list[str]:
@@ -167,9 +177,12 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
     if _kernel_problem(mode):
         del variants["kernel"]
     serving = sessions.SessionSettings(mode.device, reproducible=False, tf32=True)
-    heats = candidates.heats(variants, mode.device, {})
+    first, *later = candidates.heats(variants, mode.device, {})
+    # A layer on the CPU is slow under any option, and would use up the time of the others.
+    slow = {item.variant for item in first if unsafe_layers(item.model.model)}
+    heats = [first, *([item for item in heat if item.variant not in slow] for heat in later)]
     results: list[Result] = []
-    for results in Race(serving, {"x": x}, compare, runs).run(heats, _RACE_SECONDS):
+    for results in Race(serving, {"x": x}, compare, runs, timing_seconds=5).run(heats, _RACE_SECONDS):
         yield _race_entry(f"race of {case.name} in {dtype}", list(x.shape), results, mode, is_partial=True)
     yield _race_entry(f"race of {case.name} in {dtype}", list(x.shape), results, mode, is_partial=False)
 

@@ -11,6 +11,7 @@ from typing import Any
 from lab.tables import print_table
 
 FORMAT_VERSION = 1
+OUT_OF_TIME = "the deadline came first"
 
 
 class Mode(enum.Enum):
@@ -84,6 +85,7 @@ class Report:
             "mode": self.mode.name.lower(),
             "label": self.mode.value,
             "finished": self.is_finished,
+            "reached_deadline": OUT_OF_TIME in self.reasons_for_not_checking(),
             "counts": Counter(entry.status.value for entry in self.entries.values()),
             "entries": [
                 {key: value for key, value in asdict(entry).items() if key not in ("table", "is_minor")}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from lab.gpu.gpu_report import Entry, Status
+from lab.gpu.gpu_report import OUT_OF_TIME, Entry, Status
 from tf2onnx_ctpad.errors import summary
 
 
@@ -89,7 +89,7 @@ def _follow(job: Job, reader: Connection, worker: Any, deadline: float) -> Any:
 
 
 def _not_reached(job: Job, part: str = "") -> Entry:
-    return Entry(job.name + part, Status.NOT_CHECKED, "the deadline came first")
+    return Entry(job.name + part, Status.NOT_CHECKED, OUT_OF_TIME)
 
 
 def _work(jobs: Sequence[Job], writer: Connection) -> None:

@@ -1,0 +1,31 @@
+"""Which nodes depend on the values of which tensors. Reading only a tensor's shape does not count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from onnx import NodeProto
+
+from tf2onnx_ctpad.graph.nodes import is_op, reads
+from tf2onnx_ctpad.graph.scope import Scope
+
+
+def upstream(scope: Scope, name: str) -> list[NodeProto]:
+    """Return the nodes that `name` is computed from."""
+    found: dict[int, NodeProto] = {}
+    pending = [name]
+    while pending:
+        node = scope.producer(pending.pop())
+        if node is not None and id(node) not in found:
+            found[id(node)] = node
+            pending += () if is_op(node, "Shape", "Size") else reads(node)
+    return list(found.values())
+
+
+def computed_from(scope: Scope, inputs: Iterable[str]) -> Iterator[NodeProto]:
+    """Yield the nodes that depend on the values of `inputs`, and not just on their shapes."""
+    varying = set(inputs)
+    for node in scope.nodes:
+        if not is_op(node, "Shape", "Size") and not varying.isdisjoint(reads(node)):
+            varying.update(node.output)
+            yield node
