@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -35,6 +37,7 @@ class Conversion:
     ops_of_the_user: set[str] = field(default_factory=set)  # their own handlers convert these, so patterns keep off
     bfloat16_layers: set[str] = field(default_factory=set)
     plans: WeakKeyDictionary[Node, LayerPlan] = field(default_factory=WeakKeyDictionary)
+    subgraph_seeds: Iterator[int] = field(default_factory=lambda: iter(partial(random.Random(0).getrandbits, 24), None))
     outcomes: list[LayerOutcome] | None = None  # set once our passes have run
 
 

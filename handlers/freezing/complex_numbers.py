@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers.freezing import fourier, graph_defs, grappler, stand_ins
-from tf2onnx_ctpad_handlers.freezing.fourier import Tensor
+from tf2onnx_ctpad_handlers.freezing.framing import FrameFinder, Tensor
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef
 from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
 
@@ -106,7 +106,8 @@ def _as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str])
                     graph_defs.node_of(name),
                     "an input or output cannot be complex in ONNX. Take or return the real and imaginary parts",
                 )
-        lowering = _Lowering(graph_def, weights)
+        constants = {name: value for name, value in weights.items() if f"{name}:0" not in ends}  # State has values too.
+        lowering = _Lowering(FrameFinder(graph, constants))
         for node in graph_defs.in_running_order(graph_def):
             with tf.name_scope(f"{node.name}/real/"):
                 lowering.visit(graph.get_operation_by_name(node.name))
@@ -122,22 +123,11 @@ def _as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str])
 
 
 class _Lowering:
-    def __init__(self, graph_def: GraphDef, weights: Weights) -> None:
+    def __init__(self, finder: FrameFinder) -> None:
         self.replaced: dict[str, Tensor] = {}  # real tensors that now come from real ones
         self.obstacles: dict[str, str] = {}  # nodes that cannot be lowered, and why
         self._pairs: dict[str, Pair] = {}
-        self._weights = {f"{name}:0": value for name, value in weights.items()}
-        with tf.Graph().as_default() as copy:
-            tf.import_graph_def(graph_def, name="")
-        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        self._session = tf.compat.v1.Session(graph=copy, config=config)
-
-    def _probe(self, given: Tensor, value: Array, wanted: Tensor) -> Array | None:
-        try:
-            return np.asarray(self._session.run(wanted.name, self._weights | {given.name: value}))
-        except (tf.errors.OpError, ValueError):
-            return None
+        self._finder = finder
 
     def visit(self, op: Any) -> None:
         complex_inputs = [tensor for tensor in op.inputs if tensor.dtype.is_complex]
@@ -154,7 +144,7 @@ class _Lowering:
         elif operands and op.type in _TO_REAL:
             self.replaced[op.outputs[0].name] = _TO_REAL[op.type](operands[0], op)
         elif op.type == "IRFFT" and (length := _transform_length(op)) and operands[0][0].shape[-1]:
-            self.replaced |= fourier.inverse(_both(operands[0]), op.outputs[0], length, self._probe)
+            self.replaced |= fourier.inverse(_both(operands[0]), op.outputs[0], length, self._finder)
         elif op.type == "IRFFT":
             self.obstacles[op.name] = "needs a fixed number of bins. Pin the input's shape"
         elif operands:
@@ -170,7 +160,7 @@ class _Lowering:
         if op.type == "Cast":
             return [[tf.cast(part, dtype) for part in (operands[0] if operands else op.inputs)]]
         if op.type == "RFFT" and (length := _transform_length(op)):
-            return [fourier.forward(op.inputs[0], length, self._probe)]
+            return [fourier.forward(op.inputs[0], length, self._finder)]
         if op.type in _ARITHMETIC:
             return [_ARITHMETIC[op.type](*operands)]
         if op.type == "Pow" and np.array_equal(tf.get_static_value(op.inputs[1]), 2):

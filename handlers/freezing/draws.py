@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
-from tf2onnx_ctpad.errors import LayerError
+from tf2onnx_ctpad.errors import LayerError, warn
 from tf2onnx_ctpad_handlers.freezing import graph_defs
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, become, data_inputs, node_of
 
@@ -37,16 +38,55 @@ def draw_anew(graph_def: GraphDef, changing: Collection[str], outputs: list[str]
     """`changing` are the nodes whose values differ from call to call."""
     nodes = graph_defs.by_name(graph_def)
     varying = set(changing)
+    if not any(node.op.startswith("Stateless") for node in graph_def.node):
+        return
+    numbers = _ValueNumbers(set(changing))
+    earlier: dict[tuple[int, ...], tuple[NodeDef, int]] = {}  # the first draw from each seed, and its number
     for node in graph_defs.in_running_order(graph_def):
+        numbers.add(node)
         if is_draw(node.op) or any(node_of(name) in varying for name in _value_inputs(node)):
             varying.add(node.name)
-        if node.op in _TWINS and any(node_of(node.input[index]) in varying for index in _TWINS[node.op][1]):
-            _make_stateful(node)
+        if node.op not in _TWINS or not any(node_of(node.input[index]) in varying for index in _TWINS[node.op][1]):
+            continue
+        seed = tuple(numbers.of(node.input[index]) for index in _TWINS[node.op][1])
+        first, number = earlier.setdefault(seed, (node, numbers.of(node.name)))
+        if first is not node and number == numbers.of(node.name):  # One seed gives the same numbers twice.
+            become(node, "Identity", [first.name], T=node.attr["output_dtype" if "Multinomial" in node.op else "dtype"].type)
+            continue
+        if first is not node:
+            warn(
+                f"the draws {first.name!r} and {node.name!r} share a seed, so TensorFlow's numbers for them are related. "
+                "In ONNX they are independent. To keep them related, draw once and use the result twice"
+            )
+        _make_stateful(node)
     for name in sorted(graph_defs.upstream(nodes, outputs)):
         node = nodes[name]
         is_other_draw = node.op.startswith(("StatelessRandom", "StatelessShuffle", "StatelessParameterized"))
         if is_other_draw and node.op not in _TWINS and "GetKey" not in node.op and name in varying:
             raise LayerError(name, f"ONNX has no random op like {node.op}. Draw the values outside, and feed them in")
+
+
+class _ValueNumbers:
+    """Gives two tensors one number if the same stateless ops compute them from the same values."""
+
+    def __init__(self, variables: set[str]) -> None:
+        self._variables = variables
+        self._numbers: dict[object, int] = {}
+        self._keys: dict[str, object] = {}
+        self._aliases: dict[str, str] = {}
+
+    def add(self, node: NodeDef) -> None:
+        definition = op_def_registry.get(node.op)
+        is_own_value = definition is None or definition.is_stateful or node.op in ("Placeholder", "StopGradient")
+        if node.op == "Identity" and node.name not in self._variables:
+            self._aliases[node.name] = self._aliases.get(node.input[0], node.input[0])
+        elif not is_own_value and node.name not in self._variables:
+            settings = [(key, node.attr[key].SerializeToString()) for key in sorted(node.attr) if key[0] != "_"]
+            self._keys[node.name] = node.op, *settings, *map(self.of, data_inputs(node))
+
+    def of(self, tensor: str) -> int:
+        name, _, port = self._aliases.get(tensor.removesuffix(":0"), tensor).partition(":")
+        return self._numbers.setdefault((self._keys.get(name, name), int(port or 0)), len(self._numbers))
 
 
 def _value_inputs(node: NodeDef) -> list[str]:

@@ -88,8 +88,9 @@ def _accesses(
 def _rewrite(graph_def: GraphDef, node: NodeDef, value: str, dtype: int) -> str:
     """Make one access work on `value`, and return the variable's value after it."""
     operands = data_inputs(node)[1:]
-    if node.op in ("ReadVariableOp", "RngReadAndSkip"):  # a generator's draws are made anew elsewhere
-        become(node, "Identity", [value], T=dtype)
+    if node.op in ("ReadVariableOp", "RngReadAndSkip"):
+        # A generator's draws are made anew elsewhere, which must not take two of its states for the same value.
+        become(node, "Identity" if node.op == "ReadVariableOp" else "StopGradient", [value], T=dtype)
         return value
     if node.op == "ResourceGather":
         axis = graph_def.node.add(name=f"{node.name}/axis")
@@ -142,8 +143,14 @@ def carrying_state(graph_def: GraphDef, assigned: list[AssignedVariable], output
     nodes = graph_defs.by_name(graph_def)
     carriers: list[AssignedVariable] = []
     while True:
-        needed = graph_defs.upstream(nodes, [*outputs, *(item.last for item in carriers)], _inputs_that_matter)
-        found = [item for item in assigned if item.first in needed]
+        results = [*outputs, *(item.last for item in carriers)]
+        by_value = graph_defs.upstream(nodes, results, _inputs_that_matter)
+        by_shape = graph_defs.upstream(nodes, results)
+        found = [
+            item
+            for item in assigned
+            if item.first in by_value or (item.first in by_shape and not item.variable.shape.is_fully_defined())
+        ]
         if len(found) == len(carriers):
             return found
         carriers = found

@@ -69,17 +69,26 @@ def bias_add(op: Op) -> None:
 def extract_patches(op: Op) -> None:
     """A depthwise convolution with one output for each tap, and then the channels in TensorFlow's order."""
     channels = (op.shape() or (None,))[-1]
-    if channels is None:
-        op.refuse("needs to know its input's channels. Declare them in the shapes of the model's inputs")
     build = op.build
     kernel, strides, rates = (op.spatial(op.attribute(name)) for name in ("ksizes", "strides", "rates"))
     dtype = op.dtype() if op.dtype() == TensorProto.FLOAT16 else TensorProto.FLOAT
     if op.dtype() not in (dtype, TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16):
         op.refuse("would lose digits of its input's type. Cast the input to float32")
     taps = math.prod(kernel)
-    picks = np.tile(np.eye(taps, dtype=helper.tensor_dtype_to_np_dtype(dtype)), (channels, 1)).reshape(-1, 1, *kernel)
-    inputs = op.to_onnx_layout(op.cast(0, dtype), 4), build.constant(picks, "weights")
-    add_node = partial(op.main, "Conv", *inputs, group=channels, kernel_shape=kernel, dilations=rates)
-    value = slide(op, list(map(Axis, kernel, strides, rates)), add_node)
-    value = build.op("Gather", value, build.integers(np.arange(channels * taps).reshape(-1, taps).T.ravel()), axis=1)
-    op.finish(build.cast(op.to_own_layout(value, 4), op.dtype()))
+    picks = np.eye(taps, dtype=helper.tensor_dtype_to_np_dtype(dtype)).reshape(-1, 1, *kernel)
+    axes = list(map(Axis, kernel, strides, rates))
+    image = op.to_onnx_layout(op.cast(0, dtype), 4)
+
+    def convolved(data: str, groups: int) -> str:
+        weights = build.constant(np.tile(picks, (groups, 1, 1, 1)), "weights")
+        return slide(op, axes, partial(op.main, "Conv", data, weights, group=groups, kernel_shape=kernel, dilations=rates))
+
+    if channels is None:  # Each channel then goes as an image of its own.
+        planes = convolved(build.reshape(image, [-1, 1, 0, 0]), 1)
+        leading = build.slice(build.op("Shape", image), [0], [2], [0])
+        shape = build.op("Concat", leading, build.slice(build.op("Shape", planes), [1], [4], [0]), axis=0)
+        value = build.reshape(build.transpose(build.op("Reshape", planes, shape), [0, 3, 4, 2, 1]), [0, 0, 0, -1])
+    else:
+        order = build.integers(np.arange(channels * taps).reshape(-1, taps).T.ravel())
+        value = op.to_own_layout(build.op("Gather", convolved(image, channels), order, axis=1), 4)
+    op.finish(build.cast(value, op.dtype()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -14,7 +15,7 @@ def _draw(op: Op, op_type: str, number: int = 0) -> str:
     """In float32, which every provider has."""
     build = op.build
     seeds = op.attribute("seed", 0), op.attribute("seed2", 0)
-    seed = float(hash((*seeds, number)) % _EXACT_IN_FLOAT32) if any(seeds) else None
+    seed = float(hash((*seeds, number)) % _EXACT_IN_FLOAT32) if any(seeds) else _seed_in_a_subgraph(op)
     shape = op.constant(0)
     if shape is not None and shape.size:
         return build.op(op_type, shape=shape.tolist(), seed=seed)
@@ -23,6 +24,11 @@ def _draw(op: Op, op_type: str, number: int = 0) -> str:
     if build.opset < 9:
         op.refuse("has a shape that is known only at run time, which needs opset 9 or later")
     return build.op(f"{op_type}Like", build.op("ConstantOfShape", op.cast(0, TensorProto.INT64)), seed=seed)
+
+
+def _seed_in_a_subgraph(op: Op) -> float | None:
+    """onnxruntime seeds a draw by its position in its own graph, so the draws of two branches would be equal."""
+    return float(next(state.current().subgraph_seeds)) if op.graph._is_subgraph else None
 
 
 def uniform(op: Op) -> None:

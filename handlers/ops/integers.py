@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from tf2onnx_ctpad_handlers.ops.op import Op
+from tf2onnx_ctpad_handlers.ops.select import where
 
 _SIGNED = (TensorProto.INT32, TensorProto.INT64)
 
@@ -34,7 +35,17 @@ def floor_divide(op: Op) -> None:
     if op.dtype() not in _SIGNED:
         op.leave_to_stock()
         return
-    op.finish(op.main("Div", op.build.op("Sub", op.inputs[0], _remainder(op)), op.inputs[1]))
+    build = op.build
+    dividend, divisor = op.inputs
+    constant = op.constant(1)
+    if constant is not None and ((constant > 0) & (constant & (constant - 1) == 0)).all():
+        # The lowest integer is a multiple of each power of two, so rounding down to one cannot overflow.
+        op.finish(op.main("Div", build.op("Sub", dividend, _remainder(op)), divisor))
+        return
+    truncated = build.op("Div", dividend, divisor)
+    # The two remainders differ by the divisor where truncation rounded up, and are equal elsewhere.
+    gap = build.op("Sub", _remainder(op), build.op("Sub", dividend, build.op("Mul", truncated, divisor)))
+    op.finish(op.main("Sub", truncated, build.op("Div", gap, divisor)))
 
 
 def one_hot(op: Op) -> None:
@@ -51,4 +62,4 @@ def one_hot(op: Op) -> None:
     classes = build.unsqueeze(classes, range(1, len(shape) + 1 - axis))
     is_hot = op.main("Equal", build.unsqueeze(op.cast(0, TensorProto.INT64), [axis]), classes)
     is_plain = np.array_equal(np.asarray(on), 1) and np.array_equal(np.asarray(off), 0)
-    op.finish(build.cast(is_hot, op.result_dtype) if is_plain else build.op("Where", is_hot, *op.inputs[2:]))
+    op.finish(build.cast(is_hot, op.result_dtype) if is_plain else where(op, is_hot, *op.inputs[2:]))

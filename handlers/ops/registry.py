@@ -14,13 +14,18 @@ from tf2onnx_ctpad_handlers.ops import (
     batch_norm,
     conv_transpose,
     convolution,
+    crop_and_resize,
+    diagonal,
     draws,
+    einsum,
     integers,
     normalisation,
     pooling,
     resize,
+    scatter,
     select,
     shape_n,
+    split,
     trim,
 )
 from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
@@ -58,6 +63,12 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (integers.floor_divide, ["FloorDiv"]),
     (integers.one_hot, ["OneHot"]),
     (select.select, ["Select", "SelectV2"]),
+    (crop_and_resize.crop_and_resize, ["CropAndResize"]),
+    (diagonal.matrix_diagonal, ["MatrixDiag", "MatrixDiagV2", "MatrixDiagV3"]),
+    (diagonal.set_diagonal, ["MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3"]),
+    (einsum.einsum, ["Einsum"]),
+    (scatter.scatter, list(scatter.COMBINATIONS)),
+    (split.split, ["SplitV"]),
     (shape_n.shape_n, ["ShapeN"]),
 ]
 HANDLERS = {op_type: as_stock_handler(convert) for convert, op_types in _FAMILIES for op_type in op_types}

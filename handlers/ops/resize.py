@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -19,7 +21,7 @@ from tf2onnx_ctpad_handlers.patterns.scaled_resize import FACTORS
 
 FLOAT = TensorProto.FLOAT
 _MODES = {"ResizeBilinear": "linear", "ResizeBicubic": "cubic"}
-_PROBED_SIZE = 2048  # a factor must place every pixel rightly up to this size
+_PIXELS_AT_ONCE = 512  # whose weights TensorFlow is asked for in one call
 
 
 def nearest(op: Op) -> None:
@@ -58,10 +60,14 @@ def repeat(op: Op, factors: list[int] | None = None) -> None:
 
 
 def _repeats_pixels(op: Op, size: int | None, factor: int) -> bool:
-    if op.attribute("align_corners") and size is None:
+    """At a fixed size every pixel is compared. Otherwise the pick is floor(position * float32(1 / factor))."""
+    if size is not None:
+        return np.array_equal(_picked_by_tensorflow(op, size, size * factor), np.arange(size * factor) // factor)
+    if op.attribute("align_corners"):
         return False
-    size = size or _PROBED_SIZE
-    return np.array_equal(_picked_by_tensorflow(op, size, size * factor), np.arange(size * factor) // factor)
+    # Half-pixel positions lie well inside a pixel. The others lie on its edge, and must not be rounded below that.
+    shortfall = 1 - Fraction(float(np.float32(1) / np.float32(factor))) * factor
+    return bool(op.attribute("half_pixel_centers")) or shortfall <= Fraction(1, 2**25)
 
 
 def _picked_by_tensorflow(op: Op, size: int, wanted: int) -> Array:
@@ -125,7 +131,7 @@ def interpolate(op: Op) -> None:
     # TensorFlow rounds a bicubic position to 1/1024 of a pixel, which changes nothing when doubling.
     is_exact = not is_cubic or (mode != "align_corners" and factors and all(512 % factor == 0 for factor in factors))
     needs_11 = is_cubic or mode != "asymmetric"
-    if (not is_exact or (op.build.opset < 11 and (needs_11 or not factors))) and _with_matrices(op):
+    if (not is_exact or (op.build.opset < 11 and (needs_11 or not factors))) and _at_fixed_sizes(op):
         return
     if op.build.opset < (11 if needs_11 else 9):
         op.refuse(f"has sizes that are known only at run time, which needs opset {11 if needs_11 else 9} or later")
@@ -180,23 +186,46 @@ def _scales(op: Op, data: str) -> str:
     return build.op("Mul", ratios, build.constant(np.array([1, 1, 1 + 2**-22, 1 + 2**-22], np.float32)))
 
 
-def _with_matrices(op: Op) -> bool:
-    """At fixed sizes: each axis is a matrix, which TensorFlow itself gives when it resizes the identity."""
+def _at_fixed_sizes(op: Op) -> bool:
+    """Return whether the sizes are fixed, and the op has been converted with the weights that TensorFlow gives."""
     sizes = op.spatial(op.shape() or [None] * 4)
     wanted = op.constant(1)
     if None in sizes or wanted is None:
         return False
-    matrices = [
-        _run_along_height(op, _identity_image(size), int(target))[0, :, 0]
-        for size, target in zip(sizes, wanted, strict=True)
-    ]
-    _resample(op, op.build.constant(matrices[0], "weights"), op.build.constant(matrices[1].T, "weights"))
+    _weigh_taps(op, [partial(_run_along_height, op, wanted=int(target)) for target in wanted])
     return True
 
 
-def _identity_image(size: int) -> Array:
-    """One pixel wide, with a channel for each row."""
-    return np.eye(size, dtype=np.float32).reshape(1, size, 1, size)
+def _weigh_taps(op: Op, resize_axes: list[Callable[[Array], Array]]) -> None:
+    """Each output pixel gathers only the pixels that it depends on. A matrix product would spread one NaN everywhere."""
+    build = op.build
+    value = op.to_onnx_layout(op.cast(0, FLOAT), 4)
+    for axis, size, resize in zip((2, 3), op.spatial(op.shape()), resize_axes, strict=True):
+        pixels, weights = _taps(size, resize)
+        weights = weights[..., None] if axis == 2 else weights
+        weighted = build.op("Mul", build.op("Gather", value, build.constant(pixels), axis=axis), build.constant(weights))
+        value = build.reduce("ReduceSum", weighted, [axis], keepdims=False)
+    build.nodes[-1].name = op.node.name
+    op.finish(op.to_own_layout(value, 4))
+
+
+def _taps(size: int, resize: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Return the input pixels and their weights, each as [taps, output pixels].
+
+    A resize is linear, so its weights are what it makes of the identity: an image with one channel for each row.
+    """
+    found: dict[int, list[tuple[int, float]]] = defaultdict(list)
+    for first in range(0, size, _PIXELS_AT_ONCE):
+        identity = np.eye(size, min(_PIXELS_AT_ONCE, size - first), -first, np.float32)
+        matrix = resize(identity[None, :, None])[0, :, 0]
+        for output, pixel in np.argwhere(matrix):
+            found[output].append((first + pixel, matrix[output, pixel]))
+    pixels = np.zeros((max(map(len, found.values()), default=1), len(matrix)), np.int64)
+    weights = np.zeros(pixels.shape, np.float32)
+    for output, taps in found.items():
+        pixels[:, output] = taps[0][0]  # Spare taps repeat a pixel that counts anyway.
+        pixels[: len(taps), output], weights[: len(taps), output] = zip(*taps, strict=True)
+    return pixels, weights
 
 
 def _resample(op: Op, rows: str, columns: str) -> None:
@@ -212,16 +241,16 @@ def scale_and_translate(op: Op) -> None:
     if None in sizes or wanted is None or scales is None or shifts is None:
         op.refuse('needs fixed sizes. Pin the input\'s shape, as in --inputs "NAME[1,256,256,3]"')
     kernel = {"kernel_type": op.attribute("kernel_type", "lanczos3"), "antialias": bool(op.attribute("antialias", 1))}
-    matrices = []
-    for axis, size in enumerate(sizes):
+
+    def resize(image: Array, axis: int) -> Array:
         placing = {"size": [wanted[axis], 1], "scale": [scales[axis], 1], "translation": [shifts[axis], 0]}
-        compute = partial(tf.raw_ops.ScaleAndTranslate, images=_identity_image(size), **placing, **kernel)
-        matrices.append(_run_eagerly(compute)[0, :, 0])
-    _resample(op, op.build.constant(matrices[0], "weights"), op.build.constant(matrices[1].T, "weights"))
+        return _run_eagerly(partial(tf.raw_ops.ScaleAndTranslate, images=image, **placing, **kernel))
+
+    _weigh_taps(op, [partial(resize, axis=axis) for axis in range(2)])
 
 
 def area(op: Op) -> None:
-    if _with_matrices(op):
+    if _at_fixed_sizes(op):
         return
     if op.build.opset < 9 or op.attribute("align_corners"):
         op.refuse("needs fixed sizes, or else opset 9 and no align_corners. Pin the input's shape with --inputs")

@@ -9,6 +9,13 @@ from tf2onnx_ctpad_handlers.ops.op import Op
 _WITH_KERNEL = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
 
 
+def where(op: Op, condition: str, if_true: str, if_false: str) -> str:
+    """Add a Where in the type of `op`'s result. Booleans and short integers, for which it has no kernel, go as int64."""
+    if op.result_dtype in (*_WITH_KERNEL, TensorProto.STRING):
+        return op.build.op("Where", condition, if_true, if_false)
+    return op.build.cast(op.build.op("Where", condition, *map(op.build.as_int64, (if_true, if_false))), op.result_dtype)
+
+
 def select(op: Op) -> None:
     condition_shape, shape = op.shape(0), op.shape(1)
     is_legacy = op.type == "Select"

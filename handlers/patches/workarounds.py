@@ -53,3 +53,18 @@ def keep_custom_ops_private(original: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         if domain in registry:
             registry[domain] = before
+
+
+def keep_captures(original: Any, trackable: Any, concrete_func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The function is the caller's own, and must work afterwards, also when freezing fails."""
+    captures = concrete_func.graph.function_captures
+    tables = [(table, dict(table)) for table in (captures.by_val_internal, captures.by_val_external)]
+    captured_inputs = list(concrete_func._captured_inputs)
+    try:
+        return original(trackable, concrete_func, *args, **kwargs)
+    finally:
+        concrete_func._captured_inputs = captured_inputs
+        for table, content in tables:
+            table.clear()
+            for key, value in content.items():  # `update` would not tell the graph that its captures have changed.
+                table[key] = value

@@ -10,6 +10,7 @@ from tf2onnx_ctpad_handlers.patterns import (
     dilated,
     gelu,
     layer_plan,
+    loop_limits,
     normalisation,
     proved_constants,
     repeats,
@@ -27,12 +28,15 @@ Pattern = Callable[[Graph, Conversion], bool]
 # Before TFLite's ops become TensorFlow's.
 TFLITE_PATTERNS: list[Pattern] = [
     tflite.respell_layers,
+    tflite.separate_unit_clips,
+    tflite.flatten_before_dense,
     tflite.respell_gelu,
 ]
 
 # After stock's own rewriters, and before any node is converted.
 PATTERNS: list[Pattern] = [
     proved_constants.fold_proved_sizes,
+    loop_limits.separate_loop_limits,
     unit_axes.respell_unit_axes,
     gelu.find_gelu,
     sign_bit.find_sign_bits,

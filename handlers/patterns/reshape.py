@@ -6,6 +6,7 @@ import numpy as np
 from tf2onnx import utils
 
 from tf2onnx_ctpad_handlers import Graph, Node
+from tf2onnx_ctpad_handlers.patterns.linear import Linear
 from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
@@ -39,4 +40,6 @@ def _constant_target(graph: Graph, node: Node, sizes: SymbolicSizes) -> list[int
             target.append(size.value)
         else:
             target.append(0 if axis < rank and size == sizes.dimension(node.input[0], axis) else -1)
-    return target if target.count(-1) <= 1 else None
+    # Beside an empty batch, a -1 of ours could stand for any size.
+    is_ambiguous = -1 in target and 0 in target and Linear(-1) not in list(wanted)
+    return target if target.count(-1) <= 1 and not is_ambiguous else None

@@ -106,8 +106,8 @@ def _split(node: Node, operands: Operands) -> Sizes:
 
 
 def _pad(node: Node, operands: Operands) -> Sizes:
-    widths = operands.integers(1)
-    return [size + Linear(sum(widths[2 * axis : 2 * axis + 2])) for axis, size in enumerate(operands.shape(0))]
+    widths = operands.values(1)
+    return [size + widths[2 * axis] + widths[2 * axis + 1] for axis, size in enumerate(operands.shape(0))]
 
 
 Rule = Callable[[Node, Operands], Sizes | None]

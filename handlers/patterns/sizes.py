@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -182,17 +183,17 @@ def _split(node: Node, arrays: list[Array], integers: Any, tensor: str) -> Any:
     return parts[node.output.index(tensor)]
 
 
+def combined(function: Callable[[int, int], int], left: Linear, right: Linear) -> Linear:
+    """Compute `function` on constants. On unknowns it gives a new one, which is the same for the same operands."""
+    if left.value is not None and right.value is not None and (right.value or function in (max, min)):
+        return Linear(function(left.value, right.value))
+    if function is operator.floordiv and right.value and left.is_multiple_of(right.value):
+        return left.divided(right.value)
+    return Linear.unknown((function, left, right))
+
+
 def _opaque(function: Callable[[int, int], int]) -> Any:
-    """An operation that is computed on constants. On unknowns it gives a new one, the same for the same operands."""
-
-    def apply(left: Linear, right: Linear) -> Linear:
-        if left.value is not None and right.value:
-            return Linear(function(left.value, right.value))
-        if function is operator.floordiv and right.value and left.is_multiple_of(right.value):
-            return left.divided(right.value)
-        return Linear.unknown((function, left, right))
-
-    return lambda node, arrays, *_: np.frompyfunc(apply, 2, 1)(*arrays)
+    return lambda node, arrays, *_: np.frompyfunc(functools.partial(combined, function), 2, 1)(*arrays)
 
 
 def _product(node: Node, arrays: list[Array], *_: Any) -> Any:
@@ -206,6 +207,7 @@ _OPERATIONS: dict[str, Any] = {
     **dict.fromkeys(("Identity", "StopGradient", "Cast"), lambda node, arrays, *_: arrays[0]),
     **dict.fromkeys(("Add", "AddV2"), lambda node, arrays, *_: arrays[0] + arrays[1]),
     "Sub": lambda node, arrays, *_: arrays[0] - arrays[1],
+    "Neg": lambda node, arrays, *_: arrays[0] * Linear(-1),
     "Mul": lambda node, arrays, *_: arrays[0] * arrays[1],
     "FloorMod": _opaque(operator.mod),
     "FloorDiv": _opaque(operator.floordiv),

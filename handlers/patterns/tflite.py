@@ -15,19 +15,33 @@ from tf2onnx_ctpad_handlers.patterns.gelu import GELU
 from tf2onnx_ctpad_handlers.state import Conversion
 
 _MEDIAPIPE = "TFL_Convolution2DTransposeBias"
-_BUILT_IN = ("TFL_TRANSPOSE_CONV", "TFL_CONV_3D_TRANSPOSE")
 _PADDINGS = {1: "SAME", 2: "VALID"}  # TfLitePadding
 
 
 def respell_layers(graph: Graph, conversion: Conversion) -> bool:
-    layers = [node for node in graph.get_nodes() if node.type in (_MEDIAPIPE, *_BUILT_IN)]
+    layers = [node for node in graph.get_nodes() if node.type == _MEDIAPIPE]
     for node in layers:
-        if node.type == _MEDIAPIPE:
-            assert conversion.tflite_path is not None
-            _from_mediapipe(graph, node, conversion.tflite_path)
-        else:
-            _separate_unit_clip(graph, node)
+        assert conversion.tflite_path is not None
+        _from_mediapipe(graph, node, conversion.tflite_path)
     return bool(layers)
+
+
+def flatten_before_dense(graph: Graph, conversion: Conversion) -> bool:
+    """FULLY_CONNECTED(x) becomes FULLY_CONNECTED(Reshape(x)). Where stock adds that Reshape, it drops the bias."""
+    nodes = [
+        node
+        for node in graph.get_nodes()
+        if node.type == "TFL_FULLY_CONNECTED" and not node.get_attr_value("keep_num_dims") and graph.get_rank(node.input[0]) != 2
+    ]
+    for node in nodes:
+        width = graph.get_shape(node.input[1])[-1]
+        if width < 1:
+            raise LayerError(node.name, "this FULLY_CONNECTED flattens its input, so its weights need a fixed shape")
+        target = graph.make_const(utils.make_name(node.name), np.array([-1, width], np.int64))
+        types = {"shapes": [[-1, width]], "dtypes": [graph.get_dtype(node.input[0])]}
+        flat = graph.make_node("Reshape", [node.input[0], target.output[0]], **types)
+        graph.replace_input(node, node.input[0], flat.output[0], 0)
+    return bool(nodes)
 
 
 def respell_gelu(graph: Graph, conversion: Conversion) -> bool:
@@ -37,15 +51,16 @@ def respell_gelu(graph: Graph, conversion: Conversion) -> bool:
     return bool(nodes)
 
 
-def _separate_unit_clip(graph: Graph, node: Node) -> None:
+def separate_unit_clips(graph: Graph, conversion: Conversion) -> bool:
     """RELU_N1_TO_1 is the one fused activation that tf2onnx refuses."""
-    if node.get_attr_value("fused_activation_function") != b"RELU_N1_TO_1":
-        return
-    node.set_attr("fused_activation_function", "NONE")
-    limits = [graph.make_const(utils.make_name("limit"), np.array(limit, np.float32)).output[0] for limit in (-1, 1)]
-    types = {"shapes": node.output_shapes, "dtypes": node.output_dtypes}
-    clip = graph.make_node("ClipByValue", [node.output[0], *limits], skip_conversion=False, **types)
-    graph.insert_node_on_output(clip, node.output[0])
+    nodes = [node for node in graph.get_nodes() if node.get_attr_value("fused_activation_function") == b"RELU_N1_TO_1"]
+    for node in nodes:
+        node.set_attr("fused_activation_function", "NONE")
+        limits = [graph.make_const(utils.make_name("limit"), np.array(limit, np.float32)).output[0] for limit in (-1, 1)]
+        types = {"shapes": node.output_shapes, "dtypes": node.output_dtypes}
+        clip = graph.make_node("ClipByValue", [node.output[0], *limits], skip_conversion=False, **types)
+        graph.insert_node_on_output(clip, node.output[0])
+    return bool(nodes)
 
 
 def _from_mediapipe(graph: Graph, node: Node, path: str) -> None:
