@@ -22,6 +22,7 @@ LEVELS = [
     {"passes"},
     {"handlers", "runtime"},
     {"placement", "sources"},
+    {"measuring"},
     {"checking"},
     {"converting", "benchmarking"},
     {"convert"},

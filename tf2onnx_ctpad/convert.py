@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.checking.inputs import Data
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.converting.narrowing import float16_inputs
 from tf2onnx_ctpad.converting.verification import Verdict
 from tf2onnx_ctpad.errors import CtpadError, printable, warn
+from tf2onnx_ctpad.measuring.inputs import Data
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]

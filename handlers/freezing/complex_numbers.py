@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers.freezing import fourier, graph_defs, grappler, stand_ins
 from tf2onnx_ctpad_handlers.freezing.framing import FrameFinder, Tensor
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef

@@ -51,7 +51,12 @@ def draw_anew(graph_def: GraphDef, changing: Collection[str], outputs: list[str]
         seed = tuple(numbers.of(node.input[index]) for index in _TWINS[node.op][1])
         first, number = earlier.setdefault(seed, (node, numbers.of(node.name)))
         if first is not node and number == numbers.of(node.name):  # One seed gives the same numbers twice.
-            become(node, "Identity", [first.name], T=node.attr["output_dtype" if "Multinomial" in node.op else "dtype"].type)
+            become(
+                node,
+                "Identity",
+                [first.name],
+                T=node.attr["output_dtype" if "Multinomial" in node.op else "dtype"].type,
+            )
             continue
         if first is not node:
             warn(

@@ -81,7 +81,9 @@ def extract_patches(op: Op) -> None:
 
     def convolved(data: str, groups: int) -> str:
         weights = build.constant(np.tile(picks, (groups, 1, 1, 1)), "weights")
-        return slide(op, axes, partial(op.main, "Conv", data, weights, group=groups, kernel_shape=kernel, dilations=rates))
+        return slide(
+            op, axes, partial(op.main, "Conv", data, weights, group=groups, kernel_shape=kernel, dilations=rates)
+        )
 
     if channels is None:  # Each channel then goes as an image of its own.
         planes = convolved(build.reshape(image, [-1, 1, 0, 0]), 1)

@@ -47,7 +47,9 @@ def crop_and_resize(op: Op) -> None:
 def _between(build: Builder, values: list[str], fraction: str) -> str:
     if len(values) == 1:
         return values[0]
-    return build.op("Add", values[0], build.op("Mul", build.op("Sub", values[1], values[0]), build.unsqueeze(fraction, [3])))
+    return build.op(
+        "Add", values[0], build.op("Mul", build.op("Sub", values[1], values[0]), build.unsqueeze(fraction, [3]))
+    )
 
 
 def _samples(op: Op, axis: int) -> _Samples:
@@ -59,7 +61,9 @@ def _samples(op: Op, axis: int) -> _Samples:
     count = build.op("Gather", op.cast(3, INT64), build.number(axis - 1, INT64))
     gaps = build.op("Sub", build.cast(count, FLOAT), one)
     step = build.op("Div", build.op("Mul", build.op("Sub", end, begin), last), build.op("Max", gaps, one))
-    spread = build.op("Add", build.op("Mul", begin, last), build.op("Mul", build.cast(build.count_to(count), FLOAT), step))
+    spread = build.op(
+        "Add", build.op("Mul", begin, last), build.op("Mul", build.cast(build.count_to(count), FLOAT), step)
+    )
     middle = build.op("Mul", build.op("Mul", build.op("Add", begin, end), build.number(0.5)), last)
     position = build.unsqueeze(build.op("Where", build.op("Greater", gaps, zero), spread, middle), [3 - axis])
     is_inside = build.op("Not", build.op("Or", build.op("Less", position, zero), build.op("Greater", position, last)))

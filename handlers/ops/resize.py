@@ -203,7 +203,9 @@ def _weigh_taps(op: Op, resize_axes: list[Callable[[Array], Array]]) -> None:
     for axis, size, resize in zip((2, 3), op.spatial(op.shape()), resize_axes, strict=True):
         pixels, weights = _taps(size, resize)
         weights = weights[..., None] if axis == 2 else weights
-        weighted = build.op("Mul", build.op("Gather", value, build.constant(pixels), axis=axis), build.constant(weights))
+        weighted = build.op(
+            "Mul", build.op("Gather", value, build.constant(pixels), axis=axis), build.constant(weights)
+        )
         value = build.reduce("ReduceSum", weighted, [axis], keepdims=False)
     build.nodes[-1].name = op.node.name
     op.finish(op.to_own_layout(value, 4))

@@ -24,15 +24,23 @@ def scatter(op: Op) -> None:
     indices_shape, constant = op.shape(first) or (), op.constant(first)
     depth = indices_shape[-1] if len(indices_shape) > 1 else None
     rank = op.graph.get_rank(op.node.output[0])
-    is_unique = depth and constant is not None and len(np.unique(constant.reshape(-1, depth), axis=0)) * depth == constant.size
+    is_unique = (
+        depth and constant is not None and len(np.unique(constant.reshape(-1, depth), axis=0)) * depth == constant.size
+    )
     if build.opset < 11 or op.result_dtype in (TensorProto.BOOL, TensorProto.STRING) or (is_unique and not first):
         op.leave_to_stock()
         return
     if not depth or rank is None:
-        op.refuse("needs to know its result's rank and its indices' last size. Declare the shapes of the model's inputs")
+        op.refuse(
+            "needs to know its result's rank and its indices' last size. Declare the shapes of the model's inputs"
+        )
     shape = build.op("Shape", op.inputs[0]) if first else op.cast(2, TensorProto.INT64)
     data = op.inputs[0] if first else build.op("Expand", build.number(0, op.result_dtype), shape)
-    rest = build.reduce("ReduceProd", build.slice(shape, [depth], [rank], [0]), [0]) if rank > depth else build.integers([1])
+    rest = (
+        build.reduce("ReduceProd", build.slice(shape, [depth], [rank], [0]), [0])
+        if rank > depth
+        else build.integers([1])
+    )
     as_rows = build.op("Concat", build.integers([-1]), rest, axis=0)
     places = _places(build, build.reshape(op.cast(first, TensorProto.INT64), [-1, depth]), shape, depth)
     data, updates = (build.op("Reshape", name, as_rows) for name in (data, op.inputs[first + 1]))
@@ -79,7 +87,10 @@ def _round(op: Op, combination: str) -> GraphProto:
     has_more = build.op("Greater", build.op("Size", left), build.number(0, TensorProto.INT64))
     types = [(TensorProto.BOOL, 0), (op.result_dtype, 2), (TensorProto.INT64, 1), (op.result_dtype, 2)]
     inputs, outputs = (
-        [helper.make_tensor_value_info(name, dtype, [None] * rank) for name, (dtype, rank) in zip(names, types, strict=True)]
+        [
+            helper.make_tensor_value_info(name, dtype, [None] * rank)
+            for name, (dtype, rank) in zip(names, types, strict=True)
+        ]
         for names in ((goes_on, data, places, updates), (has_more, result, left, left_values))
     )
     counter = helper.make_tensor_value_info(number, TensorProto.INT64, [])

@@ -21,8 +21,12 @@ def split(op: Op) -> None:
 def _around_the_rest(op: Op, sizes: list[int], axis: int) -> None:
     """The parts before the rest are counted from the start, and those behind it from the end."""
     rest = sizes.index(-1)
-    bounds = [sum(sizes[:index]) if index <= rest else -sum(sizes[index:]) or TO_THE_END for index in range(len(sizes) + 1)]
-    op.finish(*(op.build.slice(op.inputs[0], [bounds[index]], [bounds[index + 1]], [axis]) for index in range(len(sizes))))
+    bounds = [
+        sum(sizes[:index]) if index <= rest else -sum(sizes[index:]) or TO_THE_END for index in range(len(sizes) + 1)
+    ]
+    op.finish(
+        *(op.build.slice(op.inputs[0], [bounds[index]], [bounds[index + 1]], [axis]) for index in range(len(sizes)))
+    )
 
 
 def _by_run_time_sizes(op: Op, axis: int) -> None:

@@ -31,7 +31,9 @@ def flatten_before_dense(graph: Graph, conversion: Conversion) -> bool:
     nodes = [
         node
         for node in graph.get_nodes()
-        if node.type == "TFL_FULLY_CONNECTED" and not node.get_attr_value("keep_num_dims") and graph.get_rank(node.input[0]) != 2
+        if node.type == "TFL_FULLY_CONNECTED"
+        and not node.get_attr_value("keep_num_dims")
+        and graph.get_rank(node.input[0]) != 2
     ]
     for node in nodes:
         width = graph.get_shape(node.input[1])[-1]
@@ -56,7 +58,9 @@ def separate_unit_clips(graph: Graph, conversion: Conversion) -> bool:
     nodes = [node for node in graph.get_nodes() if node.get_attr_value("fused_activation_function") == b"RELU_N1_TO_1"]
     for node in nodes:
         node.set_attr("fused_activation_function", "NONE")
-        limits = [graph.make_const(utils.make_name("limit"), np.array(limit, np.float32)).output[0] for limit in (-1, 1)]
+        limits = [
+            graph.make_const(utils.make_name("limit"), np.array(limit, np.float32)).output[0] for limit in (-1, 1)
+        ]
         types = {"shapes": node.output_shapes, "dtypes": node.output_dtypes}
         clip = graph.make_node("ClipByValue", [node.output[0], *limits], skip_conversion=False, **types)
         graph.insert_node_on_output(clip, node.output[0])

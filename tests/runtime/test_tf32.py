@@ -53,7 +53,16 @@ def test_other_weights_are_no_transform():
     noise = random_array([64, 64])
     signs = np.kron(*[scipy.linalg.hadamard(8, np.float32)] * 2)
     ramp = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
-    for weights in (noise, np.sign(noise), noise.round(), signs, ramp, mel, np.eye(64, dtype="f"), np.ones((64, 64), "f")):
+    for weights in (
+        noise,
+        np.sign(noise),
+        noise.round(),
+        signs,
+        ramp,
+        mel,
+        np.eye(64, dtype="f"),
+        np.ones((64, 64), "f"),
+    ):
         assert not needs_tf32_off(parsed_model("y = MatMul(x, w)", "float[N,64] x", w=weights))
 
 

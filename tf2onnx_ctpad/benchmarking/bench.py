@@ -9,17 +9,17 @@ from tf2onnx_ctpad.benchmarking.candidates import AS_IT_IS, Candidate, Rewrite, 
 from tf2onnx_ctpad.benchmarking.race import Race, Result, leaders, with_options
 from tf2onnx_ctpad.benchmarking.sizes import at_another_size
 from tf2onnx_ctpad.benchmarking.snippet import serving_snippet
-from tf2onnx_ctpad.checking.comparison import Tolerance
-from tf2onnx_ctpad.checking.inputs import InputOptions
-from tf2onnx_ctpad.checking.judge import Judge
-from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
-from tf2onnx_ctpad.checking.trials import Effort, make_trials
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
 from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.comparison import Tolerance
+from tf2onnx_ctpad.measuring.inputs import InputOptions
+from tf2onnx_ctpad.measuring.judge import Judge
+from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.alignment import pair
-from tf2onnx_ctpad.checking.arrays import load_arrays
-from tf2onnx_ctpad.checking.inputs import conform
-from tf2onnx_ctpad.checking.trials import Trial
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.measuring.alignment import pair
+from tf2onnx_ctpad.measuring.arrays import load_arrays
+from tf2onnx_ctpad.measuring.inputs import conform
+from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
 
 FORMAT, FORMAT_VERSION = "tf2onnx-ctpad reference", 1

@@ -9,21 +9,21 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.checking.alignment import align, warn_of_idle_names
 from tf2onnx_ctpad.checking.bundle import ReferenceBundle, save_bundle
-from tf2onnx_ctpad.checking.comparison import Tolerance, is_nearly_constant
-from tf2onnx_ctpad.checking.diagnosis import blame_for, passes_without_optimiser
-from tf2onnx_ctpad.checking.inputs import Data, InputOptions
-from tf2onnx_ctpad.checking.judge import Judge
-from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable, quantized_types
 from tf2onnx_ctpad.checking.references import BeforeModel, Reference, locate_reference, needs_tensorflow, open_reference
 from tf2onnx_ctpad.checking.report import CheckReport, ModelRow
-from tf2onnx_ctpad.checking.trials import Trial, make_trials
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.measuring.alignment import align, warn_of_idle_names
+from tf2onnx_ctpad.measuring.comparison import Tolerance, is_nearly_constant
+from tf2onnx_ctpad.measuring.diagnosis import blame_for, passes_without_optimiser
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
+from tf2onnx_ctpad.measuring.judge import Judge
+from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable, quantized_types
+from tf2onnx_ctpad.measuring.trials import Trial, make_trials
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import sessions

@@ -9,10 +9,10 @@ from html import escape
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.comparison import Difference
 from tf2onnx_ctpad.checking.report import COLUMNS, CheckReport, ModelRow
 from tf2onnx_ctpad.errors import printable
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.comparison import Difference
 
 # The lower half of the scale is within the tolerance and the upper half beyond it, with a jump in colour between.
 _STOPS = (0, 0.499, 0.501, 0.75, 1)

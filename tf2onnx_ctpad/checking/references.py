@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from onnx import ModelProto
 
 from tf2onnx_ctpad.checking.bundle import ReferenceBundle, load_bundle
-from tf2onnx_ctpad.checking.onnx_runnable import inputs_of, onnx_runnable
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
+from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of, onnx_runnable
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate

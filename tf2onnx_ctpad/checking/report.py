@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 
-from tf2onnx_ctpad.checking.blame import OpError
-from tf2onnx_ctpad.checking.comparison import Difference
+from tf2onnx_ctpad.measuring.blame import OpError
+from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.runtime.options import describe
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 from tf2onnx_ctpad.runtime.sessions import CUDA

@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.checking.flow import CheckOptions
-from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.checking.references import locate_reference, needs_tensorflow
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
+from tf2onnx_ctpad.measuring.comparison import Tolerance
+from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu

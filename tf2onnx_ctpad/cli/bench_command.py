@@ -6,13 +6,13 @@ import argparse
 
 from tf2onnx_ctpad.benchmarking.bench import BenchOptions, BenchReport, Variant, bench
 from tf2onnx_ctpad.benchmarking.race import Result
-from tf2onnx_ctpad.checking.comparison import Tolerance
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
+from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.options import describe

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.checking.inputs import Data, InputOptions
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.converting import narrowing
@@ -15,6 +14,7 @@ from tf2onnx_ctpad.converting.verification import Verdict, Verification, verify_
 from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load, save
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.passes.job import RewriteOptions, fix_options
 from tf2onnx_ctpad.passes.pipeline import run_passes
 

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tf2onnx_ctpad.checking.inputs import InputOptions
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
@@ -18,6 +17,7 @@ from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
 from tf2onnx_ctpad.converting.verification import Verification, not_tried, verify
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.sources.spec import Source
 from tf2onnx_ctpad.sources.startup import open_source

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from tf2onnx_ctpad.checking.comparison import Tolerance
-from tf2onnx_ctpad.checking.inputs import Data, InputOptions
-from tf2onnx_ctpad.graph.dependence import computed_from, upstream
-from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
-from tf2onnx_ctpad.checking.trials import Effort, make_trials
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.converting.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.errors import CtpadError, printable, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import MakeTensor
+from tf2onnx_ctpad.graph.dependence import computed_from
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied, reads
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.comparison import Tolerance
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
+from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.float16 import has_float16_convolution

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.alignment import align
-from tf2onnx_ctpad.checking.comparison import Difference, Tolerance
-from tf2onnx_ctpad.checking.diagnosis import blame_for, passes_without_optimiser
-from tf2onnx_ctpad.checking.inputs import InputOptions
-from tf2onnx_ctpad.checking.judge import Judge
-from tf2onnx_ctpad.checking.onnx_runnable import inputs_of, onnx_runnable
-from tf2onnx_ctpad.checking.trials import Effort, Trial, make_trials, overflows
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, all_nodes, all_tensors
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.alignment import align
+from tf2onnx_ctpad.measuring.comparison import Difference, Tolerance
+from tf2onnx_ctpad.measuring.diagnosis import blame_for, passes_without_optimiser
+from tf2onnx_ctpad.measuring.inputs import InputOptions
+from tf2onnx_ctpad.measuring.judge import Judge
+from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of, onnx_runnable
+from tf2onnx_ctpad.measuring.trials import Effort, Trial, make_trials, overflows
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
 

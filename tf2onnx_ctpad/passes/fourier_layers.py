@@ -101,7 +101,9 @@ def _is_computed_basis(scope: Scope, name: str, depth: int = 8) -> bool:
     if node is None or not depth:
         return False
     if is_op(node, "Cos", "Sin"):
-        return not any(scope.inputs.intersection(item.input) for item in upstream(scope, name) if not is_op(item, "Shape"))
+        return not any(
+            scope.inputs.intersection(item.input) for item in upstream(scope, name) if not is_op(item, "Shape")
+        )
     return is_op(node, *_MOVING) and _is_computed_basis(scope, node.input[0], depth - 1)
 
 

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from lab.cases.layer_space import Array, relative_error
+from lab.cases.layer_space import Array
 from lab.gpu.gpu_cases import Case, calls_as_arrays
-from tf2onnx_ctpad.checking.alignment import align
-from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.alignment import align
+from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions, locate

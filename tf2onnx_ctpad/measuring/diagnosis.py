@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tf2onnx_ctpad.checking.blame import Blame, find_blame
-from tf2onnx_ctpad.checking.comparison import Difference
-from tf2onnx_ctpad.checking.judge import Judge
-from tf2onnx_ctpad.checking.onnx_runnable import onnx_runnable
-from tf2onnx_ctpad.checking.trials import Trial
+from tf2onnx_ctpad.measuring.blame import Blame, find_blame
+from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.measuring.judge import Judge
+from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
 _QUANTIZED_NOISE = 0.02  # a few steps of 8 bits: engines round differently

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tf2onnx_ctpad.checking import randomness
-from tf2onnx_ctpad.checking.inputs import BASE_SIZINGS, FeedMaker, InputOptions, Sizing, further_sizings
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring import randomness
+from tf2onnx_ctpad.measuring.inputs import BASE_SIZINGS, FeedMaker, InputOptions, Sizing, further_sizings
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
 _MOST_CHOSEN_ELEMENTS = 1 << 25  # of one input, where a smaller one has been tried

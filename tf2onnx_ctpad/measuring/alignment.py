@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from tf2onnx_ctpad.checking.inputs import plain
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
+from tf2onnx_ctpad.measuring.inputs import plain
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-
 import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.graph.dependence import upstream
-from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_op, reads, subgraphs
+from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_op, subgraphs
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.runtime.runnable import OutputTraits
 

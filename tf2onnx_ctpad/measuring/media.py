@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.arrays import require_room
 from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.errors import CtpadError, require, summary
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.arrays import require_room
 
 _PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GZIP = b"\x1f\x8b"

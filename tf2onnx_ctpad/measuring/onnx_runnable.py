@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, helper
 
-from tf2onnx_ctpad.checking.onnx_outputs import traits_of
-from tf2onnx_ctpad.graph.dependence import computed_from, upstream
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.dependence import computed_from
 from tf2onnx_ctpad.graph.nodes import Array, is_op, reads
 from tf2onnx_ctpad.graph.shapes import shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.onnx_outputs import traits_of
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, state_of
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on

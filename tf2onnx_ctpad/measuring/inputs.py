@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
-from tf2onnx_ctpad.checking.fitting import Fitting
-from tf2onnx_ctpad.checking.media import read_recording
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
+from tf2onnx_ctpad.measuring.fitting import Fitting
+from tf2onnx_ctpad.measuring.media import read_recording
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 
 T = TypeVar("T")

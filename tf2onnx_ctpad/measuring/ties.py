@@ -12,9 +12,9 @@ from collections.abc import Callable
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.dependence import computed_from, upstream
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.graph.dependence import computed_from, upstream
 from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile

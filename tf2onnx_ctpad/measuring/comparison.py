@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.error_map import ErrorMap, error_map
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.error_map import ErrorMap, error_map
 
 # By bytes per element. It is the default rtol, and the default atol as a fraction of the reference's largest value:
 # a fixed atol would pass any model whose outputs are small, and fail a right one whose outputs are large.

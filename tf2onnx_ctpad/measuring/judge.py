@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tf2onnx_ctpad.checking import onnx_outputs, randomness, ties
-from tf2onnx_ctpad.checking.comparison import Difference, Tolerance, compare, mismatch
-from tf2onnx_ctpad.checking.trials import Trial
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
-from tf2onnx_ctpad.graph.dependence import computed_from, upstream
+from tf2onnx_ctpad.graph.dependence import upstream
 from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring import onnx_outputs, randomness, ties
+from tf2onnx_ctpad.measuring.comparison import Difference, Tolerance, compare, mismatch
+from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 
