@@ -19,8 +19,7 @@ from onnx import ModelProto
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.converting.narrowing import float16_inputs
-from tf2onnx_ctpad.converting.verification import Verdict
-from tf2onnx_ctpad.errors import CtpadError, printable, warn
+from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.measuring.inputs import Data
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 
@@ -144,6 +143,6 @@ def _convert(source: Source, options: ConvertOptions, float16: bool, data: Data 
     result = convert_source(source, replace(options, float16_inputs=float16_inputs(float16, data)))
     if result.tf32_notice:  # The model is right, so this is no CtpadWarning.
         logging.getLogger("tf2onnx_ctpad").warning("%s", printable(result.tf32_notice))
-    if result.verification and result.verification.verdict is Verdict.DIFFERS:
-        warn(result.verification.message)
+    if result.verification:
+        result.verification.tell_python_caller()
     return result.converted.model, result.converted.storage

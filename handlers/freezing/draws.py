@@ -60,7 +60,7 @@ def draw_anew(graph_def: GraphDef, changing: Collection[str], outputs: list[str]
             continue
         if first is not node:
             warn(
-                f"the draws {first.name!r} and {node.name!r} share a seed, so TensorFlow's numbers for them are related. "
+                f"the draws {first.name!r} and {node.name!r} share a seed, so their numbers are related. "
                 "In ONNX they are independent. To keep them related, draw once and use the result twice"
             )
         _make_stateful(node)

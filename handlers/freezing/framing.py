@@ -276,8 +276,7 @@ class FrameFinder:
         total = _only_reader(reshaped(shift.outputs[0], segments, rows - _ONE, step), "Sum")
         _require(self._values(total.inputs[1]) in ([Linear(-3)], [Linear(axis)]))
         signal = reshaped(total.outputs[0], (rows - _ONE) * step)
-        if added == _ZERO:
-            return signal, step.constant
-        cut = _only_reader(signal, "StridedSlice")
-        _require(self._is_prefix(cut, [*outer, (rows - _ONE) * step], [*outer, (count - _ONE) * step + Linear(length)]))
-        return cut.outputs[0], step.constant
+        whole, wanted = ([*outer, size] for size in ((rows - _ONE) * step, (count - _ONE) * step + Linear(length)))
+        cuts = [op for op in _readers(signal) if op.type == "StridedSlice" and self._is_prefix(op, whole, wanted)]
+        _require(cuts or whole == wanted)  # A slice that cuts nothing may have been dropped.
+        return cuts[0].outputs[0] if cuts else signal, step.constant

@@ -108,8 +108,8 @@ def tflite_tensor_names(path: str) -> tuple[list[str], set[str]]:
     return inputs, set(names) - set(inputs)
 
 
-def tflite_links(path: str) -> list[tuple[str, list[str], str]]:
-    """Each operator of a TFLite model's main graph, as its type, its inputs and its first output."""
+def tflite_links(path: str) -> list[tuple[str, list[str], list[str]]]:
+    """Each operator of a TFLite model's main graph, as its type, its inputs and its outputs."""
     graphs, codes, *_ = internal(tflite_utils, "read_tflite_model")(path)
     main = graphs[-1]
 
@@ -117,7 +117,11 @@ def tflite_links(path: str) -> list[tuple[str, list[str], str]]:
         return str(main.Tensors(index).Name().decode())
 
     return [
-        (codes[op.OpcodeIndex()], [name(index) for index in op.InputsAsNumpy() if index >= 0], name(op.Outputs(0)))
+        (
+            codes[op.OpcodeIndex()],
+            [name(index) for index in op.InputsAsNumpy() if index >= 0],
+            list(map(name, op.OutputsAsNumpy())),
+        )
         for op in map(main.Operators, range(main.OperatorsLength()))
         if op.InputsLength() and op.OutputsLength()
     ]

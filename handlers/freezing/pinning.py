@@ -13,9 +13,27 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Shape
 from tf2onnx_ctpad_handlers import Graph
 from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler
-from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, match_input, spellings_of
+from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, match_input, spellings_of, tflite_links
 
 Shapes = dict[str, Shape]
+_MOST_RUN_ELEMENTS = 1 << 20  # of an input
+_MOST_PLANNED_ELEMENTS = 1 << 24  # TFLite reserves memory for every tensor, also where we only ask for their shapes.
+# For each TFLite op, the operands whose values decide its result's shape.
+_SIZE_OPERANDS = {
+    **dict.fromkeys(("WHERE", "UNIQUE", "RANGE", "WHILE", "IF", "SEGMENT_SUM", "SPARSE_TO_DENSE"), slice(None)),
+    **dict.fromkeys(("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "BROADCAST_ARGS"), slice(None)),
+    **dict.fromkeys(
+        ("RESHAPE", "SLICE", "STRIDED_SLICE", "TILE", "BROADCAST_TO", "SPLIT_V", "TOPK_V2"), slice(1, None)
+    ),
+    **dict.fromkeys(("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "EXPAND_DIMS"), slice(1, None)),
+    **dict.fromkeys(
+        ("PAD", "PADV2", "MIRROR_PAD", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "ONE_HOT"), slice(1, 2)
+    ),
+    **dict.fromkeys(
+        ("FILL", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL"), slice(1)
+    ),
+    **dict.fromkeys(("SCATTER_ND", "UNSORTED_SEGMENT_SUM"), slice(2, 3)),
+}
 
 
 def _by_tensor(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> Shapes:
@@ -79,34 +97,58 @@ def tflite_inputs(graph: Graph, given: Mapping[str, Sequence[int | None]]) -> Sh
 def pin_tflite(graph: Graph, path: str, shapes: Mapping[str, Shape]) -> None:
     """Give every tensor the shape that TFLite's interpreter finds, if the inputs' shapes are all known."""
     merged = {}
+    is_as_declared = True
     for node in graph.inputs:
         name = node.output[0]
         declared = tf.TensorShape([None if size < 0 else size for size in graph.get_shape(name)])
         shape = tf.TensorShape(shapes.get(name, declared))
+        is_as_declared &= declared.is_compatible_with(shape)
         # TFLite can resize an input that is declared fixed, and many models are meant to be used so.
         merged[name] = shape if shape.is_fully_defined() else narrowed(name, declared, tuple(shape))
         graph.set_shape(name, [-1 if size is None else size for size in merged[name]])
     if not all(shape.is_fully_defined() for shape in merged.values()):
         return
-    first, second = (_tflite_shapes(path, merged, seed) for seed in range(2))
-    for name, shape in first.items():
+    links = tflite_links(path)
+    elements = max(shape.num_elements() for shape in merged.values())
+    must_run = any(op == "SHAPE" for op, _, _ in links)  # Sizes that the model computes are known only in a run.
+    if elements > (_MOST_RUN_ELEMENTS if must_run else _MOST_PLANNED_ELEMENTS):
+        if is_as_declared:  # The other tensors' declared shapes then hold.
+            return
+        raise CtpadError("the pinned shape is too large for TFLite to resize this model to. Export it at dynamic sizes")
+    unsure = _sized_by_values(links, set(merged))
+    for name, shape in _tflite_shapes(path, merged, must_run).items():
         for tensor in (name, f"{name}_dequant", f"{name}_prequant"):  # tf2onnx adds these around a quantized one
             node = graph.get_node_by_output(tensor)
-            if node is not None and not node.is_const() and second[name] == shape:  # or it depends on the values
+            if node is not None and not node.is_const() and name not in unsure:
                 graph.set_shape(tensor, shape)
 
 
-def _tflite_shapes(path: str, shapes: dict[str, Any], seed: int) -> dict[str, list[int]]:
+def _sized_by_values(links: list[tuple[str, list[str], list[str]]], inputs: set[str]) -> set[str]:
+    """Return the tensors whose shapes can depend on the values of `inputs`, so that one run proves nothing of them."""
+    varying = set(inputs)
+    unsure: set[str] = set()
+    for op, reads, results in links:
+        sizes = reads[_SIZE_OPERANDS.get(op, slice(0))]
+        if not unsure.isdisjoint(reads) or not varying.isdisjoint(sizes):
+            unsure.update(results)
+            varying.update(results)
+        elif op != "SHAPE" and not varying.isdisjoint(reads):
+            varying.update(results)
+    return unsure
+
+
+def _tflite_shapes(path: str, shapes: dict[str, Any], must_run: bool) -> dict[str, list[int]]:
     try:
-        interpreter = tf.lite.Interpreter(model_path=path, experimental_preserve_all_tensors=True)
+        kernels = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES  # A delegate hides its tensors.
+        interpreter = tf.lite.Interpreter(model_path=path, experimental_op_resolver_type=kernels)
         inputs = [item for item in interpreter.get_input_details() if item["name"] in shapes]
         for item in inputs:
             interpreter.resize_tensor_input(item["index"], shapes[item["name"]].as_list())
         interpreter.allocate_tensors()
-        for item in inputs:
-            values = np.random.default_rng(seed).uniform(0, 2, shapes[item["name"]].as_list())
-            interpreter.set_tensor(item["index"], np.asarray(values, item["dtype"]))
-        interpreter.invoke()
+        if must_run:
+            for item in inputs:
+                interpreter.set_tensor(item["index"], np.ones(shapes[item["name"]].as_list(), item["dtype"]))
+            interpreter.invoke()
     except (RuntimeError, ValueError) as error:
         raise CtpadError(f"TFLite cannot run the model at the pinned shape: {summary(error)}") from error
     return {item["name"]: item["shape"].tolist() for item in interpreter.get_tensor_details()}

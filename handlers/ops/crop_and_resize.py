@@ -1,7 +1,7 @@
 """`tf.image.crop_and_resize`, as gathers at the positions that TensorFlow computes.
 
-Stock loops over a Resize, which ignores the box when the crop has the image's size. At opset 10 it takes RoiAlign, which
-knows no extrapolation value and no nearest pixel.
+Stock loops over a Resize, which ignores the box when the crop has the image's size. At opset 10 it takes RoiAlign,
+which knows no extrapolation value and no nearest pixel.
 """
 
 from __future__ import annotations

@@ -52,12 +52,8 @@ def _by_groups(op: Op) -> str:
         value = op.main("InstanceNormalization", value, *op.inputs[1:], epsilon=epsilon)
     else:  # ONNX's GroupNormalization needs opset 21, and has no CUDA kernel
         plain = [build.constant(np.full(groups, number, np.float32)) for number in (1, 0)]
-        length = math.prod(size or 0 for size in (op.shape() or (None, None))[1:]) // groups
-        if length:
-            split = build.reshape(value, [0, groups, length])
-        else:  # A size of -1 would be ambiguous in an empty batch.
-            split = build.reshape(build.unsqueeze(value, [1]), [0, groups, len(scale) // groups, *[0] * (rank - 2)])
-        grouped = op.main("InstanceNormalization", split, *plain, epsilon=epsilon)
+        length = math.prod(size or 0 for size in (op.shape() or (None, None))[1:]) // groups or -1
+        grouped = op.main("InstanceNormalization", build.reshape(value, [0, groups, length]), *plain, epsilon=epsilon)
         value = build.op("Reshape", grouped, build.op("Shape", value))
         if (scale != 1).any() or shift.any():
             value = build.scale_and_shift(value, scale, shift)

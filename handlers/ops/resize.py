@@ -197,7 +197,7 @@ def _at_fixed_sizes(op: Op) -> bool:
 
 
 def _weigh_taps(op: Op, resize_axes: list[Callable[[Array], Array]]) -> None:
-    """Each output pixel gathers only the pixels that it depends on. A matrix product would spread one NaN everywhere."""
+    """Each output pixel gathers only the pixels that it needs. A matrix product would spread one NaN everywhere."""
     build = op.build
     value = op.to_onnx_layout(op.cast(0, FLOAT), 4)
     for axis, size, resize in zip((2, 3), op.spatial(op.shape()), resize_axes, strict=True):

@@ -10,7 +10,7 @@ _WITH_KERNEL = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, Tens
 
 
 def where(op: Op, condition: str, if_true: str, if_false: str) -> str:
-    """Add a Where in the type of `op`'s result. Booleans and short integers, for which it has no kernel, go as int64."""
+    """Add a Where in the type of `op`'s result. It has no kernel for booleans and short integers, so those are cast."""
     if op.result_dtype in (*_WITH_KERNEL, TensorProto.STRING):
         return op.build.op("Where", condition, if_true, if_false)
     return op.build.cast(op.build.op("Where", condition, *map(op.build.as_int64, (if_true, if_false))), op.result_dtype)

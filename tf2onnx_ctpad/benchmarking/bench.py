@@ -12,13 +12,16 @@ from tf2onnx_ctpad.benchmarking.snippet import serving_snippet
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
+from tf2onnx_ctpad.converting.fixing import reference_for
 from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.comparison import Tolerance
+from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
@@ -91,17 +94,16 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     settings = options.settings
     progress("Rewriting the model")
     variants = rewrites(loaded, options.rewrite)
-    # The file itself is the truth, on the CPU, unless its result is meant to change or it no longer loads.
-    changes = options.rewrite.match != "ort" or any(
-        finding.kind in ("negative-pads", "output-padding") for finding in audit(loaded).findings
-    )
-    truth = onnx_runnable(variants[DEFAULT if changes else AS_IT_IS].model, sessions.SessionSettings("cpu"))
-    trial = make_trials(truth, options.inputs, [], Effort(is_single=True))[0]
+    truth = onnx_runnable(reference_for(loaded, options.rewrite.match)[0], sessions.SessionSettings("cpu"))
+    evidence = Evidence.of(truth, make_trials(truth, options.inputs, [], Effort(is_single=True)))
+    trial = evidence.trials[0]  # Every sample of data is compared, and the first is timed.
 
     def compare(candidate: Candidate, timed: BoundModel) -> tuple[bool, float | None]:
         exact = with_options(settings, candidate.options)
-        judge = Judge(candidate.model, onnx_runnable(candidate.model, exact), exact, options.tolerance, truth.traits)
-        differences = judge.differences([trial])
+        judge = Judge(
+            candidate.model, onnx_runnable(candidate.model, exact), exact, evidence, STRICT, options.tolerance
+        )
+        differences = judge.differences()
         errors = [item.max_error for item in differences if item.max_error is not None]
         return all(item.passed for item in differences), max(errors, default=None)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.measuring.alignment import pair
 from tf2onnx_ctpad.measuring.arrays import load_arrays
+from tf2onnx_ctpad.measuring.comparison import Tolerance
+from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.inputs import conform
 from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
@@ -37,11 +39,22 @@ class ReferenceBundle:
                 {name: conform(inputs[name], trial.feed[stored], "the stored input") for name, stored in feeds.items()},
                 {name: trial.expected[results[name]] for name in model.outputs},
                 {name: trial.draws[stored] for name, stored in results.items() if stored in trial.draws},
+                {name: trial.noise[stored] for name, stored in results.items() if stored in trial.noise},
             )
             for trial in self.trials
         ]
         traits = {name: self.traits[stored] for name, stored in results.items() if stored in self.traits}
         return ReferenceBundle(self.engine, trials, traits)
+
+
+def bundle_of(engine: str, evidence: Evidence, tolerance: Tolerance) -> ReferenceBundle:
+    """Store how far rounding moves each float output, since a bundle cannot run again to show that."""
+    trials = []
+    for number, trial in enumerate(evidence.trials):
+        floats = [name for name, value in trial.expected.items() if value.dtype.kind == "f" and name not in trial.draws]
+        noise = {name: evidence.noise(number, name, tolerance.relative(trial.expected[name])) for name in floats}
+        trials.append(replace(trial, noise={name: value.astype(np.float32) for name, value in noise.items()}))
+    return ReferenceBundle(engine, trials, evidence.traits)
 
 
 def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
@@ -58,6 +71,8 @@ def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
         for index, name in enumerate(trial.expected):
             if name in trial.draws:
                 arrays[f"trial{number}_draws{index}"] = trial.draws[name]
+            if name in trial.noise:
+                arrays[f"trial{number}_noise{index}"] = trial.noise[name]
     with atomic_writer(path) as stream:
         np.savez_compressed(stream, **arrays)
 
@@ -70,6 +85,7 @@ def _stored_trial(arrays: dict[str, Any], manifest: dict[str, Any], number: int)
         {name: arrays[key] for name, key in stored("input", manifest["inputs"]).items()},
         {name: arrays[key] for name, key in stored("output", manifest["outputs"]).items()},
         {name: arrays[key] for name, key in stored("draws", manifest["outputs"]).items() if key in arrays},
+        {name: arrays[key] for name, key in stored("noise", manifest["outputs"]).items() if key in arrays},
     )
 
 

@@ -9,20 +9,23 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.checking.bundle import ReferenceBundle, save_bundle
+from tf2onnx_ctpad.checking.bundle import ReferenceBundle, bundle_of, save_bundle
 from tf2onnx_ctpad.checking.references import BeforeModel, Reference, locate_reference, needs_tensorflow, open_reference
 from tf2onnx_ctpad.checking.report import CheckReport, ModelRow
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
+from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.errors import CtpadError, summary, warn
+from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.measuring.alignment import align, warn_of_idle_names
 from tf2onnx_ctpad.measuring.comparison import Tolerance, is_nearly_constant
-from tf2onnx_ctpad.measuring.diagnosis import blame_for, passes_without_optimiser
+from tf2onnx_ctpad.measuring.diagnosis import Diagnosis, diagnose
+from tf2onnx_ctpad.measuring.evidence import Evidence, is_from_tensorflow
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable, quantized_types
+from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Trial, make_trials
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
@@ -49,6 +52,7 @@ class CheckOptions:
         if self.repeat < 1:
             raise CtpadError("--repeat must be at least 1")
         refuse_overwrites(self.outputs, self.inputs.files())
+        refuse_to_replace_models(self.outputs)
 
     @property
     def outputs(self) -> list[PathLike | None]:
@@ -132,24 +136,25 @@ def run_check(
                 "a reference bundle brings its own inputs: drop --data, --shape, --range, --value and --seed"
             )
         stored = truth.for_model(model, notes)
+        evidence = Evidence(stored.trials, stored.traits, is_tensorflow=is_from_tensorflow(stored.engine))
     else:
         as_nchw = [reference.renames.get(name, name) for name in options.as_nchw]
         warn_of_idle_names(as_nchw, _ends(model), _ends(truth))
         truth = align(truth, model.inputs, model.outputs, as_nchw, notes)
-        stored = ReferenceBundle(truth.engine, make_trials(truth, options.inputs, notes), truth.traits)
-    trials = stored.trials
+        evidence = Evidence.of(truth, make_trials(truth, options.inputs, notes))
+    trials = evidence.trials
     if options.save_reference:
-        save_bundle(stored, options.save_reference)
+        save_bundle(bundle_of(truth.engine, evidence, options.tolerance), options.save_reference)
 
-    judge = Judge(loaded, model, options.settings, options.tolerance, stored.traits)
+    judge = Judge(loaded, model, options.settings, evidence, STRICT, options.tolerance)
     progress("Running the model")
     label = loaded.path.name if loaded.path else "tf2onnx-ctpad"
-    after = _row(label, judge, trials, options.repeat)
+    after = _row(label, judge, options.repeat)
     timed = {} if after.error else {"after": model}
     before = None
     if reference.before and options.before:
         progress(f"Preparing the row for {reference.before.label}")
-        before, runnable = _before_row(reference.before, judge, trials, options.repeat)
+        before, runnable = _before_row(reference.before, judge, options.repeat)
         if runnable and not before.error:
             timed["before"] = runnable
     progress("Timing")
@@ -172,10 +177,10 @@ def run_check(
     if after.passed or after.worst is None:
         return report
     progress("Looking for the op at fault")
-    return _diagnosed(report, judge, truth, trials)
+    return _diagnosed(report, diagnose(judge, after.worst, after.differences))
 
 
-def _warnings(loaded: OnnxFile, model: Runnable, trials: list[Trial], options: CheckOptions) -> Iterator[str]:
+def _warnings(loaded: OnnxFile, model: Runnable, trials: Sequence[Trial], options: CheckOptions) -> Iterator[str]:
     yield from sessions.cuda_warnings(loaded, options.settings)
     for name in model.outputs:
         if (
@@ -194,7 +199,8 @@ def _ends(runnable: Runnable) -> list[str]:
     return [*(item.name for item in runnable.inputs), *runnable.outputs]
 
 
-def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow:
+def _row(label: str, judge: Judge, repeat: int) -> ModelRow:
+    feed = judge.evidence.trials[0].feed
     layers = audit(judge.loaded).layers
     row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
     if judge.settings.provider == "cpu":
@@ -209,15 +215,15 @@ def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow
         else:
             row = replace(row, copies=answer.copies)
     try:
-        row = replace(row, differences=judge.differences(trials))
+        row = replace(row, differences=judge.differences())
     except CtpadError as error:
         return replace(row, error=str(error))
     if repeat > 1:
-        runs = (judge.model.run(trials[0].feed) for _ in range(repeat))
+        runs = (judge.model.run(feed) for _ in range(repeat))
         results = {tuple(value.tobytes() for value in outputs if value.dtype != object) for outputs in runs}
         row = replace(row, bits_repeat=len(results) == 1)
     if judge.settings.provider == "cuda":
-        nodes = judge.model.placement(trials[0].feed)
+        nodes = judge.model.placement(feed)
         dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != sessions.CUDA for node in nodes)
         row = replace(
             row,
@@ -228,44 +234,24 @@ def _row(label: str, judge: Judge, trials: list[Trial], repeat: int) -> ModelRow
     return row
 
 
-def _before_row(
-    before: BeforeModel, judge: Judge, trials: list[Trial], repeat: int
-) -> tuple[ModelRow, Runnable | None]:
+def _before_row(before: BeforeModel, judge: Judge, repeat: int) -> tuple[ModelRow, Runnable | None]:
     try:
         loaded = before.make()
-        fed = [item for item in judge.model.inputs if item.name in trials[0].feed]
+        fed = [item for item in judge.model.inputs if item.name in judge.evidence.trials[0].feed]
         runnable = align(onnx_runnable(loaded, judge.settings), fed, judge.model.outputs, (), [])
-        return _row(before.label, replace(judge, loaded=loaded, model=runnable), trials, repeat), runnable
+        return _row(before.label, replace(judge, loaded=loaded, model=runnable), repeat), runnable
     except CtpadError as error:
         return ModelRow(before.label, error=str(error)), None
 
 
-def _diagnosed(
-    report: CheckReport, judge: Judge, truth: Runnable | ReferenceBundle, trials: list[Trial]
-) -> CheckReport:
-    """The verdict is already in, so a failure here costs only the explanation."""
-    failure = report.after.worst
-    assert failure is not None
-
-    def noted(note: str) -> CheckReport:
-        return replace(report, notes=(*report.notes, note))
-
-    try:
-        report = replace(report, passes_without_optimiser=passes_without_optimiser(judge, trials))
-        if isinstance(truth, ReferenceBundle):
-            return noted("a bundle holds no inner values: check against the source to find the op")
-        if failure.is_random:
-            return noted("the ops behind a random draw cannot be compared one by one")
-        if truth.is_stateful and all(item.passed for item in report.after.differences if item.trial == 0):
-            return noted("the first call agrees: the reference keeps state between calls, and the model's differs")
-        blame = blame_for(failure, judge, truth, trials)
-    except Exception as error:
-        return noted(f"the ops could not be compared: {summary(error)}")
-    culprit = blame.culprit
+def _diagnosed(report: CheckReport, diagnosis: Diagnosis) -> CheckReport:
+    culprit = diagnosis.culprit
     return replace(
         report,
+        passes_without_optimiser=diagnosis.passes_without_optimiser,
+        notes=(*report.notes, diagnosis.obstacle) if diagnosis.obstacle else report.notes,
         first_divergent_op=culprit.name if culprit else None,
         first_divergent_op_type=culprit.op_type if culprit else None,
         first_divergent_layer=culprit.name if culprit and culprit.is_layer else None,
-        error_growth=blame.growth,
+        error_growth=diagnosis.growth,
     )

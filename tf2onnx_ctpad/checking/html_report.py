@@ -60,7 +60,14 @@ def _table_row(row: ModelRow) -> str:
 def _maps(report: CheckReport, output: str) -> str:
     """All rows on one scale, at one trial: the checked model's worst if it fails, else the worst of all."""
     drawn = [(row, d) for row in report.rows for d in row.differences if d.output == output]
-    _, worst = max(drawn, key=lambda item: (item[0] is report.after and not item[1].passed, item[1].max_error or 0))
+    _, worst = max(
+        drawn,
+        key=lambda item: (
+            item[0] is report.after and not item[1].passed,
+            bool(item[1].problem),
+            item[1].max_error or 0,
+        ),
+    )
     drawn = [(row, d) for row, d in drawn if d.trial == worst.trial]
     limit = max(d.atol or 0 for _, d in drawn) or (0.5 if worst.unit == "steps" else 1e-12)
     peak = max(limit * 10, *(d.max_error or 0 for _, d in drawn))
@@ -82,7 +89,8 @@ def _figure(row: ModelRow, difference: Difference, limit: float, peak: float) ->
     beyond = 0.51 + 0.49 * np.log(np.maximum(values, limit) / limit) / np.log(peak / limit)
     levels = np.where(values <= limit, 0.49 * values / limit, beyond)
     drawing = _line(levels) if levels.ndim == 1 else _image(_coloured(levels), "error map")
-    caption = f"max {difference.max_error:.3g}; {difference.picture.caption}"
+    largest = difference.problem or f"max {difference.max_error:.3g}"
+    caption = f"{largest}; {difference.picture.caption}"
     return _captioned(f"Error of {row.label}", drawing, caption)
 
 

@@ -41,6 +41,9 @@ class ModelRow:
 
     @property
     def max_error(self) -> float | None:
+        """None if a shape, a type or a NaN differs, since no figure then says how far off the model is."""
+        if any(difference.problem for difference in self.differences):
+            return None
         return max((d.max_error for d in self.differences if d.max_error is not None), default=None)
 
     def cells(self) -> list[str]:
@@ -51,7 +54,7 @@ class ModelRow:
             return [self.label, layers, copies, "-", "-", "-", "-", "failed"]
         unit = " steps" if worst.unit == "steps" else ""
         errors = ["-" if value is None else f"{value:.3g}{unit}" for value in (worst.max_error, worst.mean_error)]
-        where = f"{worst.output} {list(worst.worst_index)}" if worst.worst_index and worst.max_error else "-"
+        where = f"{worst.output} {list(worst.worst_index)}" if worst.worst_index and worst.max_error != 0 else "-"
         latency = "-" if self.latency_ms is None else f"{self.latency_ms:.2f} ms"
         return [self.label, layers, copies, *errors, where, latency, "passes" if self.passed else "DIFFERS"]
 
@@ -152,8 +155,8 @@ def _allowance_lines(differences: tuple[Difference, ...]) -> list[str]:
         own = [difference for difference in differences if difference.output == name]
         if trials := [str(difference.trial + 1) for difference in own if difference.is_random]:
             lines.append(
-                f"Output {name!r} is random in trial {', '.join(trials)}, so its values cannot be compared. Its shape "
-                "was, that it varies, and its mean and spread."
+                f"Output {name!r} is random in trial {', '.join(trials)}, so the elements that vary were compared "
+                "only by their mean and spread."
             )
         if ties := sum(difference.ties for difference in own):
             lines.append(f"Output {name!r}: {ties} element(s) flip at a tie, which rounding decides.")

@@ -9,9 +9,10 @@ from typing import Any
 
 from tf2onnx_ctpad.checking.flow import CheckOptions
 from tf2onnx_ctpad.checking.references import locate_reference, needs_tensorflow
+from tf2onnx_ctpad.common.files import read_head
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.measuring.comparison import Tolerance
-from tf2onnx_ctpad.measuring.inputs import InputOptions
+from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
@@ -86,13 +87,14 @@ def float16_inputs(args: argparse.Namespace) -> InputOptions | None:
     return input_options(args) if args.float16 else None
 
 
-def _data(given: list[str]) -> str | dict[str, str] | None:
-    files = {}
+def _data(given: list[str]) -> DataFiles | None:
+    named_paths = []
     for text in given:
         name, separator, path = text.partition("=")
         is_named = separator and not Path(text).exists()  # a file's own name may hold a "="
-        files[name if is_named else ""] = path if is_named else text
-    return files[""] if list(files) == [""] else files or None
+        named_paths.append((name, path) if is_named else ("", text))
+        read_head(named_paths[-1][1])  # A missing file stops the command before any work is done.
+    return DataFiles(tuple(named_paths)) if named_paths else None
 
 
 def session_settings(args: argparse.Namespace) -> sessions.SessionSettings:

@@ -9,7 +9,9 @@ from tf2onnx_ctpad.benchmarking.race import Result
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
+from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.converting.originals import keep_original, kept_original_text
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.measuring.comparison import Tolerance
@@ -32,6 +34,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     reports = arguments.report_files(args)
     loaded.protect(args.output, reports)
     refuse_overwrites([args.output, *reports], inputs.files())
+    refuse_to_replace_models(reports)
     options = BenchOptions(
         fix_options(match=args.match, fold=args.fold),
         settings,
@@ -43,6 +46,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     )
     report, fastest = bench(loaded, options, terminal.step)
     if args.output:
+        if copy := keep_original(loaded, args.output, args.match):
+            terminal.note(kept_original_text(copy))
         save(fastest, args.output)
     if not terminal.json(report.to_json()):
         _show(terminal, report)

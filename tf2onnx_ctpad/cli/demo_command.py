@@ -14,7 +14,7 @@ from tf2onnx_ctpad.checking import references
 from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
 from tf2onnx_ctpad.checking.report import ModelRow
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.common.files import scratch_beside, write_atomically
+from tf2onnx_ctpad.common.files import scratch_beside, unused_stem, write_atomically
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
@@ -49,7 +49,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
             rows.append([label, *_cells(row, model)])
         passed &= report.passed
         if args.save:
-            _save(Path(args.save, network.name), network, ours, stock.model)
+            wanted = Path(args.save, network.name)
+            stem = unused_stem(wanted, (".keras", ".onnx", ".stock.onnx"))
+            _save(stem, network, ours, stock.model)
+            if stem != wanted:
+                terminal.warn(f"files named {wanted} exist, so the demo's are saved as {stem}.keras and the like")
     terminal.table(_COLUMNS, rows)
     for line in report.setting():
         if not line.startswith("Inputs"):

@@ -12,6 +12,9 @@ from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.converting.fixing import repair
+from tf2onnx_ctpad.converting.gains import gains
+from tf2onnx_ctpad.converting.originals import kept_original_text
+from tf2onnx_ctpad.converting.verdicts import Verdict
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
 from tf2onnx_ctpad.passes.job import fix_options
@@ -32,12 +35,18 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.step(f"Repairing {args.model}")
     loaded = load(args.model)
     # Opened before anything is written, since OUT may be IN.
-    reference = _reference(args, loaded.copy(), check_options) if check_options else None
+    original = loaded.copy()
+    reference = _reference(args, original, check_options) if check_options else None
 
     options = fix_options(args.strategy, args.match, args.fold)
-    result = repair(loaded, options, args.output, arguments.float16_inputs(args))
+    result = repair(loaded, options, args.output, arguments.float16_inputs(args), verify=not args.no_verify)
     terminal.say(f"Wrote {args.output}")
+    if result.kept_original:
+        terminal.say(kept_original_text(result.kept_original))
     show_outcomes(terminal, result.outcomes)
+    # `check` counts the copies itself, and a model that is too large to verify is too large to load twice.
+    was_run = result.verification is not None and result.verification.verdict is not Verdict.NOT_TRIED
+    terminal.say(gains(original, loaded, asks_the_provider=was_run and not check_options))
     differs = show_result(terminal, result.float16, result.verification)
     if reference is None or check_options is None:
         return int(differs)

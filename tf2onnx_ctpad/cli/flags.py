@@ -161,7 +161,7 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="[NAME=]FILE",
         action="append",
-        help="your own inputs: .npz, .npy, PNG, JPEG, TIFF, WAV or NIfTI",
+        help="your own inputs: .npz, .npy, PNG, JPEG, TIFF, WAV or NIfTI; repeat it for more",
     )
     group.add_argument("--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[])
     group.add_argument(

@@ -67,6 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     fix.add_argument("source", nargs="?", metavar="SOURCE", help="for --check (default: IN as it was)")
     fix.add_argument("-o", "--output", metavar="OUT", required=True, help="may be IN")
     fix.add_argument("--check", action="store_true", help="then compare the result with IN, or with a source")
+    fix.add_argument("--no-verify", action="store_true", help="do not try the result beside IN on a generated input")
     flags.add_strategy(fix)
     flags.add_float16(fix)
     flags.add_repair(fix)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -56,6 +57,16 @@ def refuse_overwrites(outputs: Iterable[PathLike | None], inputs: Iterable[PathL
         if os.path.realpath(output) in taken:
             raise CtpadError(f"cannot write {output}: this command also reads or writes that file. Choose another name")
         taken.add(os.path.realpath(output))
+
+
+def unused_stem(stem: Path, suffixes: Sequence[str]) -> Path:
+    """Return `stem`, or it with a number, such that no file has it with any of `suffixes`."""
+    numbered = (stem.with_name(f"{stem.name}-{number}") for number in itertools.count(2))
+    return next(
+        candidate
+        for candidate in itertools.chain([stem], numbered)
+        if not any(os.path.lexists(f"{candidate}{suffix}") for suffix in suffixes)
+    )
 
 
 def read_head(path: PathLike) -> bytes:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from onnx import ModelProto
 
@@ -10,20 +12,24 @@ from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.converting import narrowing
 from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
-from tf2onnx_ctpad.converting.verification import Verdict, Verification, verify_rewrite
-from tf2onnx_ctpad.errors import warn
+from tf2onnx_ctpad.converting.originals import keep_original
+from tf2onnx_ctpad.converting.verdicts import Verification
+from tf2onnx_ctpad.converting.verification import verify_rewrite
+from tf2onnx_ctpad.errors import CtpadWarning
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load, save
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.passes.job import RewriteOptions, fix_options
 from tf2onnx_ctpad.passes.pipeline import run_passes
+from tf2onnx_ctpad.placement.auditing import audit
 
 
 @dataclass(frozen=True)
 class Repair:
     outcomes: list[LayerOutcome]
     float16: Float16Outcome | None = None
-    verification: Verification | None = None  # of float16 against float32
+    verification: Verification | None = None
+    kept_original: Path | None = None  # a copy of the input, if the output replaced one that may still be needed
 
 
 def fix(
@@ -34,20 +40,24 @@ def fix(
     fold: bool = False,
     float16: bool = False,
     float16_data: Data | None = None,
+    verify: bool = True,
 ) -> ModelProto:
     """Return a copy of `model`, a ModelProto or a path, whose transposed convolutions stay on the GPU.
 
     `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". `fold` also folds
     the per-channel constants that follow a layer into it. `float16` makes it compute so where that is safe for
-    `float16_data`, and warns if the result then clearly differs. A path's external weights are loaded into the result.
+    `float16_data`. A path's external weights are loaded into the result.
+
+    Unless `verify` is false, a changed model is run beside the original if onnxruntime is installed. A clear difference
+    gives a `CtpadWarning`, and a model that no longer loads or runs a `CtpadError`.
     """
     options = fix_options(strategy, match, fold)
     loaded = load(model)
     if loaded.path is None:
         loaded = loaded.copy()
-    verification = repair(loaded, options, float16_inputs=narrowing.float16_inputs(float16, float16_data)).verification
-    if verification and verification.verdict is Verdict.DIFFERS:
-        warn(verification.message)
+    result = repair(loaded, options, float16_inputs=narrowing.float16_inputs(float16, float16_data), verify=verify)
+    if result.verification:
+        result.verification.tell_python_caller()
     if loaded.path:
         external.embed(loaded.model, loaded.path.parent)
     return loaded.model
@@ -58,16 +68,36 @@ def repair(
     options: RewriteOptions,
     output: PathLike | None = None,
     float16_inputs: InputOptions | None = None,
+    verify: bool = False,
 ) -> Repair:
     """Rewrite `loaded` in memory, and write it to `output`, which may be its own path."""
+    inputs = float16_inputs or InputOptions()
     loaded.protect(output, ())  # now, while the model still names every data file that it came with
+    refuse_overwrites([output], inputs.files())
+    original = loaded.copy() if verify or output else loaded
     result = Repair(run_passes(loaded.model, options, loaded.read_external))
     if float16_inputs is not None:
-        refuse_overwrites([output], float16_inputs.files())
-        original = loaded.copy()
-        outcome = to_float16(loaded.model, float16_inputs, loaded.read_external)
-        verification = verify_rewrite(original, loaded, float16_inputs) if outcome.narrowed else None
-        result = Repair(result.outcomes, outcome, verification)
+        result = replace(result, float16=to_float16(loaded.model, inputs, loaded.read_external))
+    if verify and loaded.model != original.model:
+        reference, label = reference_for(original, options.match)
+        label = "the float32 model" if result.float16 and result.float16.narrowed and reference is original else label
+        result = replace(result, verification=verify_rewrite(reference, label, loaded, inputs))
     if output:
+        result = replace(result, kept_original=keep_original(original, output, options.match))
         save(loaded, output)
     return result
+
+
+def reference_for(original: OnnxFile, match: str) -> tuple[OnnxFile, str]:
+    """Return the model that a repair must equal, and what to call it.
+
+    That is the original, unless `match` is meant to change its result or onnxruntime refuses its pads.
+    """
+    is_refused = any(item.kind in ("negative-pads", "output-padding") for item in audit(original).findings)
+    if match == "ort" and not is_refused:
+        return original, "the original"
+    spelled_out = original.copy()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CtpadWarning)  # The repair itself has given them.
+        run_passes(spelled_out.model, fix_options("explicit", match), spelled_out.read_external)
+    return spelled_out, f"the original with its pads written out as --match {match} reads them"

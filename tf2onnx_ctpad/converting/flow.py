@@ -14,7 +14,8 @@ from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
-from tf2onnx_ctpad.converting.verification import Verification, not_tried, verify
+from tf2onnx_ctpad.converting.verdicts import Verification, not_tried
+from tf2onnx_ctpad.converting.verification import verify
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.inputs import InputOptions
@@ -97,7 +98,7 @@ def _verified(
 ) -> Verification:
     from tf2onnx_ctpad_handlers import driver
 
-    def untidied() -> OnnxFile:
+    def unfused() -> OnnxFile:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CtpadWarning)  # they have been given once
             plain = replace(wishes, strategy=DEFAULT, runs_passes=False)
@@ -105,7 +106,7 @@ def _verified(
 
     as_nchw = [name for key in ("inputs_as_nchw", "outputs_as_nchw") for name in options.arguments.get(key) or ()]
     try:
-        return verify(opened, converted, [opened.frozen.renames.get(name, name) for name in as_nchw], untidied, inputs)
+        return verify(opened, converted, [opened.frozen.renames.get(name, name) for name in as_nchw], unfused, inputs)
     except CtpadError as error:
         if not options.arguments.get("continue_on_error"):
             raise

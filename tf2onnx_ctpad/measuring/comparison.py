@@ -11,6 +11,7 @@ import numpy as np
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.error_map import ErrorMap, error_map
+from tf2onnx_ctpad.measuring.policies import Excuse
 
 # By bytes per element. It is the default rtol, and the default atol as a fraction of the reference's largest value:
 # a fixed atol would pass any model whose outputs are small, and fail a right one whose outputs are large.
@@ -18,6 +19,9 @@ _RELATIVE = {2: 2e-3, 4: 5e-5, 8: 1e-10}
 _NOISE_MARGIN = 4
 _UNDERFLOW = 1e-30  # engines differ in how they let a value this small reach zero
 _HALF_UNDERFLOW = 2e-7
+_SMALLEST_MASK = 5e3
+_MASK_GAP = 100  # between a mask's values and all others
+_MOST_CHANNELS_OF_A_VECTOR = 64
 _MOST_NUMBERS = 16  # of a vector whose elements are separate quantities, and not a signal
 
 
@@ -55,9 +59,10 @@ class Difference:
     rtol: float | None = None
     passing_atol: float | None = None  # the least atol that passes beside this rtol
     value_range: float | None = None  # the reference's largest value less its smallest
-    is_small_channel: bool = False  # it fails only by the size of one channel, whose atol is given
+    is_small_channel: bool = False  # it fails only by the size of one channel, or of what is not masked
     ties: int = 0  # elements that differ only because an argmax or a rounding was at a tie
     is_random: bool = False  # then it was compared by its shape, mean and spread
+    excuse: Excuse | None = None  # for an error beyond the tolerance, under a policy that weighs evidence
     picture: ErrorMap | None = field(default=None, repr=False, compare=False)
 
 
@@ -78,10 +83,12 @@ def compare(
     step: float = 0,
     float16_layers: int = 0,
     noise: Callable[[], Array] | None = None,
+    by_channel: bool = True,
 ) -> Difference:
     """An element passes if |actual - expected| <= atol + rtol * |expected|. `step` is the output's resolution.
 
-    With `noise`, each channel is held to its own size. That gives how far rounding alone moves each element.
+    With `noise`, which gives how far rounding moves each element, the elements beside a mask are held to their own
+    size, and with `by_channel` so is each channel.
     """
     actual, expected = np.asarray(actual), np.asarray(expected)
     if problem := mismatch(actual, expected):
@@ -96,7 +103,8 @@ def compare(
         problem = f"NaN or Inf differs in {clashes.sum()} element(s), first at {list(_index(clashes))}"
     values = np.where(finite, expected, 0).astype(np.float64)
     magnitude = np.abs(values)
-    value_range = float(np.ptp(values[finite])) if finite.any() else 0.0
+    masked = is_masked(values)
+    value_range = float(np.ptp(values[finite & ~masked])) if finite.any() else 0.0
     is_float = expected.dtype.kind == "f"
     if is_float:
         errors = np.abs(np.where(finite, actual, 0) - values)
@@ -107,7 +115,12 @@ def compare(
         errors = np.abs(actual.astype(np.int64) - expected.astype(np.int64)).astype(np.float64)
         rtol = relative = 0.0
         atol = float(step > 0 and expected.dtype.kind != "b")
-    atol = atol + tolerance.share_of_range * value_range if tolerance.atol is None else tolerance.atol
+    share = tolerance.share_of_range
+    atol = (
+        atol + share * (float(np.ptp(values[finite])) if finite.any() else 0.0)
+        if tolerance.atol is None
+        else tolerance.atol
+    )
     rtol = rtol if tolerance.rtol is None else tolerance.rtol
     unit = "value" if is_float else "steps"
     if not errors.size:
@@ -120,9 +133,15 @@ def compare(
     is_small_channel = False
     if passed and is_float and noise and tolerance.atol is None:
         step = max(step, _HALF_UNDERFLOW) if float16_layers else step
-        limits = _channel_limits(magnitude, relative, step, np.zeros(magnitude.shape))
+        sizes = np.where(masked, 0, magnitude)
+        limits = np.where(
+            masked, np.inf, _channel_limits(sizes, relative + 2 * share, step, np.zeros(sizes.shape), by_channel)
+        )
         if (excess > limits).any():
-            limits = _channel_limits(magnitude, relative, step, noise())
+            moved = noise()
+            if masked.any():  # An element that a nudge masks or unmasks says nothing of the others.
+                moved = np.where(masked | (moved >= _SMALLEST_MASK), 0, moved)
+            limits = np.where(masked, np.inf, _channel_limits(sizes, relative + 2 * share, step, moved, by_channel))
         if (excess > limits).any():
             passed = False
             is_small_channel = True
@@ -133,9 +152,9 @@ def compare(
         trial,
         passed=passed,
         problem=problem,
-        max_error=float(errors.max()),
-        mean_error=float(errors.mean()),
-        worst_index=worst,
+        max_error=None if problem else float(errors.max()),  # The error at a NaN is no number.
+        mean_error=None if problem else float(errors.mean()),
+        worst_index=_index(clashes) if problem else worst,
         unit=unit,
         atol=atol,
         rtol=rtol,
@@ -146,13 +165,26 @@ def compare(
     )
 
 
-def _channel_limits(magnitude: Array, relative: float, step: float, noise: Array) -> Array:
+def is_masked(values: Array) -> Array:
+    """Return the elements that hold a mask's value, such as -1e9: they are huge, and far from all the others."""
+    magnitude = np.abs(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0))
+    huge = magnitude >= _SMALLEST_MASK
+    is_apart = huge.any() and not huge.all() and magnitude[huge].min() > _MASK_GAP * magnitude[~huge].max()
+    return np.asarray(huge & is_apart)
+
+
+def _channel_limits(magnitude: Array, relative: float, step: float, noise: Array, by_channel: bool) -> Array:
     """An atol for each element. Outputs do not say their layout, so the second and the last axis both count."""
-    limits = np.array(np.inf)
+    limits = np.array(relative * magnitude.max() + _NOISE_MARGIN * noise.max() + max(step, _UNDERFLOW))
     axes = {1, magnitude.ndim - 1} if magnitude.ndim > 1 else set()
     if magnitude.ndim == 1 and magnitude.size <= _MOST_NUMBERS:
         axes = {0}
-    for axis in axes:
+    for axis in axes if by_channel else set():
+        if (
+            magnitude.shape[axis] > _MOST_CHANNELS_OF_A_VECTOR
+            and magnitude.size < _MOST_NUMBERS * magnitude.shape[axis]
+        ):
+            continue  # It is the time axis of a signal, whose quiet samples carry the rounding of its loud ones.
         others = tuple(other for other in range(magnitude.ndim) if other != axis)
         own = relative * magnitude.max(others, keepdims=True) + _NOISE_MARGIN * noise.max(others, keepdims=True)
         limits = np.minimum(limits, own + max(step, _UNDERFLOW))

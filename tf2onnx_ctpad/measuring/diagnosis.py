@@ -2,31 +2,68 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from tf2onnx_ctpad.measuring.blame import Blame, find_blame
+from tf2onnx_ctpad.errors import summary
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.blame import Blame, OpError, find_blame
 from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
-from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
 _QUANTIZED_NOISE = 0.02  # a few steps of 8 bits: engines round differently
 
 
-def passes_without_optimiser(judge: Judge, trials: list[Trial]) -> bool:
-    settings = replace(judge.settings, optimise=False)
-    plain = replace(judge, model=onnx_runnable(judge.loaded, settings), settings=settings)
-    return all(difference.passed for difference in plain.differences(trials))
+@dataclass(frozen=True)
+class Diagnosis:
+    passes_without_optimiser: bool | None = None
+    culprit: OpError | None = None
+    growth: tuple[OpError, ...] = ()
+    obstacle: str | None = None  # why no op could be named
 
 
-def blame_for(failure: Difference, judge: Judge, reference: Runnable, trials: list[Trial]) -> Blame:
-    trial = trials[failure.trial]
+def diagnose(
+    judge: Judge, failure: Difference, differences: Sequence[Difference], unfused: Callable[[], OnnxFile] | None = None
+) -> Diagnosis:
+    """`unfused` makes the model again without our passes, so that its ops can still be told apart."""
+    diagnosis = Diagnosis()
+    reference = judge.evidence.reference
+    try:
+        settings = replace(judge.settings, optimise=False)
+        plain = replace(judge, model=onnx_runnable(judge.loaded, settings), settings=settings)
+        diagnosis = Diagnosis(_passes(plain))
+        if reference is None:
+            return replace(
+                diagnosis, obstacle="a bundle holds no inner values: check against the source to find the op"
+            )
+        if failure.is_random:
+            return replace(diagnosis, obstacle="the ops behind a random draw cannot be compared one by one")
+        if reference.is_stateful and all(item.passed for item in differences if item.trial == 0):
+            obstacle = "the first call agrees: the reference keeps state between calls, and the model's differs"
+            return replace(diagnosis, obstacle=obstacle)
+        if unfused:
+            loaded = unfused()
+            simpler = replace(judge, loaded=loaded, model=onnx_runnable(loaded, judge.settings))
+            judge = judge if _passes(simpler) else simpler
+        blame = _blame(failure, judge, reference)
+    except Exception as error:  # The verdict is in, so this costs only the explanation.
+        return replace(diagnosis, obstacle=f"the ops could not be compared: {summary(error)}")
+    return replace(diagnosis, culprit=blame.culprit, growth=blame.growth)
+
+
+def _passes(judge: Judge) -> bool:
+    return all(difference.passed for difference in judge.differences())
+
+
+def _blame(failure: Difference, judge: Judge, reference: Runnable) -> Blame:
+    trial = judge.evidence.trials[failure.trial]
     traits = judge.traits(failure.output)
     noise = judge.tolerance.relative(trial.expected[failure.output], traits.float16_layers)
     if traits.is_quantized:
         noise = _QUANTIZED_NOISE
     ours, theirs = judge.model.trace(trial.feed), reference.trace(trial.feed)
     if failure.is_small_channel:  # a channel's own error is larger, since its values may come from cancelling
-        return find_blame(ours, theirs, failure.output, 20 * noise, by_channel=True)
+        return find_blame(ours, theirs, failure.output, min(20 * noise, 2 * _QUANTIZED_NOISE), by_channel=True)
     return find_blame(ours, theirs, failure.output, noise)

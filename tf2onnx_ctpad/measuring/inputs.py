@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,16 +24,44 @@ Data = Mapping[str, Any] | Array | PathLike
 
 
 @dataclass(frozen=True)
+class DataFiles:
+    """What repeated `--data` flags give: pairs of an input's name, which may be empty, and a path."""
+
+    named_paths: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
 class InputOptions:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)
-    data: Data | None = None
+    data: Data | DataFiles | None = None
     seed: int = 0
 
     def files(self) -> list[PathLike]:
+        if isinstance(self.data, DataFiles):
+            return [path for _, path in self.data.named_paths]
         given = self.data.values() if isinstance(self.data, Mapping) else [self.data]
         return [item for item in given if isinstance(item, str | os.PathLike)]
+
+
+def one_for_each_sample(options: InputOptions, inputs: Sequence[InputSpec]) -> list[InputOptions]:
+    """Split repeated data files into samples. The files of several inputs pair by order, and a single one serves all."""
+    if not isinstance(options.data, DataFiles):
+        return [options]
+    if not any(name for name, _ in options.data.named_paths):
+        return [replace(options, data=path) for _, path in options.data.named_paths]
+    paths = defaultdict(list)
+    for name, path in options.data.named_paths:
+        (own_name,) = by_input({name: path}, inputs, "the data")
+        paths[own_name].append(path)
+    count = max(map(len, paths.values()))
+    if any(len(own) not in (1, count) for own in paths.values()):
+        counts = ", ".join(f"{len(own)} for {name}" for name, own in paths.items())
+        raise CtpadError(f"--data must give each input one file, or the same number of them, not {counts}")
+    return [
+        replace(options, data={name: own[index % len(own)] for name, own in paths.items()}) for index in range(count)
+    ]
 
 
 class Values(enum.Enum):
@@ -54,14 +83,19 @@ class Sizing:
     multiple: int = 1  # of the sizes of a picture, sound or volume, which otherwise keeps its own
 
 
-# Networks that pool accept only multiples of a power of two, so the base grows until the source takes it.
-BASE_SIZINGS = [Sizing(1, 32, 32), *(Sizing(1, size, size, size) for size in (32, 64, 128, 256, 16, 3))]
+# Networks that pool accept only multiples of a power of two, and audio models only long signals, often of whole hops.
+# So the base grows until the source takes it. The last two are for models that take nothing larger.
+_BASES = (32, 64, 128, 256, 480, 512, 1024, 2048, 4096, 16384, 48000, 65536, 262144, 16, 3)
+BASE_SIZINGS = [Sizing(1, 32, 32), *(Sizing(1, size, size, min(size, 256)) for size in _BASES)]
 
 
 def further_sizings(base: Sizing) -> list[Sizing]:
+    """The last two are for a source that refuses the first two, as one does that needs a square."""
     return [
         Sizing(2, base.first * 2, base.later, base.multiple),
         Sizing(1, base.first + 1, base.later + 3, base.multiple),
+        Sizing(1, base.first * 2, base.later * 2, base.multiple),
+        Sizing(2, base.first, base.later, base.multiple),
     ]
 
 
@@ -125,6 +159,7 @@ class FeedMaker:
         for item in inputs:
             if item.name in self._shapes:
                 _require_shape(item, self._shapes[item.name], "--shape")
+        assert not isinstance(options.data, DataFiles)  # `one_for_each_sample` has split them.
         if options.data is not None:
             self._take_user_data(options.data)
         self._warn_of_unused_options()
@@ -167,7 +202,7 @@ class FeedMaker:
 
     @property
     def chooses_sizes(self) -> bool:
-        return any(item.shape and None in item.shape for item in self._random_inputs)
+        return any(item.shape and None in item.shape and item.name not in self._shapes for item in self._random_inputs)
 
     def _chooses(self, kind: str) -> bool:
         arrays = [item for item in self._random_inputs if item.dtype.kind == kind and item.dtype.itemsize > 1]

@@ -1,10 +1,10 @@
-"""Comparing a model's outputs with those of its trials, with only the allowances that the reference has earned."""
+"""The one judge of whether a model's outputs equal those of its reference."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,122 +14,212 @@ from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import onnx_outputs, randomness, ties
-from tf2onnx_ctpad.measuring.comparison import Difference, Tolerance, compare, mismatch
-from tf2onnx_ctpad.measuring.trials import Trial
-from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
+from tf2onnx_ctpad.measuring.comparison import Difference, Tolerance, compare, is_masked, mismatch
+from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.policies import STRICT, Excuse, Policy, weigh
+from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 
 _FEWEST_STEPS = 16  # over the reference's range. With fewer, one step would let nearly anything pass
-_ROUNDING_OF_THE_LARGEST = 1e-6  # for a model whose inputs cannot be nudged
-_DRIFT_FOR_EACH_POSITION = 2**-28
-_MOST_DRIFT = 2e-3
+_QUANTIZER_NUDGE = 2e-3  # It moves a value by up to half a step of an 8-bit quantizer.
+_NEGLIGIBLE = 1e-5  # of the largest input
+_MOST_FLIPS = 0.01  # of the elements, as what a few decisions at ties can change further on
 
 
 @dataclass(frozen=True)
 class Judge:
     loaded: OnnxFile
-    model: Runnable  # `loaded`, perhaps under other names for its ends
+    model: Runnable  # `loaded`, perhaps under other names for its inputs and outputs
     settings: SessionSettings
-    tolerance: Tolerance
-    reference_traits: Mapping[str, OutputTraits]
+    evidence: Evidence
+    policy: Policy = STRICT
+    tolerance: Tolerance = field(default_factory=Tolerance)
 
     @functools.cached_property
     def scope(self) -> Scope:
         return open_editor(self.loaded.model, self.loaded.read_external).root
 
-    def differences(self, trials: Sequence[Trial]) -> tuple[Difference, ...]:
+    def differences(self) -> tuple[Difference, ...]:
+        """Return one for each output of each trial, apart from those that the policy finds nothing to compare in."""
+        trials = self.evidence.trials
         calls = self.model.run_calls([trial.feed for trial in trials])
-        return tuple(
-            self._difference(name, number, trial, np.asarray(actual))
-            for number, (trial, results) in enumerate(zip(trials, calls, strict=True))
+        hearings = (
+            _Hearing(self, name, number, np.asarray(actual))
+            for number, results in enumerate(calls)
             for name, actual in zip(self.model.outputs, results, strict=True)
         )
+        return tuple(hearing.difference() for hearing in hearings if not hearing.has_nothing_to_compare())
 
     def traits(self, output: str) -> OutputTraits:
-        """Of the reference, but with the float16 of either side."""
-        theirs = self.reference_traits.get(output, OutputTraits())
+        """Return the reference's traits, but with the float16 of either side, since that is the user's own choice."""
+        theirs = self.evidence.traits.get(output, OutputTraits())
         ours = self.model.traits.get(output, OutputTraits())
         return replace(theirs, float16_layers=max(ours.float16_layers, theirs.float16_layers))
 
-    def _difference(self, name: str, number: int, trial: Trial, actual: Array) -> Difference:
-        expected = trial.expected[name]
-        if problem := mismatch(actual, expected):
-            return Difference(name, number, False, problem)
-        half = self.traits(name).float16_layers
-        tolerance = replace(self.tolerance, least_relative=self._drift_of_long_sums(name, trial))
-        rounding = tolerance.relative(expected, half)
-        if name in trial.draws:
-            return self._random_difference(name, number, trial, rounding)
 
-        def noise() -> Array:
-            return self.noise(trial.feed, name, actual, rounding)
+class _Hearing:
+    """Judges one output in one trial. Evidence is gathered only when the plain comparison fails."""
 
-        def compared(values: Array) -> Difference:
-            by_channel = None if self.tolerance.share_of_range else noise
-            return compare(name, number, values, expected, tolerance, self._step(name, expected), half, by_channel)
+    def __init__(self, judge: Judge, name: str, number: int, actual: Array) -> None:
+        self._judge = judge
+        self._evidence = judge.evidence
+        self._name = name
+        self._number = number
+        self._actual = actual
+        self._trial = judge.evidence.trials[number]
+        self._expected = self._trial.expected[name]
+        self._traits = judge.traits(name)
+        self._tolerance = replace(judge.tolerance, share_of_range=judge.policy.share_of_range)
+        self._rounding = self._tolerance.relative(self._expected, self._traits.float16_layers)
+        self._is_steady = np.ones(self._expected.shape, bool)  # False where the reference varies from run to run
 
-        difference = compared(actual)
-        if difference.passed or difference.problem or not self.can_flip(name, trial.feed):
+    def has_nothing_to_compare(self) -> bool:
+        if not self._judge.policy.skips_undefined or mismatch(self._actual, self._expected):
+            return False
+        is_defined = np.isfinite(self._expected).any() if self._expected.dtype.kind == "f" else self._expected.size
+        return not is_defined or self._name in self._trial.overflowing
+
+    def difference(self) -> Difference:
+        if problem := mismatch(self._actual, self._expected):
+            return Difference(self._name, self._number, False, problem)
+        if self._name in self._trial.draws:
+            return self._of_random_output(self._trial.draws[self._name])
+        difference = self._of_values(self._actual)
+        may_draw = self._judge.model.traits.get(self._name, OutputTraits()).is_random
+        return self._of_rare_draws(difference) if self._traits.is_random and may_draw else difference
+
+    def _of_values(self, actual: Array) -> Difference:
+        actual = self._without_undefined(actual)
+        difference = self._compared(actual)
+        if difference.passed or difference.problem:
             return difference
-
-        def agrees(values: Array) -> Array:
-            reference = expected.astype(np.float64)
-            return np.asarray(
-                np.abs(values - reference) <= (difference.atol or 0) + (difference.rtol or 0) * np.abs(reference)
+        if self._is_behind_instance_normalization() and (
+            drift := self._evidence.drift_of_long_sums(self._number, self._name)
+        ):
+            self._tolerance = replace(self._tolerance, least_relative=drift)
+            difference = self._compared(actual)
+        if not difference.passed and self._can_flip():
+            agrees = self._agreement(difference)
+            judge = self._judge
+            flipped = ties.at_ties(
+                judge.loaded, judge.settings, self._trial.feed, self._name, self._rounding, agrees, ~agrees(actual)
             )
+            actual = np.where(flipped, self._expected, actual)
+            difference = replace(self._compared(actual), ties=int(flipped.sum()))
+        if (
+            not difference.passed
+            and self._judge.policy.weighs_evidence
+            and (excuse := self._excuse(actual, difference))
+        ):
+            return replace(difference, passed=True, excuse=excuse)
+        return difference
 
-        flipped = ties.at_ties(self.loaded, self.settings, trial.feed, name, rounding, agrees, ~agrees(actual))
-        return replace(compared(np.where(flipped, expected, actual)), ties=int(flipped.sum()))
+    def _without_undefined(self, actual: Array) -> Array:
+        """Engines differ in what they make of NaN and Inf, and in how far those spread, but not in most elements."""
+        expected = self._expected
+        if not self._judge.policy.skips_undefined or expected.dtype.kind != "f" or np.isfinite(expected).all():
+            return actual
+        spreads = np.isnan(expected).any() and np.isfinite(actual[np.isfinite(expected)]).mean() > 0.5
+        return np.where(np.isfinite(expected) & (np.isfinite(actual) | (not spreads)), actual, expected)
 
-    def _drift_of_long_sums(self, name: str, trial: Trial) -> float:
-        """TensorFlow adds an image's positions one by one in float32. InstanceNormalization is nearer to the truth."""
-        nodes = upstream(self.scope, name)
-        if not any(is_op(node, "InstanceNormalization") for node in nodes):
-            return 0.0
-        images = [value for value in (*trial.feed.values(), trial.expected[name]) if value.ndim > 2 and value.size]
-        positions = max((value[0].size / min(value.shape[1], value.shape[-1]) for value in images), default=0)
-        return float(min(positions * _DRIFT_FOR_EACH_POSITION, _MOST_DRIFT))
+    def _compared(self, actual: Array) -> Difference:
+        half = self._traits.float16_layers
+        return compare(self._name, self._number, actual, self._expected, self._tolerance, self._step, half, self._noise)
 
-    def can_flip(self, name: str, feed: Feed) -> bool:
-        is_own = name in self.scope.outputs and feed.keys() <= self.scope.inputs
-        return is_own and ties.has_decisions(self.scope, name, feed)
+    def _agreement(self, difference: Difference) -> Callable[[Array], Array]:
+        """Return a test of which elements are within the tolerance that `difference` was judged by."""
+        reference = self._expected.astype(np.float64)
+        limits = (difference.atol or 0) + (difference.rtol or 0) * np.abs(reference)
+        return lambda values: np.asarray((np.abs(values - reference) <= limits) | ~np.isfinite(reference))
 
-    def _random_difference(self, name: str, number: int, trial: Trial, rounding: float) -> Difference:
-        expected = trial.draws[name]
-        position = self.model.outputs.index(name)
-        runs = [results[position] for results in self.model.run_calls([trial.feed] * len(expected))]
-        allowance = self.tolerance.atol or rounding * float(np.abs(expected.astype(np.float64)).max())
-        problem = randomness.problem_with(np.stack(runs), expected, allowance)
-        return Difference(name, number, problem is None, problem, is_random=True)
+    def _noise(self) -> Array:
+        return self._steady_noise
 
-    def noise(self, feed: Feed, name: str, actual: Array, nudge: float) -> Array:
-        """How far each element of the output moves when the inputs move by the share `nudge` of their values."""
-        values = np.nan_to_num(actual.astype(np.float64), posinf=0, neginf=0)
-        floats = [key for key, value in feed.items() if value.dtype.kind == "f"]
-        if not floats:
-            return np.full(values.shape, _ROUNDING_OF_THE_LARGEST * np.abs(values).max(initial=0))
-        random = np.random.default_rng(0)
-        moved = np.zeros(values.shape)
-        for _ in range(3):
-            factors = {key: 1 + nudge * random.choice([-1, 1], feed[key].shape) for key in floats}
-            nudged = feed | {key: np.asarray(feed[key] * factors[key], feed[key].dtype) for key in floats}
-            result = self.model.run(nudged)[self.model.outputs.index(name)]
-            if result.shape == values.shape:
-                moved = np.fmax(moved, np.nan_to_num(np.abs(result - values), posinf=0))
-        return moved
+    @functools.cached_property
+    def _steady_noise(self) -> Array:
+        is_lenient = self._traits.is_quantized and self._judge.policy.weighs_evidence
+        nudge = max(self._rounding, _QUANTIZER_NUDGE) if is_lenient else self._rounding
+        return np.asarray(self._evidence.noise(self._number, self._name, nudge) * self._is_steady)
 
-    def _step(self, name: str, expected: Array) -> float:
-        """The output's resolution, below which an error means nothing. The model cannot set it for itself."""
-        if expected.dtype.kind not in "fiu" or not expected.size or name not in self.scope.outputs:
+    def _excuse(self, actual: Array, difference: Difference) -> Excuse | None:
+        is_counted = np.isfinite(self._expected) & ~is_masked(self._expected)
+        errors = np.where(np.isfinite(self._expected), np.abs(actual.astype(np.float64) - self._expected), 0)
+        errors = np.where(self._agreement(difference)(actual) & ~is_counted, 0, errors)
+        is_quantized = self._traits.is_quantized
+        evidence = {"the steps of its quantizers" if is_quantized else "rounding": self._noise()}
+        if is_quantized:
+            evidence["its own other kernels"] = self._evidence.kernel_gap(self._number, self._name)
+        inputs = [np.abs(value).max(initial=0) for value in self._trial.feed.values() if value.dtype.kind == "f"]
+        negligible = _NEGLIGIBLE * float(max(inputs, default=0))
+        excuse = weigh(errors, evidence, difference.value_range or 0, negligible, is_quantized)
+        if excuse is None and difference.ties and (errors > (difference.atol or 0)).mean() < _MOST_FLIPS:
+            return Excuse("decisions at ties", float(errors.max()), is_conclusive=False)
+        return excuse
+
+    def _is_behind_instance_normalization(self) -> bool:
+        """That op sums more exactly than TensorFlow does. Other ops get no allowance for the reference's drift."""
+        return any(is_op(node, "InstanceNormalization") for node in upstream(self._judge.scope, self._name))
+
+    def _can_flip(self) -> bool:
+        scope, feed = self._judge.scope, self._trial.feed
+        is_own = self._name in scope.outputs and feed.keys() <= scope.inputs
+        return is_own and ties.has_decisions(scope, self._name, feed)
+
+    @functools.cached_property
+    def _step(self) -> float:
+        """The output's resolution, below which an error means nothing. The reference must have it too."""
+        scope, name, expected = self._judge.scope, self._name, self._expected
+        if expected.dtype.kind not in "fiu" or not expected.size or name not in scope.outputs:
             return 0.0
         values = expected.astype(np.float64)
-        is_quantized = self.traits(name).is_quantized
+        is_quantized = self._traits.is_quantized
         if expected.dtype.kind != "f":
             is_fine = is_quantized or np.ptp(values) >= _FEWEST_STEPS
-            return float(is_fine and onnx_outputs.is_rounded(self.scope, name))
-        step = onnx_outputs.quantizer_step(self.scope, name)
+            return float(is_fine and onnx_outputs.is_rounded(scope, name))
+        step = onnx_outputs.quantizer_step(scope, name)
         if step and (is_quantized or np.ptp(values) >= _FEWEST_STEPS * step):
             steps = (values - values.flat[0]) / step
-            if np.abs(steps - steps.round()).max() < 0.01:  # the reference has the same resolution
+            if np.abs(steps - steps.round()).max() < 0.01:
                 return step
-        return onnx_outputs.approximation(self.scope, name)
+        return onnx_outputs.approximation(scope, name)
+
+    def _model_runs(self, count: int) -> Iterator[Array]:
+        return (self._evidence.rerun(self._judge.model, self._number, self._name) for _ in range(count))
+
+    def _reference_runs(self, count: int) -> Iterator[Array]:
+        return self._evidence.draws(self._number, self._name, count)
+
+    def _of_random_output(self, draws: Array) -> Difference:
+        """A random op explains only the elements that vary between the reference's runs. The rest must agree."""
+        if self._expected.dtype.kind in "fiub" and (self._evidence.reference or len(draws) >= randomness.DRAWS):
+            self._is_steady = (draws == self._expected).all(axis=0)
+            agrees = self._agreement(self._compared(self._expected))
+            wrong = self._is_steady & ~agrees(self._actual)
+            wrong = randomness.always(wrong, (~agrees(run) for run in self._model_runs(randomness.SEARCH)))
+            wrong = randomness.always(wrong, (run == self._expected for run in self._reference_runs(randomness.SEARCH)))
+            difference = self._of_values(np.where(wrong, self._actual, self._expected))
+            if not difference.passed:
+                return difference
+        scale = float(np.abs(np.nan_to_num(draws.astype(np.float64), posinf=0, neginf=0)).max())
+        allowance = self._tolerance.atol or (self._rounding + self._tolerance.share_of_range) * scale
+        problem = randomness.problem_with(self._model_runs, draws, allowance)
+        if problem and self._evidence.reference:  # A right model fails by chance once in some thousands of tests.
+            problem = randomness.problem_with(
+                self._model_runs, np.stack(list(self._reference_runs(len(draws)))), allowance
+            )
+        return Difference(self._name, self._number, problem is None, problem, is_random=True)
+
+    def _of_rare_draws(self, first: Difference) -> Difference:
+        """Both sides hold a random op, but the reference's runs were equal. Either may still draw a rare case."""
+        if first.problem:
+            return first
+        agrees = self._agreement(first)
+        if first.passed and all(agrees(run).all() or np.array_equal(run, self._actual) for run in self._model_runs(4)):
+            return first
+        if any(randomness.varies(np.stack([run, self._expected])) for run in self._reference_runs(randomness.SEARCH)):
+            return Difference(self._name, self._number, True, is_random=True)
+        runs = [self._compared(self._without_undefined(run)) for run in self._model_runs(randomness.SEARCH)]
+        failures = [run for run in runs if not run.passed]
+        if len(failures) < randomness.NOT_RARE:
+            return Difference(self._name, self._number, True, is_random=True)
+        return first if len(failures) == len(runs) else failures[0]

@@ -10,15 +10,15 @@ from onnx import ModelProto, helper
 
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.dependence import computed_from
-from tf2onnx_ctpad.graph.nodes import Array, is_op, reads
+from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.shapes import shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring import inner_values
 from tf2onnx_ctpad.measuring.onnx_outputs import traits_of
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, state_of
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable, Trace, TracedValue
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
 
 
 def inputs_of(model: ModelProto) -> list[InputSpec]:
@@ -68,30 +68,6 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
         run_calls,
         traits,
         is_stateful=bool(state),
-        trace=lambda feed: _trace(loaded, settings, feed),
+        trace=lambda feed: inner_values.trace(loaded, settings, feed),
         placement=lambda feed: sessions.real_placement(loaded, settings, feed),
     )
-
-
-def _trace(loaded: OnnxFile, settings: sessions.SessionSettings, feed: Feed) -> Trace:
-    """Only the main graph's values: a subgraph's cannot be made outputs."""
-    probe = loaded.copy()
-    scope = open_editor(probe.model).root
-    traced = [(node, name) for node in computed_from(scope, feed) for name in node.output if name]
-    outputs = {name: name for name in scope.outputs}
-    if not traced:
-        return Trace([], outputs)
-    del probe.model.graph.output[:]
-    probe.model.graph.output.extend(helper.make_empty_tensor_value_info(name) for _, name in traced)
-    results = sessions.run(sessions.open_session(probe, settings), feed)
-    values = [
-        TracedValue(
-            name,
-            scope.name_of(node),
-            node.op_type,
-            tuple(reads(node)),
-            value if isinstance(value, np.ndarray) else None,
-        )
-        for (node, name), value in zip(traced, results, strict=True)
-    ]
-    return Trace(values, outputs)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
 
 DRAWS = 16  # from each side
+SEARCH = 32  # runs in which to look for a rare value
+NOT_RARE = 10  # of those. If one side has a value so often and the other never, chance is no explanation.
 _SPLITS = 20_000  # so a right model fails each of the three tests about once in this many checks
 _LEAST_SPREAD_RATIO = 1.1
 _MANY = 100_000  # elements
@@ -27,13 +31,24 @@ def _gross_difference(actual: Array, expected: Array) -> str | None:
     return None
 
 
-def problem_with(actual: Array, expected: Array, allowance: float) -> str | None:
-    """Each has one run on each index of its first axis. `allowance` is an error of the mean that is only rounding."""
-    if not varies(actual):
-        return "the reference draws anew in each run, and the model always gives the same"
+def always(elements: Array, conditions: Iterable[Array]) -> Array:
+    """Return those `elements` for which each of `conditions` holds. It asks for no more of them than it needs."""
+    pending = iter(conditions)
+    while elements.any() and (condition := next(pending, None)) is not None:
+        elements = elements & condition
+    return elements
+
+
+def problem_with(model_runs: Callable[[int], Iterator[Array]], expected: Array, allowance: float) -> str | None:
+    """`expected` has one run on each index of its first axis. `allowance` is an error of the mean that is no fault."""
+    actual = np.stack(list(model_runs(len(expected))))
+    if not varies(actual) and not any(varies(np.stack([run, actual[0]])) for run in model_runs(4 * SEARCH)):
+        return "the reference draws anew in each run, and the model always gives the same" if varies(expected) else None
     if len(expected) < DRAWS:
         return _gross_difference(actual, expected) if expected[0].size > _MANY else None
-    pooled = np.nan_to_num(np.concatenate([actual, expected]).reshape(2 * DRAWS, -1).astype(np.float64))
+    pooled = np.nan_to_num(
+        np.concatenate([actual, expected]).reshape(2 * DRAWS, -1).astype(np.float64), posinf=0, neginf=0
+    )
     pooled -= pooled.mean(axis=0)
     products = pooled @ pooled.T
     # The first row is the true split into two sides, and the others are what chance would give.

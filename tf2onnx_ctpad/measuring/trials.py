@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,12 +12,28 @@ import numpy as np
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring import randomness
-from tf2onnx_ctpad.measuring.inputs import BASE_SIZINGS, FeedMaker, InputOptions, Sizing, further_sizings
+from tf2onnx_ctpad.measuring.inputs import (
+    BASE_SIZINGS,
+    FeedMaker,
+    InputOptions,
+    Sizing,
+    further_sizings,
+    one_for_each_sample,
+)
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
 _MOST_CHOSEN_ELEMENTS = 1 << 25  # of one input, where a smaller one has been tried
+_MOST_SEARCHED_ELEMENTS = 1 << 20  # of one input, where a smaller one has given outputs
 _CALLS = 4
 _MOST_DRAWN_ELEMENTS = 1 << 24  # of an output, over all runs
+
+
+class NoUsableInput(CtpadError):
+    """The reference gives no outputs for any input that we can make up."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}. Give --shape, --value or --data")
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -23,37 +41,60 @@ class Trial:
     feed: Feed
     expected: dict[str, Array]
     draws: dict[str, Array] = field(default_factory=dict)  # several runs of each output that is random on this feed
+    noise: dict[str, Array] = field(default_factory=dict)  # in a bundle: how far rounding moves each output
+    overflowing: frozenset[str] = frozenset()  # outputs behind a cast that overflows, which are undefined
+    has_chosen_sizes: bool = False  # and not those of the model or the user
 
     @property
     def shapes(self) -> dict[str, list[int]]:
         return {name: list(value.shape) for name, value in self.feed.items()}
+
+    def describe(self) -> str:
+        return ", ".join(f"{name}={shape}" for name, shape in self.shapes.items())
 
 
 @dataclass(frozen=True)
 class Effort:
     further_sizes: int = 2
     draws: int = randomness.DRAWS
-    seconds: float = float("inf")  # if the first run takes longer, it is the only one
-    is_single: bool = False
+    seconds: float = float("inf")  # If the first run takes longer, one further size is all that follows.
+    is_single: bool = False  # one trial for each sample of data
+    is_larger: bool = False  # The sizes are a multiple of the first that the reference takes.
 
 
 def make_trials(
     reference: Runnable, options: InputOptions, notes: list[str], effort: Effort | None = None
 ) -> list[Trial]:
-    """Run the reference at the first size that it accepts. Then at others, on negative values, and with flags on."""
+    """Run the reference at the first size that it really takes. Then at others, on negative values, and with flags on."""
     effort = effort or Effort()
-    maker = _TrialMaker(reference, FeedMaker(reference.inputs, options), notes)
+    samples = one_for_each_sample(options, reference.inputs)
+    trials = [trial for sample in samples for trial in _trials_on(reference, sample, notes, effort)]
+    notes[:] = dict.fromkeys(notes)
+    if reference.is_stateful:
+        trials = _as_calls_in_a_row(reference, trials, keeps_all=effort.is_single or len(samples) > 1)
+    return [_with_draws(reference, trial, effort.draws) for trial in trials]
+
+
+def _trials_on(reference: Runnable, options: InputOptions, notes: list[str], effort: Effort) -> list[Trial]:
+    feeds = FeedMaker(reference.inputs, options)
+    maker = _TrialMaker(reference, feeds, notes)
     started = time.monotonic()
     base, first = maker.first()
+    if effort.is_larger:
+        base, first = maker.larger(base)
     trials = [first]
     if not effort.is_single and time.monotonic() - started < effort.seconds:
         trials += maker.further(base, effort.further_sizes) or maker.signed(base)
         trials += maker.flagged(trials[-1])
-    if overflows(reference, first):
+    elif not effort.is_single:
+        trials += maker.further(base, min(effort.further_sizes, 1))
+    trials = [
+        replace(trial, overflowing=_overflowing(reference, trial), has_chosen_sizes=feeds.chooses_sizes)
+        for trial in trials
+    ]
+    if trials[0].overflowing:
         notes.append("the reference casts values that do not fit, which is undefined: give --range or --data")
-    if reference.is_stateful and not effort.is_single:
-        trials = _as_calls_in_a_row(reference, trials)
-    return [_with_draws(reference, trial, effort.draws) for trial in trials]
+    return trials
 
 
 class _TrialMaker:
@@ -63,6 +104,7 @@ class _TrialMaker:
         self._notes = notes
         self._tried: list[dict[str, tuple[int, ...]]] = []
         self._refusal = ""
+        self._undefined_at_first: set[str] = set()  # outputs that have NaN or Inf on positive values too
 
     def _run(self, feed: Feed) -> Trial | None:
         try:
@@ -73,33 +115,62 @@ class _TrialMaker:
 
     def _is_new(self, sizing: Sizing) -> bool:
         shapes = self._feeds.shapes(sizing)
-        is_large = any(np.prod(shape, dtype=float) > _MOST_CHOSEN_ELEMENTS for shape in shapes.values())
-        if shapes in self._tried or (self._tried and is_large):
+        if shapes in self._tried or (self._tried and self._elements(sizing) > _MOST_CHOSEN_ELEMENTS):
             return False
         self._tried.append(shapes)
         return True
+
+    def _elements(self, sizing: Sizing) -> int:
+        return max(map(math.prod, self._feeds.shapes(sizing).values()), default=0)
 
     def _described(self, sizing: Sizing) -> str:
         return ", ".join(f"{name}={list(shape)}" for name, shape in self._feeds.shapes(sizing).items())
 
     def first(self) -> tuple[Sizing, Trial]:
+        """Return the first size at which no tensor is empty. If there is none, return the one with the fewest."""
         refusals = []
-        empty = None
-        for sizing in filter(self._is_new, BASE_SIZINGS):
+        found: list[tuple[int, Sizing, Trial]] = []
+        for sizing in BASE_SIZINGS:
+            if (found and self._elements(sizing) > _MOST_SEARCHED_ELEMENTS) or not self._is_new(sizing):
+                continue
             trial = self._on_plain_values(sizing)
             if trial is None:
-                refusals.append(f"{self._described(sizing)}: {self._refusal}")
-            elif any(value.size for value in trial.expected.values()):
-                self._notes += self._feeds.notes_on(sizing)
+                refusals.append(f"the reference cannot run on {self._described(sizing)}: {self._refusal}")
+            elif not any(value.size for value in trial.expected.values()):
+                refusals.insert(0, "the reference's outputs are empty for these inputs, so there is nothing to compare")
+            else:
+                found.append((self._empty_tensors(sizing, trial), sizing, trial))
+                if not found[-1][0]:
+                    break
+        if not found:
+            raise NoUsableInput(refusals[0])
+        _, sizing, trial = min(found, key=lambda item: item[0])
+        self._tried = [self._feeds.shapes(sizing)]
+        self._undefined_at_first = _undefined(trial)
+        self._notes += self._feeds.notes_on(sizing)
+        return sizing, trial
+
+    def _empty_tensors(self, sizing: Sizing, trial: Trial) -> int:
+        """TensorFlow takes a window that is larger than its input, and goes on with nothing. No user feeds that."""
+        values: list[Array | None] = list(trial.expected.values())
+        if self._feeds.chooses_sizes and self._elements(sizing) <= _MOST_SEARCHED_ELEMENTS:
+            with suppress(Exception):  # Not every engine can show the inside of every model.
+                values += [item.value for item in self._reference.trace(trial.feed).values]
+        return sum(value is not None and not value.size for value in values)
+
+    def larger(self, base: Sizing) -> tuple[Sizing, Trial]:
+        for factor in (4, 2):
+            sizing = Sizing(factor, base.first * factor, base.later * factor, base.multiple)
+            if self._is_new(sizing) and (trial := self._on_plain_values(sizing)):
                 return sizing, trial
-            empty = empty or trial
-        if empty:
-            raise CtpadError("the reference's outputs are empty for these inputs, so there is nothing to compare")
-        raise CtpadError(f"the reference cannot run on {refusals[0]}. Give --shape, --value or --data")
+        raise NoUsableInput(f"the reference takes nothing larger than {self._described(base)}")
 
     def further(self, base: Sizing, count: int) -> list[Trial]:
-        trials = []
-        for sizing in filter(self._is_new, further_sizings(base)[:count] if self._feeds.chooses_sizes else []):
+        """Try the first `count` further sizes, and the others until one is taken."""
+        trials: list[Trial] = []
+        for index, sizing in enumerate(further_sizings(base) if count and self._feeds.chooses_sizes else []):
+            if (index >= count and trials) or not self._is_new(sizing):
+                continue
             trial = self._on_signed_values(sizing) or self._on_plain_values(sizing)
             if trial:
                 trials.append(trial)
@@ -120,11 +191,12 @@ class _TrialMaker:
         trial = next(filter(None, trials), None)
         if trial is None:
             return None
-        is_finite = all(np.isfinite(value).all() for value in trial.expected.values() if value.dtype.kind == "f")
-        if is_finite and not overflows(self._reference, trial):
+        spoilt = _overflowing(self._reference, trial) | (_undefined(trial) - self._undefined_at_first)
+        if not spoilt:
             return trial
-        note = "not tried on negative values, for which the reference gives NaN or Inf, or overflows an integer"
-        self._notes += [] if note in self._notes else [note]
+        self._notes.append(
+            "not tried on negative values, for which the reference gives NaN or Inf, or overflows an integer"
+        )
         return None
 
     def flagged(self, base: Trial) -> list[Trial]:
@@ -137,10 +209,15 @@ class _TrialMaker:
         return trials
 
 
-def overflows(reference: Runnable, trial: Trial) -> bool:
-    """Whether the reference casts a float to an integer type that cannot hold it. Engines differ on the result."""
-    if not any(traits.narrows for traits in reference.traits.values()):
-        return False
+def _undefined(trial: Trial) -> set[str]:
+    return {name for name, value in trial.expected.items() if value.dtype.kind == "f" and not np.isfinite(value).all()}
+
+
+def _overflowing(reference: Runnable, trial: Trial) -> frozenset[str]:
+    """Return the outputs that may come from a float cast to an integer that cannot hold it. Engines differ on those."""
+    suspects = frozenset(name for name, traits in reference.traits.items() if traits.narrows)
+    if not suspects:
+        return suspects
     traced = reference.trace(trial.feed).values
     values = {item.tensor: item.value for item in traced}
     for item in traced:
@@ -148,19 +225,28 @@ def overflows(reference: Runnable, trial: Trial) -> bool:
         if source is not None and item.value is not None and source.dtype.kind == "f" and item.value.dtype.kind in "iu":
             limits = np.iinfo(item.value.dtype)
             if ((source <= limits.min - 1) | (source >= limits.max + 1)).any():
-                return True
-    return False
+                return suspects
+    return frozenset()
 
 
-def _as_calls_in_a_row(reference: Runnable, trials: list[Trial]) -> list[Trial]:
-    """State shows only from the second call on, and usually fits only one size."""
-    feeds = [trial.feed for trial in trials if trial.shapes == trials[0].shapes]
-    feeds = [feeds[index % len(feeds)] for index in range(max(len(feeds), _CALLS))]
-    calls = reference.run_calls(feeds)
-    return [
-        Trial(feed, dict(zip(reference.outputs, results, strict=True)))
-        for feed, results in zip(feeds, calls, strict=True)
-    ]
+def _as_calls_in_a_row(reference: Runnable, trials: list[Trial], keeps_all: bool) -> list[Trial]:
+    """State shows only from the second call on. It often fits only one batch, and sometimes only one size."""
+
+    def in_a_row(chosen: list[Trial]) -> list[Trial]:
+        calls = reference.run_calls([trial.feed for trial in chosen])
+        return [
+            replace(trial, expected=dict(zip(reference.outputs, results, strict=True)))
+            for trial, results in zip(chosen, calls, strict=True)
+        ]
+
+    if keeps_all:
+        return in_a_row(trials)
+    alike = [trial for trial in trials if trial.shapes == trials[0].shapes]
+    alike = [alike[index % len(alike)] for index in range(max(len(alike), _CALLS))]
+    for other in (trial for trial in trials if trial.shapes != trials[0].shapes):
+        with suppress(Exception):  # Each engine refuses an input with its own kind of error.
+            return in_a_row([*alike, other])
+    return in_a_row(alike)
 
 
 def _with_draws(reference: Runnable, trial: Trial, count: int) -> Trial:

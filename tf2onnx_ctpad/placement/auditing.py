@@ -168,14 +168,9 @@ def _serving_findings(root: Scope, options: Options, command: str) -> Iterator[F
             remedy = f"serve with the provider option {TF32}=0, as tf2onnx_ctpad.session and Runner do"
             yield Finding("needs-tf32-off", "warning", scope.name_of(node), message, remedy)
     yield from map(_option_finding, option_problems(root, options))
-    if is_on(options, CUDA_GRAPH):
-        if any(None in (root.shape(name) or ()) for name in root.inputs):
-            message = (
-                f"with {CUDA_GRAPH}=1, a run at another input size replays the first size's graph without an error"
-            )
-            yield Finding(
-                "option", "warning", None, message, "serve it with Runner, which captures a graph for each size"
-            )
+    if is_on(options, CUDA_GRAPH) and any(None in (root.shape(name) or ()) for name in root.inputs):
+        message = f"with {CUDA_GRAPH}=1, a run at another input size replays the first size's graph without an error"
+        yield Finding("option", "warning", None, message, "serve it with Runner, which captures a graph for each size")
 
 
 def _option_finding(problem: OptionProblem) -> Finding:

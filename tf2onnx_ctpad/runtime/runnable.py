@@ -78,6 +78,8 @@ class Runnable:
     is_stateful: bool = False
     trace: Callable[[Feed], Trace] = lambda feed: Trace([], {})
     placement: Callable[[Feed], list[PlacedNode]] = lambda feed: []
+    # The same model on a second set of the engine's own kernels, if it has one.
+    with_other_kernels: Callable[[], Runnable | None] = lambda: None
 
     def run(self, feed: Feed) -> list[Array]:
         return self.run_calls([feed])[0]
@@ -89,7 +91,7 @@ class Runnable:
         to_own: Callable[[Feed], Feed],
         from_own: Callable[[str, Array], Array] = lambda name, value: value,
     ) -> Runnable:
-        """The same model behind other ends. `outputs` gives our name for each new one."""
+        """Return this model with its inputs and outputs renamed. `outputs` gives our name for each new one."""
 
         def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
             calls = [dict(zip(self.outputs, item, strict=True)) for item in self.run_calls(list(map(to_own, feeds)))]
@@ -98,6 +100,10 @@ class Runnable:
         def trace(feed: Feed) -> Trace:
             own = self.trace(to_own(feed))
             return Trace(own.values, {new: own.outputs[old] for new, old in outputs.items() if old in own.outputs})
+
+        def with_other_kernels() -> Runnable | None:
+            other = self.with_other_kernels()
+            return other and other.translated(inputs, outputs, to_own, from_own)
 
         traits = {name: self.traits[own] for name, own in outputs.items() if own in self.traits}
         return Runnable(
@@ -109,6 +115,7 @@ class Runnable:
             self.is_stateful,
             trace,
             lambda feed: self.placement(to_own(feed)),
+            with_other_kernels,
         )
 
     def renamed(self, names: Mapping[str, str]) -> Runnable:

@@ -21,6 +21,8 @@ from tf2onnx_ctpad_handlers.freezing.loaders import (
     tflite_tensor_names,
 )
 
+_KERNEL_SETS = tf.lite.experimental.OpResolverType
+
 
 def open_tflite(source: SourceFile) -> OpenedSource:
     real, others = tflite_tensor_names(str(source.path))
@@ -34,7 +36,7 @@ def open_tflite(source: SourceFile) -> OpenedSource:
     return OpenedSource(frozen, lambda: _runnable(source, inputs))
 
 
-def _runnable(source: SourceFile, given: list[str]) -> Runnable:
+def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.AUTO) -> Runnable:
     content = source.path.read_bytes()
     probe = tf.lite.Interpreter(model_content=content)
     details = {item["name"]: item for item in probe.get_tensor_details()}
@@ -47,7 +49,9 @@ def _runnable(source: SourceFile, given: list[str]) -> Runnable:
 
     def fetch(names: list[str], feeds: Sequence[Feed]) -> list[list[Array]]:
         interpreter = tf.lite.Interpreter(
-            model_content=content, experimental_preserve_all_tensors=bool(set(names) - set(ends))
+            model_content=content,
+            experimental_preserve_all_tensors=bool(set(names) - set(ends)),
+            experimental_op_resolver_type=kernels,
         )
         results = []
         for feed in feeds:
@@ -63,9 +67,9 @@ def _runnable(source: SourceFile, given: list[str]) -> Runnable:
     def trace(feed: Feed) -> Trace:
         varying = set(feed)
         traced = []
-        for op, reads, result in links:
+        for op, reads, (result, *others) in links:
             if op != "SHAPE" and not varying.isdisjoint(reads):
-                varying.add(result)
+                varying.update([result, *others])
                 traced.append((op, reads, result))
         values = fetch([result for _, _, result in traced], [feed])[0]
         steps = [
@@ -89,6 +93,7 @@ def _runnable(source: SourceFile, given: list[str]) -> Runnable:
         dict.fromkeys(outputs, traits),
         is_stateful="READ_VARIABLE" in op_types,
         trace=trace,
+        with_other_kernels=lambda: _runnable(source, given, _KERNEL_SETS.BUILTIN_REF),
     )
 
 

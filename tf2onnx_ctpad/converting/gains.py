@@ -1,0 +1,21 @@
+"""What a repair has gained, in one sentence."""
+
+from __future__ import annotations
+
+from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
+from tf2onnx_ctpad.graph.nodes import all_nodes
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.placement import probe
+
+
+def gains(original: OnnxFile, repaired: OnnxFile, asks_the_provider: bool) -> str:
+    if original.model == repaired.model:
+        return "Nothing needed changing."
+    models = (original, repaired)
+    counts = {"layers off the GPU": [len(unsafe_layers(item.model)) for item in models]}
+    if asks_the_provider:
+        copies = [answer.copies for answer in probe.ask(models) if isinstance(answer, probe.Answer)]
+        if len(copies) == len(models):
+            counts["host/GPU copies in the CUDA provider's placement"] = copies
+    counts["nodes"] = [sum(1 for _ in all_nodes(item.model)) for item in models]
+    return f"Before and after: {'; '.join(f'{name} {before} -> {after}' for name, (before, after) in counts.items())}."

@@ -1,0 +1,83 @@
+"""The verdict of a verification, and its wording."""
+
+from __future__ import annotations
+
+import enum
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tf2onnx_ctpad.errors import printable, warn
+from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.measuring.diagnosis import Diagnosis
+
+
+class Verdict(enum.Enum):
+    AGREES = enum.auto()
+    INCONCLUSIVE = enum.auto()
+    DIFFERS = enum.auto()
+    NOT_TRIED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Verification:
+    verdict: Verdict
+    message: str
+
+    def tell_python_caller(self) -> None:
+        """An inconclusive model may well be right, so it is logged and gets no CtpadWarning."""
+        if self.verdict is Verdict.DIFFERS:
+            warn(self.message)
+        elif self.verdict is Verdict.INCONCLUSIVE:
+            logging.getLogger("tf2onnx_ctpad").warning("%s", printable(self.message))
+
+
+def not_tried(reason: object) -> Verification:
+    return Verification(Verdict.NOT_TRIED, f"The model was not verified: {reason}.")
+
+
+def _error_text(difference: Difference) -> str:
+    return f"an error of {difference.max_error:.3g}, where its values span {difference.value_range:.3g}"
+
+
+def accusation(engine: str, failure: Difference, diagnosis: Diagnosis) -> Verification:
+    how = f": {failure.problem}" if failure.problem else f", which has {_error_text(failure)}"
+    if failure.is_small_channel:
+        how = f", whose element {list(failure.worst_index or ())} is far off for the size of its neighbours"
+    sentences = [f"The model differs from {engine} in output {failure.output!r}{how}."]
+    if diagnosis.passes_without_optimiser:
+        sentences.append("It agrees with onnxruntime's optimiser off, so switch that off in your sessions.")
+    elif diagnosis.culprit:
+        sentences.append(f"The first op to diverge is {diagnosis.culprit.name!r} ({diagnosis.culprit.op_type}).")
+    elif diagnosis.obstacle:
+        sentences.append(f"No op is named, as {diagnosis.obstacle}.")
+    return Verification(Verdict.DIFFERS, " ".join(sentences))
+
+
+def agreement(engine: str, differences: Sequence[Difference], outputs: Sequence[str], remark: str) -> Verification:
+    """Return the verdict on differences that have all passed. Only one without an open doubt starts with "Verified"."""
+    doubts = [item for item in differences if item.excuse and not item.excuse.is_conclusive]
+    worst = max(doubts or differences, key=lambda item: (bool(item.excuse), item.max_error or 0))
+    if doubts and worst.excuse:
+        message = (
+            f"The verification against {engine} is inconclusive: output {worst.output!r} has {_error_text(worst)}. "
+            f"The source itself moves by {worst.excuse.size:.3g} through {worst.excuse.cause}. Run `check` with --data."
+        )
+        return Verification(Verdict.INCONCLUSIVE, message + remark)
+    parts = []
+    if worst.excuse:
+        parts.append(
+            f"output {worst.output!r} has {_error_text(worst)}, and the source itself moves by "
+            f"{worst.excuse.size:.3g} through {worst.excuse.cause}"
+        )
+    elif worst.max_error is not None:
+        parts.append(f"the largest error is {worst.max_error:.1e}")
+    if random := dict.fromkeys(item.output for item in differences if item.is_random):
+        parts.append(f"the random elements of {', '.join(map(repr, random))} were compared only by their statistics")
+    if skipped := [name for name in outputs if all(item.output != name for item in differences)]:
+        parts.append(
+            f"{', '.join(map(repr, skipped))} had no defined values on these inputs, and only its shape agrees"
+        )
+    return Verification(
+        Verdict.AGREES, f"Verified against {engine}: {'; '.join(parts) or 'the outputs are equal'}.{remark}"
+    )

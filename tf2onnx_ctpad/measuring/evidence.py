@@ -1,0 +1,139 @@
+"""What the reference itself shows about how far off a right model may be. Nothing here looks at the model under test."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.trials import Trial
+from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
+
+_NUDGES = 3
+_ROUNDING_OF_THE_LARGEST = 1e-6  # where the inputs cannot be nudged
+_NUDGED_INTEGERS = 0.05  # the share of a quantized input's elements that move by one step
+_DRIFT_FOR_EACH_POSITION = 2**-28
+_MOST_DRIFT = 2e-3
+_DRIFT_MARGIN = 4
+
+
+@dataclass(frozen=True)
+class Evidence:
+    trials: Sequence[Trial]
+    traits: Mapping[str, OutputTraits]
+    reference: Runnable | None = None  # None for a bundle, which cannot run again
+    is_tensorflow: bool = False
+
+    @staticmethod
+    def of(reference: Runnable, trials: Sequence[Trial]) -> Evidence:
+        return Evidence(trials, reference.traits, reference, is_from_tensorflow(reference.engine))
+
+    def rerun(self, runnable: Runnable, number: int, name: str, feed: Feed | None = None) -> Array:
+        """Run one trial again, or `feed` in its place. State is first brought to where that trial found it."""
+        earlier = [trial.feed for trial in self.trials[:number]] if runnable.is_stateful else []
+        results = runnable.run_calls([*earlier, feed or self.trials[number].feed])[-1]
+        return np.asarray(results[list(runnable.outputs).index(name)])
+
+    def draws(self, number: int, name: str, count: int) -> Iterator[Array]:
+        """Yield further runs of the reference. A bundle has none."""
+        for _ in range(count if self.reference else 0):
+            assert self.reference is not None
+            yield self.rerun(self.reference, number, name)
+
+    def noise(self, number: int, name: str, nudge: float) -> Array:
+        """Return how far each element of the reference moves when its inputs move by the share `nudge`."""
+        trial = self.trials[number]
+        values = _finite(trial.expected[name])
+        is_quantized = self.traits.get(name, OutputTraits()).is_quantized
+        movable = [
+            key for key, value in trial.feed.items() if value.dtype.kind == "f" or (is_quantized and _is_short(value))
+        ]
+        if self.reference is None or not movable:
+            return trial.noise.get(
+                name, np.full(values.shape, _ROUNDING_OF_THE_LARGEST * np.abs(values).max(initial=0))
+            )
+        random = np.random.default_rng(0)
+        moved = np.zeros(values.shape)
+        for _ in range(_NUDGES):
+            nudged = trial.feed | {key: _nudged(trial.feed[key], nudge, random) for key in movable}
+            try:
+                result = self.rerun(self.reference, number, name, nudged)
+            except Exception:  # A nudged input may leave the range that the reference takes.
+                continue
+            moved = np.fmax(moved, _distance(result, values))
+        return moved
+
+    def kernel_gap(self, number: int, name: str) -> Array:
+        """Return how far the reference's own other kernels are from it. Only TFLite has a second set."""
+        values = _finite(self.trials[number].expected[name])
+        other = self.reference.with_other_kernels() if self.reference else None
+        try:
+            return _distance(self.rerun(other, number, name), values) if other else np.zeros(values.shape)
+        except (RuntimeError, ValueError):  # That set lacks some ops.
+            return np.zeros(values.shape)
+
+    def drift_of_long_sums(self, number: int, name: str) -> float:
+        """Return the relative error of the reference's own means, since TensorFlow adds one by one in float32.
+
+        It is measured against float64, and bounded by what the size of the images can cause. A bundle gets that bound.
+        """
+        trial = self.trials[number]
+        images = [value for value in (*trial.feed.values(), trial.expected[name]) if value.ndim > 2 and value.size]
+        positions = max((value[0].size / min(value.shape[1], value.shape[-1]) for value in images), default=0)
+        bound = float(min(positions * _DRIFT_FOR_EACH_POSITION, _MOST_DRIFT)) if self.is_tensorflow else 0.0
+        if not bound or self.reference is None:
+            return bound
+        traced = self.reference.trace(trial.feed).values
+        values = {item.tensor: item.value for item in traced}
+        fed = [value for value in trial.feed.values() if value.ndim > 2]
+        errors = (
+            _error_of_mean(values.get(item.reads[0], fed[0] if len(fed) == 1 else None), item.value)
+            for item in traced
+            if item.op_type.lower() == "mean"
+        )
+        return min(bound, _DRIFT_MARGIN * sum(errors))
+
+
+def is_from_tensorflow(engine: str) -> bool:
+    """A bundle records only its engine's name."""
+    return engine.startswith(("TensorFlow", "TFLite"))
+
+
+def _is_short(value: Array) -> bool:
+    return value.dtype.kind in "iu" and value.dtype.itemsize <= 2
+
+
+def _nudged(value: Array, nudge: float, random: np.random.Generator) -> Array:
+    signs = random.choice([-1, 1], value.shape)
+    if value.dtype.kind == "f":
+        return np.asarray(value * (1 + nudge * signs), value.dtype)
+    limits = np.iinfo(value.dtype)
+    steps = signs * (random.random(value.shape) < _NUDGED_INTEGERS)
+    return np.asarray(np.clip(value + steps, limits.min, limits.max), value.dtype)
+
+
+def _finite(values: Array) -> Array:
+    return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+
+
+def _distance(result: Array, values: Array) -> Array:
+    if result.shape != values.shape:
+        return np.zeros(values.shape)
+    return np.nan_to_num(np.abs(result - values), posinf=0)
+
+
+def _error_of_mean(terms: Array | None, mean: Array | None) -> float:
+    """Return the error of `mean` as a share of its terms' deviation. A trace has no axes, so the best fit is taken."""
+    if terms is None or mean is None or not terms.size or terms.dtype.kind != "f":
+        return 0.0
+    errors = []
+    for count in range(1, terms.ndim + 1):
+        for axes in itertools.combinations(range(terms.ndim), count):
+            kept = [size for axis, size in enumerate(terms.shape) if axis not in axes and size != 1]
+            if kept == [size for size in mean.shape if size != 1]:
+                gap = np.abs(terms.mean(axes, np.float64).ravel() - mean.ravel())
+                errors.append(float((gap / np.maximum(terms.std(axes, np.float64).ravel(), 1e-30)).max()))
+    return min(errors, default=0.0)

@@ -1,0 +1,192 @@
+"""Running a float32 model, and its float16 form, to find the values that must stay float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto
+
+from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.graph.dependence import computed_from
+from tf2onnx_ctpad.graph.nodes import Array, copied, is_op, reads
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.inner_values import read_values
+from tf2onnx_ctpad.measuring.inputs import InputOptions
+from tf2onnx_ctpad.measuring.judge import Judge
+from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.trials import Effort, make_trials
+from tf2onnx_ctpad.passes import float16
+from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
+from tf2onnx_ctpad.runtime.sessions import SessionSettings
+
+_HEADROOM = 8  # real inputs will reach further than the few that we try
+_MOST_ERROR = 4e-3  # of a value's peak. One rounding makes 5e-4
+_JUMP = 4  # a node that multiplies the error by this is at fault, and not just late in the model
+_GROWTH = 1.3  # When every size doubles, a sum doubles and its root grows by 1.41.
+_ROUNDS = 4
+_FEWEST_FOR_A_SPAN = 16
+_ELEMENTS_AT_ONCE = 1 << 27
+_EFFORT = Effort(further_sizes=0, draws=2)
+_PLAIN = SessionSettings(uses_library=False)
+_EVERY_VALUE = SessionSettings(optimise=False, uses_library=False, rounds_float16=True)
+_SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum", "Einsum", "Loop", "Scan")
+
+
+def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
+    """Also warn if the float16 model would fail `check` although no single node is at fault."""
+    runnable = onnx_runnable(OnnxFile(model), _PLAIN)
+    trials = make_trials(runnable, inputs, [], _EFFORT)
+    feeds = [trial.feed for trial in trials]
+    scope = open_editor(model).root
+    varying = [*feeds[0], *(name for node in computed_from(scope, scope.inputs) for name in node.output)]
+    names = [name for name in varying if name and scope.dtype(name) == TensorProto.FLOAT]
+    groups = list(_groups(scope, names))
+    peaks = _peaks(model, groups, feeds)
+    out_of_range = {name: reason for name, peak in peaks.items() if (reason := _out_of_range(peak))}
+    growing = _growing_with_size(model, scope, runnable, feeds[0]) & set(names)
+    vetoes = float16.Vetoes(
+        dict.fromkeys(growing, "its values grow with the input's size, and could overflow") | out_of_range
+    )
+    if any(trial.draws for trial in trials):  # The two forms would draw different numbers.
+        return vetoes
+    for _ in range(_ROUNDS):
+        editor = open_editor(copied(model))
+        halves = float16.narrow(editor.root, vetoes).halves
+        editor.commit()
+        further = _behind_jumps(scope, _errors(model, editor.model, halves, groups, feeds, peaks), halves)
+        if not further:
+            _warn_of_drift(OnnxFile(editor.model), Evidence.of(runnable, trials))
+            break
+        vetoes.inaccurate.update(further)
+    return vetoes
+
+
+def _warn_of_drift(narrowed: OnnxFile, evidence: Evidence) -> None:
+    differences = Judge(narrowed, onnx_runnable(narrowed, _PLAIN), _PLAIN, evidence).differences()
+    for name, item in {item.output: item for item in differences if not item.passed and item.max_error}.items():
+        warn(
+            f"float16 moves the output {name!r} by {item.max_error:.3g}, where its values span {item.value_range:.3g}, "
+            "which is more than `check` allows. No single node is at fault. Judge it on real inputs, with --data or --range"
+        )
+
+
+def _out_of_range(peak: float) -> str | None:
+    if peak * _HEADROOM > float16.LARGEST:
+        return f"its values could overflow: they come within a factor of {_HEADROOM} of float16's largest"
+    return "its values are too small for float16" if 0 < peak < float16.SMALLEST_PEAK else None
+
+
+def _groups(scope: Scope, names: Sequence[str]) -> Iterator[list[str]]:
+    """Split `names` into groups whose values fit in memory together."""
+    group: list[str] = []
+    total = 0
+    for name in names:
+        count = math.prod(size or 1 for size in scope.shape(name) or ())
+        if group and total + count > _ELEMENTS_AT_ONCE:
+            yield group
+            group, total = [], 0
+        group.append(name)
+        total += count
+    yield from [group] if group else []
+
+
+def _peaks(model: ModelProto, groups: Sequence[Sequence[str]], feeds: Sequence[Feed]) -> dict[str, float]:
+    peaks: dict[str, float] = {}
+    for group in groups:
+        for values in read_values(OnnxFile(model), _EVERY_VALUE, group, feeds):
+            peaks.update((name, max(peaks.get(name, 0), float16.peak_of(value))) for name, value in values.items())
+    return peaks
+
+
+def _may_sum_the_input(scope: Scope, node: NodeProto) -> bool:
+    is_product = is_op(node, "MatMul", "Gemm", "Conv") and all(scope.constant(name) is None for name in node.input[:2])
+    return is_product or is_op(node, *_SUMS)
+
+
+def _growing_with_size(model: ModelProto, scope: Scope, runnable: Runnable, feed: Feed) -> set[str]:
+    """Return the values that a sum over a dynamic axis makes larger on a longer input, which no headroom can cover.
+
+    The input is repeated along each dynamic axis, so a sum doubles while a mean, or a sum with softmax weights, stays.
+    """
+    sums = [name for node in computed_from(scope, feed) if _may_sum_the_input(scope, node) for name in node.output]
+    declared = {item.name: item.shape or () for item in runnable.inputs}
+    repeats = {name: [1 if size or not axis else 2 for axis, size in enumerate(declared[name])] for name in feed}
+    if not sums or not any(2 in counts for counts in repeats.values()):
+        return set()
+    suspects = [*sums, *(name for node in computed_from(scope, sums) for name in node.output)]
+    groups = list(_groups(scope, [name for name in suspects if name and scope.dtype(name) == TensorProto.FLOAT]))
+    try:
+        doubled = _peaks(model, groups, [{name: np.tile(value, repeats[name]) for name, value in feed.items()}])
+    except CtpadError:
+        return set(suspects)
+    return {name for name, peak in _peaks(model, groups, [feed]).items() if doubled[name] > _GROWTH * peak}
+
+
+def _errors(
+    model: ModelProto,
+    narrowed: ModelProto,
+    halves: dict[str, str],
+    groups: list[list[str]],
+    feeds: list[Feed],
+    peaks: dict[str, float],
+) -> dict[str, float]:
+    """Return each value's largest error in the float16 model, as a share of its size.
+
+    A value that this model no longer has, such as a Transpose that moved behind a Cast, is left out.
+    """
+    errors: dict[str, float] = {}
+    outputs = {value.name for value in model.graph.output}
+    for group in groups:
+        twins = {halves.get(name, name): name for name in group}
+        singles = read_values(OnnxFile(model), _EVERY_VALUE, group, feeds)
+        for exact, rounded in zip(
+            singles, read_values(OnnxFile(narrowed), _EVERY_VALUE, list(twins), feeds), strict=True
+        ):
+            for twin, value in rounded.items():
+                name = twins[twin]
+                if exact[name].shape == value.shape and value.size and peaks[name]:
+                    errors[name] = max(
+                        errors.get(name, 0), _relative_error(exact[name], value, peaks[name], name in outputs)
+                    )
+    return errors
+
+
+def _relative_error(exact: Array, rounded: Array, peak: float, is_output: bool) -> float:
+    """An offset can swallow all that an output's channel varies by, so that counts too."""
+    is_finite = np.isfinite(exact)
+    with np.errstate(all="ignore"):
+        gaps = np.where(is_finite, np.nan_to_num(np.abs(exact - rounded), nan=np.inf, posinf=np.inf), 0)
+    error = float(gaps.max()) / peak
+    for axis in {1, exact.ndim - 1} if is_output and exact.ndim > 1 and is_finite.all() else ():
+        others = tuple(other for other in range(exact.ndim) if other != axis)
+        spans = np.ptp(exact, others)
+        has_offset = (spans > 0) & (spans < np.abs(exact).min(others))
+        if exact.size >= _FEWEST_FOR_A_SPAN * len(spans) and has_offset.any():
+            error = max(error, float((gaps.max(others)[has_offset] / spans[has_offset]).max()))
+    return error
+
+
+def _behind_jumps(scope: Scope, errors: dict[str, float], halves: dict[str, str]) -> set[str]:
+    """Return the float16 values at each node where the error jumps, back to the start of their run."""
+    pending: list[str] = []
+    errors = dict(errors)
+    for node in scope.nodes:
+        inherited = max((errors.get(name, 0) for name in reads(node)), default=0)
+        errors.update((name, inherited) for name in node.output if name not in errors)
+        if any(errors.get(name, 0) > max(_MOST_ERROR, _JUMP * inherited) for name in node.output):
+            pending += [*node.output, *reads(node)]
+    found = set()
+    while pending:
+        name = pending.pop()
+        producer = scope.producer(name)
+        if producer is not None and name not in halves and is_op(producer, "Transpose"):  # It moved behind a Cast.
+            pending += producer.input
+        elif name in halves and name not in found and producer is not None:
+            found.add(name)
+            pending += () if float16.starts_a_run(producer) else producer.input
+    return found

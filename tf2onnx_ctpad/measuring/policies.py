@@ -1,0 +1,55 @@
+"""How strictly a model is judged, and what counts as an excuse for an error."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tf2onnx_ctpad.graph.nodes import Array
+
+_SETTLED = 2  # times the evidence
+_POSSIBLE = 4
+_LARGE = 0.1  # of an output's range
+_USUAL_STEP = 0.01  # of an output's range: two or three steps of an 8-bit quantizer that we cannot see
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    share_of_range: float = 0  # allowed on top of rounding
+    weighs_evidence: bool = False  # An error beyond the tolerance may then be excused, or be inconclusive.
+    skips_undefined: bool = False  # Elements for which the reference gives NaN or Inf are then not compared.
+
+
+# For `check` and `bench`, and for the warning of `--float16`: the tolerances of docs/checking.md, and nothing more.
+STRICT = Policy("strict")
+# For the verification in `convert` and `fix`, which has only generated inputs and must never accuse a right model.
+CLEAR = Policy("clear", share_of_range=0.01, weighs_evidence=True, skips_undefined=True)
+
+
+@dataclass(frozen=True)
+class Excuse:
+    cause: str  # a noun phrase, for the verdict
+    size: float  # the largest change that this cause makes in the reference
+    is_conclusive: bool
+
+
+def weigh(
+    errors: Array, evidence: dict[str, Array], span: float, negligible: float, is_quantized: bool
+) -> Excuse | None:
+    """Return the excuse for `errors`, if the reference moves about as far and about as widely by one of the causes.
+
+    A large error is never settled, since a fault could hide in it, unless it is `negligible` beside the inputs.
+    """
+    largest = float(errors.max())
+    is_large = largest > max(_LARGE * span, negligible)
+    for margin in (_SETTLED, _POSSIBLE):
+        for cause, moved in evidence.items():
+            if largest <= margin * moved.max() and errors.mean() <= margin * moved.mean():
+                is_settled = not is_large and (margin == _SETTLED or largest <= negligible)
+                return Excuse(cause, float(moved.max()), is_settled)
+    if (
+        is_quantized and not is_large and errors.mean() <= _USUAL_STEP * span
+    ):  # Engines may round an inner op differently.
+        cause, moved = max(evidence.items(), key=lambda item: item[1].max())
+        return Excuse(cause, float(moved.max()), is_conclusive=False)
+    return None
