@@ -1,5 +1,8 @@
 """Pinning an input's shape, in each format and by each of its names."""
 
+import subprocess
+import sys
+
 import keras
 import onnx
 import pytest
@@ -74,3 +77,26 @@ def test_a_draw_with_a_fixed_seed_converts_once_pinned():
     with pytest.raises(CtpadError, match="Pin the shape"):
         converted(body, [None, 3])
     agree(body, [None, 3], [2, 3], shape_override={"x": [2, 3]})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
+def test_a_huge_shape_is_not_allocated(files, tmp_path):
+    """The input alone would take 7 GB. One process converts all three, since TensorFlow is slow to start."""
+    program = """
+import resource, sys
+from tf2onnx_ctpad.cli.main import main
+resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+for path in sys.argv[1:]:
+    print("exit", main(["convert", path, "-o", "m.onnx", "--inputs", "image[1,30000,30000,2]"]))
+"""
+    paths = [files / name for name in ("m.keras", "saved", "m.tflite")]
+    result = subprocess.run([sys.executable, "-c", program, *paths], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout.count("exit 0") == result.stdout.count("is too large") == 3, result
+
+
+def test_what_is_filled_to_a_large_pinned_shape_is_not_stored():
+    def body(x):
+        return tf.reduce_mean(tf.concat([tf.zeros_like(x), x, tf.fill(tf.shape(x), 2.0)], 0), 0)[::999, ::999]
+
+    model = agree(body, [1, None, None], [1, 4200, 4200], shape_override={"x": [1, 4200, 4200]})
+    assert model.ByteSize() < 10_000

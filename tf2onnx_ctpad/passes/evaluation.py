@@ -12,6 +12,7 @@ from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute
 from tf2onnx_ctpad.graph.weights import LARGE
 
 _CASTS = {*range(TensorProto.FLOAT, TensorProto.BFLOAT16)} - {TensorProto.STRING}
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Equal", "Less", "Greater", "Where")
 
 
 def can_evaluate(node: NodeProto) -> bool:
@@ -24,12 +25,15 @@ def evaluate(node: NodeProto, inputs: Sequence[Array | None]) -> Array | None:
     given = [value for value in inputs if value is not None]
     if any(value.dtype.kind not in "fiub" for value in given):
         return None
+    most = max(LARGE, sum(value.size for value in given))
     try:
+        if node.op_type in _BROADCASTING and np.broadcast(*given).size > most:  # It must not even be allocated.
+            return None
         with np.errstate(all="ignore"):
             result = np.asarray(_OPERATIONS[node.op_type](node, *inputs))
     except (ValueError, IndexError, TypeError):
         return None  # the runtime will say what is wrong, if this node is ever reached
-    return result if result.size <= max(LARGE, sum(value.size for value in given)) else None
+    return result if result.size <= most else None
 
 
 def _axes(node: NodeProto, given: Array | None) -> tuple[int, ...] | None:
