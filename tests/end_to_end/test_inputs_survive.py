@@ -73,3 +73,11 @@ def test_convert_fix_and_bench(refused):
         "bench e.onnx --data x.npy -o x.npy",
     ):
         assert "also reads" in refused(*command.split())
+
+
+@pytest.mark.parametrize("victim", ["f.onnx", "f.data", "model.json", "saved/saved_model.pb"])
+def test_no_report_replaces_a_model_that_is_no_input(victim, refused):
+    for command in ("fix e.onnx -o o --check", "check e.onnx e.onnx"):
+        for flag in ("--json", "--html", "--save-reference"):
+            assert "it is a model" in refused(*command.split(), flag, victim)
+    assert "it is a model" in refused("bench", "e.onnx", "--json", victim)

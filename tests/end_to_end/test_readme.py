@@ -26,7 +26,9 @@ def shell(command, folder):
 
 
 def test_demo_and_every_command(tmp_path):
+    (own := tmp_path / "unet3d.keras").write_bytes(b"the user's own")
     demo = shell("tf2onnx-ctpad demo --save .", tmp_path)
+    assert own.read_bytes() == b"the user's own" and (tmp_path / "unet3d-2.keras").exists()
     stock, ours = (
         re.findall(rf"{name} +(\d) of \d +\S+ +\S+ +(\d+) .* (\w+)", demo)
         for name in ("stock tf2onnx", "tf2onnx-ctpad")

@@ -52,7 +52,6 @@ class CheckOptions:
         if self.repeat < 1:
             raise CtpadError("--repeat must be at least 1")
         refuse_overwrites(self.outputs, self.inputs.files())
-        refuse_to_replace_models(self.outputs)
 
     @property
     def outputs(self) -> list[PathLike | None]:
@@ -121,6 +120,7 @@ def run_check(
     loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = quietly
 ) -> CheckReport:
     refuse_overwrites(options.outputs, loaded.files())  # a model that was only just written has new data files
+    refuse_to_replace_models(options.outputs)
     notes: list[str] = []
     progress("Loading the model")
     model = onnx_runnable(loaded, options.settings)

@@ -14,6 +14,7 @@ from tf2onnx_ctpad.cli import arguments, check_command
 from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
+from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     check_options = arguments.optional_check(args)
     if check_options:
         refuse_overwrites([*options.outputs, *check_options.outputs], [*source.files(), *check_options.inputs.files()])
+        refuse_to_replace_models(check_options.outputs)
 
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()

@@ -11,6 +11,7 @@ from tf2onnx_ctpad.cli import arguments, check_command, flags
 from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import refuse_overwrites
+from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.converting.fixing import repair
 from tf2onnx_ctpad.converting.gains import gains
 from tf2onnx_ctpad.converting.originals import kept_original_text
@@ -63,4 +64,5 @@ def _reference(args: argparse.Namespace, original: OnnxFile, options: CheckOptio
         reference = open_reference(source, original.model, options.arguments, [args.output, *options.outputs])
     else:
         reference = from_onnx(original)
+    refuse_to_replace_models(options.outputs)
     return replace(reference, before=BeforeModel("before fix", lambda: original))
