@@ -90,3 +90,31 @@ def test_a_counter_that_is_read_after_its_update():
     function = tf.function(lambda x: x * tf.cast(step.assign_add(2), tf.float32), autograph=False)
     model, _ = convert.from_function(function, [tf.TensorSpec(SHAPE)], state_as_io=True)
     assert_follows(model, function)
+
+
+def fading_frames():
+    calls = tf.Variable(0.0, name="calls")
+
+    def body(x):
+        frames = tf.signal.irfft(tf.complex(x, -x), [2]) * tf.minimum(1.0, 2.0 - calls / 2)
+        calls.assign_add(1.0)
+        return tf.signal.overlap_and_add(frames, 1)
+
+    return body
+
+
+def counting_by_shape():
+    cache = tf.Variable(np.zeros((1, 0, 2), "f"), shape=[1, None, 2], name="cache")
+
+    def body(x):
+        position = tf.cast(tf.shape(cache)[1], tf.float32)
+        cache.assign(tf.concat([cache, x], 1))
+        return x + position
+
+    return body
+
+
+@pytest.mark.parametrize("make", [fading_frames, counting_by_shape])
+def test_state_that_looks_like_a_constant_at_first(make):
+    function = tf.function(make(), input_signature=[tf.TensorSpec(SHAPE, name="x")], autograph=False)
+    assert_follows(convert.from_function(function, state_as_io=True)[0], function)

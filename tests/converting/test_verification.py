@@ -1,8 +1,11 @@
 """`convert` tries what it writes. Faults are planted as handlers that convert an op wrongly."""
 
+import contextlib
+import json
 import logging
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -168,3 +171,97 @@ def test_a_keras_layer_that_traces_to_something_else():
     halve = keras.layers.Lambda(lambda x: x / (x.shape[1] or 1), lambda shape: shape)
     with pytest.warns(CtpadWarning, match="differ"):
         convert.from_keras(keras.Sequential([keras.Input([None, 2]), halve]))
+
+
+def squashed(x):
+    return tf.tanh(up(x), name="squash")
+
+
+def quantized(x, limit=2.0):
+    return tf.quantization.fake_quant_with_min_max_args(x, -limit, limit)
+
+
+EXCUSES = {
+    "before a quantizer": lambda x: quantized(squashed(x)),
+    "beside idle noise": lambda x: squashed(x) + 0.0 * tf.random.normal([2]),
+    "beside noisy elements": lambda x: tf.concat([squashed(x), up(x) + tf.random.normal([2])], -1),
+    "beside a mask": lambda x: tf.where([True, False], squashed(x), -1e9),
+    "beside an added mask": lambda x: squashed(x) + np.float32([0, -1e9]),
+    "beside infinite elements": lambda x: tf.where([True, False], squashed(x), -np.inf),
+    "beside an infinite output": lambda x: (tf.math.log(x * 0), squashed(x)),
+    "beside an empty output": lambda x: (x[:, :0], squashed(x)),
+}
+
+
+@pytest.mark.parametrize("name", EXCUSES)
+def test_an_excuse_does_not_hide_a_fault(name, saved, plant, cli):
+    source = saved(EXCUSES[name])
+    right = cli("convert", source)
+    assert right.code == 0 and "Verified" in right.out, right
+    plant("Tanh", "Softsign")
+    wrong = cli("convert", source)
+    assert wrong.code == 1 and "Verified" not in wrong.out and "squash' (Tanh)" in wrong.out, wrong
+
+
+def test_blame_passes_over_a_folded_batch_norm_in_a_quantized_model(saved, plant, cli):
+    def body(x):
+        for seed in range(3):
+            y = tf.nn.conv2d(quantized(x), random_array([3, 3, 2, 2], seed), 1, "SAME")
+            x = tf.nn.batch_normalization(y, *np.float32([[0.1, -0.2], [4, 9], [0.3, 0.1], [0.7, 1.1]]), 1e-3)
+        return quantized(tf.tanh(quantized(x), name="squash"))
+
+    plant("Tanh", "Sigmoid")
+    result = cli("convert", saved(body))
+    assert result.code == 1 and "squash' (Tanh)" in result.out, result
+
+
+def test_a_nan_is_not_reported_as_an_error_of_zero(saved, plant, cli):
+    plant("Tanh", "Log")
+    result = cli("convert", saved(network), "-o", "m.onnx", "--check", "--json", "report.json")
+    assert result.code == 1 and "NaN" in result.out
+    assert json.loads(Path("report.json").read_text())["after"]["max_error"] is None
+
+
+def valid_stack(x):
+    for seed in range(4):
+        x = tf.nn.max_pool2d(tf.nn.conv2d(x, random_array([3, 3, 2, 2], seed), 1, "VALID"), 2, 2, "VALID")
+    return tf.reduce_mean(x, [1, 2])
+
+
+@pytest.mark.parametrize(
+    "body, spec",
+    [
+        (valid_stack, SPEC),
+        (lambda x: tf.reduce_sum(tf.nn.avg_pool2d(x, 64, 64, "VALID"), [1, 2]), SPEC),
+        (lambda x: tf.signal.inverse_stft(tf.signal.stft(x, 512, 128), 512, 128), [tf.TensorSpec([None, None])]),
+        (lambda x: tf.nn.avg_pool1d(x, 16000, 160, "VALID"), [tf.TensorSpec([1, None, 1])]),
+    ],
+    ids=["valid stack", "wide pooling", "STFT and back", "a second of audio"],
+)
+def test_a_model_that_needs_a_large_input_is_verified(body, spec, saved, cli):
+    result = cli("convert", saved(body, spec), "-o", "m.onnx", "--check", "--no-before")
+    assert result.code == 0 and "Verified" in result.out and "WARNING: the model" not in result.err, result
+
+
+def test_a_fault_that_shows_only_at_a_second_size(saved, plant, cli):
+    plant("FloorMod", "Sub")  # 32 % 32 is 32 - 32.
+    result = cli("convert", saved(lambda x: x + tf.cast(tf.shape(x)[1], tf.float32) % 32))
+    assert result.code == 1, result
+
+
+def test_an_error_that_the_source_cannot_settle_is_inconclusive(saved, cli):
+    def body(x):  # Each round enlarges a quantizer's flipped step.
+        for seed in range(12):
+            x = quantized(tf.sin(tf.nn.conv2d(x, random_array([3, 3, 2, 2], seed), 1, "SAME") * 3), 1.0)
+        return x
+
+    result = cli("convert", saved(body, [tf.TensorSpec([1, 128, 128, 2])]))
+    assert result.code == 0 and "inconclusive" in result.out and "Verified" not in result.out, result
+
+
+def test_a_function_with_a_lookup_table_still_works_afterwards():
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(np.int64([1, 2]), np.float32([5, 7])), -1)
+    function = tf.function(table.lookup, input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
+    with contextlib.suppress(CtpadError):
+        convert.from_function(function)
+    assert function(np.int64([2, 3])).numpy().tolist() == [7, -1]

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from support import assert_safe_for_cuda, ops
+from lab.cases.onnx_layers import random_array
+from support import assert_close, assert_safe_for_cuda, ops, run
 from tf2onnx_ctpad import CtpadError, convert
 from tf_support import agree, converted, keras_of
 
@@ -101,3 +102,40 @@ def test_a_complex_op_that_the_user_keeps_stays():
     kept = {"RFFT": "mine", "ComplexAbs": "mine"}
     model, _ = convert.from_function(function, [tf.TensorSpec([1, 8])], custom_ops=kept, verify=False)
     assert {node.op_type for node in model.graph.node if node.domain == "mine"} == set(kept)
+
+
+def framed(among_frames):
+    return lambda x: tf.abs(tf.signal.rfft(among_frames(tf.signal.frame(x, 16, 4))))
+
+
+def overlapped(among_frames):
+    def body(x):
+        bins = tf.signal.frame(x, 9, 9)
+        return tf.signal.overlap_and_add(among_frames(tf.signal.irfft(tf.complex(bins, -bins))), 4)
+
+    return body
+
+
+# Each op does nothing to a short signal of ordinary loudness, so only a proof can tell it from the plain transform.
+RARELY_ACTIVE = {
+    "gate": lambda frames: frames * tf.cast(tf.reduce_max(tf.abs(frames), -1, True) > 0.01, tf.float32),
+    "limiter": lambda frames: tf.clip_by_value(frames, -50, 50),
+    "first frames": lambda frames: frames[:, :100],
+    "last frames": lambda frames: frames[:, -100:],
+    "first signals": lambda frames: frames[:4],
+    "gain by length": lambda frames: frames * tf.cast(tf.shape(frames)[1] // 100 + 1, tf.float32),
+}
+NEAR_MISSES = {
+    **{f"{name} before rfft": framed(op) for name, op in RARELY_ACTIVE.items()},
+    **{f"{name} behind irfft": overlapped(op) for name, op in RARELY_ACTIVE.items()},
+    "a cut signal": lambda x: framed(tf.identity)(x[:, :1000]),
+    "a cut result": lambda x: overlapped(tf.identity)(x)[:, :300],
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_the_users_own_op_among_the_frames_stays(name):
+    body = NEAR_MISSES[name]
+    model = converted(body, [None, None])
+    for x in (random_array([1, 64]) * 1e-3, random_array([5, 1203]) * 1e3):
+        assert_close(run(model, x) / x.max(), body(tf.constant(x)) / x.max(), 2e-5)

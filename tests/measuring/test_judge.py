@@ -86,6 +86,11 @@ WRONG = {
         model(f"n = RandomNormalLike(x); y = Add(n, #{mean})", "float[1,800,800,2] y", "float[1,800,800,2] x")
         for mean in (0, 1)
     ),
+    "beside a mask": tuple(model(f"t = {op}(x); y = Add(t, #{{0,-1e9}})") for op in ("Tanh", "Softsign")),
+    "a steady channel beside a noisy one": tuple(
+        model(f"n = RandomNormalLike(x); m = Mul(n, #{{0,1}}); t = Mul(x, #{gain}); y = Add(t, m)")
+        for gain in (1, 1.01)
+    ),
     "a frozen draw": (noisy(), SAME),
     "a draw where there is none": (SAME, noisy()),
     "another spread": (noisy(), noisy(scale=1.5)),
@@ -170,3 +175,25 @@ def test_sizes_are_refused_before_they_are_allocated(refused, tmp_path):
             stream, {"descr": "<f4", "fortran_order": False, "shape": (1, 10**6, 10**6, 2)}
         )
     assert "too large" in refused("check", path, path, "--data", tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize("scale, passes", [(1, True), (1.003, False)])
+def test_an_instance_normalization_earns_no_allowance_against_an_onnx_file(scale, passes):
+    def normalised(scale):
+        body = f"y = InstanceNormalization(x, #{{{scale},{scale}}}, #{{0,0}})"
+        return model(body, "float[1,2,1024,1024] y", "float[1,2,1024,1024] x")
+
+    assert check(normalised(scale), normalised(1), before=False).passed == passes
+
+
+def test_every_data_file_counts(cli, refused, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, content in zip(("source.onnx", "m.onnx"), WRONG["negative inputs"], strict=True):
+        onnx.save(content, name)
+    np.save("negative.npy", np.linspace(-1, 0, 128, dtype="f").reshape(1, 8, 8, 2))
+    np.save("positive.npy", -np.load("negative.npy"))
+    command = ["check", "m.onnx", "source.onnx", "--data"]
+    assert cli(*command, "positive.npy", "--data", "positive.npy").code == 0
+    for first in ("negative.npy", "x=negative.npy"):
+        assert cli(*command, first, "--data", first.replace("negative", "positive")).code == 1
+    assert "missing.npy" in refused(*command, "missing.npy", "--data", "positive.npy")

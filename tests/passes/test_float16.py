@@ -176,3 +176,24 @@ def test_no_op_leaves_the_gpu(opset, place, monkeypatch):
         for op, single, half in zip(names, answers, answers[len(names) :], strict=False)
         if half.copies > single.copies
     ] == []
+
+
+ATTENTION = (
+    "a = Conv(x, w) t = Transpose<perm=[0,1,3,2]>(a) s = MatMul(a, t) u = Mul(s, k) p = Softmax(u) y = MatMul(p, a)"
+)
+
+
+@pytest.mark.parametrize("gain, is_narrowed", [(0.1, True), (3e4, False)])
+def test_attention_is_measured(gain, is_narrowed):
+    model = parsed(ATTENTION, inputs="float[N,2,H,6] x", k=gain)
+    half = fix(model, float16=True, float16_data=X)
+    assert ("u" in in_float16(half)) == is_narrowed
+    assert_close(run(half, X), run(model, X), 5e-3)
+
+
+def test_a_sum_over_a_dynamic_axis_does_not_overflow_on_a_long_input():
+    body = "c = Conv(x, w) a = Abs(c) t = Transpose<perm=[0,1,3,2]>(a) s = MatMul(t, a) y = Sqrt(s)"
+    model, x = parsed(body, inputs="float[N,2,H,6] x"), random_array([1, 2, 200_000, 6])
+    half = fix(model, float16=True)
+    assert "c" in in_float16(half) and "s" not in in_float16(half)
+    assert check(half, model, data=x, before=False).passed

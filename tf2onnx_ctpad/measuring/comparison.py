@@ -138,9 +138,7 @@ def compare(
             masked, np.inf, _channel_limits(sizes, relative + 2 * share, step, np.zeros(sizes.shape), by_channel)
         )
         if (excess > limits).any():
-            moved = noise()
-            if masked.any():  # An element that a nudge masks or unmasks says nothing of the others.
-                moved = np.where(masked | (moved >= _SMALLEST_MASK), 0, moved)
+            moved = beside_mask(noise(), masked)
             limits = np.where(masked, np.inf, _channel_limits(sizes, relative + 2 * share, step, moved, by_channel))
         if (excess > limits).any():
             passed = False
@@ -171,6 +169,11 @@ def is_masked(values: Array) -> Array:
     huge = magnitude >= _SMALLEST_MASK
     is_apart = huge.any() and not huge.all() and magnitude[huge].min() > _MASK_GAP * magnitude[~huge].max()
     return np.asarray(huge & is_apart)
+
+
+def beside_mask(moved: Array, masked: Array) -> Array:
+    """Return `moved` without the elements that are masked, or that a nudge masks. They say nothing of the others."""
+    return np.where(masked | (moved >= _SMALLEST_MASK), 0, moved) if masked.any() else moved
 
 
 def _channel_limits(magnitude: Array, relative: float, step: float, noise: Array, by_channel: bool) -> Array:

@@ -1,4 +1,4 @@
-"""What the reference itself shows about how far off a right model may be. Nothing here looks at the model under test."""
+"""What the reference shows about how far off a right model may be. Nothing here looks at the model under test."""
 
 from __future__ import annotations
 
@@ -122,7 +122,7 @@ def _finite(values: Array) -> Array:
 def _distance(result: Array, values: Array) -> Array:
     if result.shape != values.shape:
         return np.zeros(values.shape)
-    return np.nan_to_num(np.abs(result - values), posinf=0)
+    return np.asarray(np.nan_to_num(np.abs(result - values), posinf=0))
 
 
 def _error_of_mean(terms: Array | None, mean: Array | None) -> float:

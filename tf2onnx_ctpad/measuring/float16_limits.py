@@ -71,7 +71,8 @@ def _warn_of_drift(narrowed: OnnxFile, evidence: Evidence) -> None:
     for name, item in {item.output: item for item in differences if not item.passed and item.max_error}.items():
         warn(
             f"float16 moves the output {name!r} by {item.max_error:.3g}, where its values span {item.value_range:.3g}, "
-            "which is more than `check` allows. No single node is at fault. Judge it on real inputs, with --data or --range"
+            "which is more than `check` allows. No single node is at fault. "
+            "Judge it on real inputs, with --data or --range"
         )
 
 

@@ -46,7 +46,7 @@ class InputOptions:
 
 
 def one_for_each_sample(options: InputOptions, inputs: Sequence[InputSpec]) -> list[InputOptions]:
-    """Split repeated data files into samples. The files of several inputs pair by order, and a single one serves all."""
+    """Split repeated data files into samples. The files of several inputs pair by order, and a single one is shared."""
     if not isinstance(options.data, DataFiles):
         return [options]
     if not any(name for name, _ in options.data.named_paths):

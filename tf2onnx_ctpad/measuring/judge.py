@@ -14,7 +14,7 @@ from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import onnx_outputs, randomness, ties
-from tf2onnx_ctpad.measuring.comparison import Difference, Tolerance, compare, is_masked, mismatch
+from tf2onnx_ctpad.measuring.comparison import Difference, Tolerance, beside_mask, compare, is_masked, mismatch
 from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.policies import STRICT, Excuse, Policy, weigh
 from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
@@ -106,13 +106,10 @@ class _Hearing:
             )
             actual = np.where(flipped, self._expected, actual)
             difference = replace(self._compared(actual), ties=int(flipped.sum()))
-        if (
-            not difference.passed
-            and self._judge.policy.weighs_evidence
-            and (excuse := self._excuse(actual, difference))
-        ):
-            return replace(difference, passed=True, excuse=excuse)
-        return difference
+        if difference.passed or not self._judge.policy.weighs_evidence:
+            return difference
+        excuse = self._excuse(actual, difference)
+        return replace(difference, passed=excuse is not None, excuse=excuse)
 
     def _without_undefined(self, actual: Array) -> Array:
         """Engines differ in what they make of NaN and Inf, and in how far those spread, but not in most elements."""
@@ -124,7 +121,11 @@ class _Hearing:
 
     def _compared(self, actual: Array) -> Difference:
         half = self._traits.float16_layers
-        return compare(self._name, self._number, actual, self._expected, self._tolerance, self._step, half, self._noise)
+        # With few digits, a small channel that comes from cancelling can be far off in a right model.
+        by_channel = not (self._judge.policy.weighs_evidence and (half or self._traits.is_quantized))
+        return compare(
+            self._name, self._number, actual, self._expected, self._tolerance, self._step, half, self._noise, by_channel
+        )
 
     def _agreement(self, difference: Difference) -> Callable[[Array], Array]:
         """Return a test of which elements are within the tolerance that `difference` was judged by."""
@@ -142,13 +143,18 @@ class _Hearing:
         return np.asarray(self._evidence.noise(self._number, self._name, nudge) * self._is_steady)
 
     def _excuse(self, actual: Array, difference: Difference) -> Excuse | None:
-        is_counted = np.isfinite(self._expected) & ~is_masked(self._expected)
-        errors = np.where(np.isfinite(self._expected), np.abs(actual.astype(np.float64) - self._expected), 0)
-        errors = np.where(self._agreement(difference)(actual) & ~is_counted, 0, errors)
+        masked = is_masked(self._expected)
+        if difference.is_small_channel and not masked.any():
+            return None  # That channel's limit has already been widened by its own noise.
+        is_finite = np.isfinite(self._expected)
+        with np.errstate(invalid="ignore"):
+            errors = np.abs(actual.astype(np.float64) - self._expected)
+        errors = np.where(~is_finite | (masked & self._agreement(difference)(actual)), 0, errors)
         is_quantized = self._traits.is_quantized
         evidence = {"the steps of its quantizers" if is_quantized else "rounding": self._noise()}
         if is_quantized:
             evidence["its own other kernels"] = self._evidence.kernel_gap(self._number, self._name)
+        evidence = {cause: beside_mask(moved, masked) for cause, moved in evidence.items()}
         inputs = [np.abs(value).max(initial=0) for value in self._trial.feed.values() if value.dtype.kind == "f"]
         negligible = _NEGLIGIBLE * float(max(inputs, default=0))
         excuse = weigh(errors, evidence, difference.value_range or 0, negligible, is_quantized)

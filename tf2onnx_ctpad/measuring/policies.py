@@ -47,9 +47,8 @@ def weigh(
             if largest <= margin * moved.max() and errors.mean() <= margin * moved.mean():
                 is_settled = not is_large and (margin == _SETTLED or largest <= negligible)
                 return Excuse(cause, float(moved.max()), is_settled)
-    if (
-        is_quantized and not is_large and errors.mean() <= _USUAL_STEP * span
-    ):  # Engines may round an inner op differently.
+    # Engines may round an inner op differently, which no nudge of the inputs shows.
+    if is_quantized and not is_large and errors.mean() <= _USUAL_STEP * span:
         cause, moved = max(evidence.items(), key=lambda item: item[1].max())
         return Excuse(cause, float(moved.max()), is_conclusive=False)
     return None

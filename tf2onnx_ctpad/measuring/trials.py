@@ -65,7 +65,7 @@ class Effort:
 def make_trials(
     reference: Runnable, options: InputOptions, notes: list[str], effort: Effort | None = None
 ) -> list[Trial]:
-    """Run the reference at the first size that it really takes. Then at others, on negative values, and with flags on."""
+    """Run the reference at the first size that it really takes, at others, on negative values, and with flags on."""
     effort = effort or Effort()
     samples = one_for_each_sample(options, reference.inputs)
     trials = [trial for sample in samples for trial in _trials_on(reference, sample, notes, effort)]
