@@ -64,7 +64,7 @@ def read_tensorflow(
         main, others = original(graph, inputs, outputs, shapes, *args, **kwargs)
     except ValueError as error:
         if unknown := sorted(set(rankless) - set(shapes)):
-            example = f"--inputs '{unknown[0]}[-1,-1,-1,3]'"
+            example = f'--inputs "{unknown[0]}[-1,-1,-1,3]"'
             raise CtpadError(f"input {unknown[0]!r} has an unknown rank. Give its shape, as in {example}") from error
         raise
     replace_stand_ins(main, conversion)

@@ -141,4 +141,4 @@ def _advice_to_pin(names: list[str], specs: list[Any]) -> str:
     unsized = [name for name, spec in zip(names, specs, strict=True) if not spec.shape.is_fully_defined()]
     if not unsized:
         return ""
-    return f" (if the layer needs fixed sizes, pin them with --inputs '{unsized[0]}[...]' or shape_override)"
+    return f' (if the layer needs fixed sizes, pin them with --inputs "{unsized[0]}[...]" or shape_override)'
