@@ -33,7 +33,7 @@ def diagnose(
     try:
         settings = replace(judge.settings, optimise=False)
         plain = replace(judge, model=onnx_runnable(judge.loaded, settings), settings=settings)
-        diagnosis = Diagnosis(_passes(plain))
+        diagnosis = Diagnosis(plain.passes())
         if reference is None:
             return replace(
                 diagnosis, obstacle="a bundle holds no inner values: check against the source to find the op"
@@ -46,15 +46,11 @@ def diagnose(
         if unfused:
             loaded = unfused()
             simpler = replace(judge, loaded=loaded, model=onnx_runnable(loaded, judge.settings))
-            judge = judge if _passes(simpler) else simpler
+            judge = judge if simpler.passes() else simpler
         blame = _blame(failure, judge, reference)
     except Exception as error:  # The verdict is in, so this costs only the explanation.
         return replace(diagnosis, obstacle=f"the ops could not be compared: {summary(error)}")
     return replace(diagnosis, culprit=blame.culprit, growth=blame.growth)
-
-
-def _passes(judge: Judge) -> bool:
-    return all(difference.passed for difference in judge.differences())
 
 
 def _blame(failure: Difference, judge: Judge, reference: Runnable) -> Blame:

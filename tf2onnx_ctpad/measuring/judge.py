@@ -41,6 +41,12 @@ class Judge:
 
     def differences(self) -> tuple[Difference, ...]:
         """Return one for each output of each trial, apart from those that the policy finds nothing to compare in."""
+        return tuple(self._differences())
+
+    def passes(self) -> bool:
+        return all(difference.passed for difference in self._differences())
+
+    def _differences(self) -> Iterator[Difference]:
         trials = self.evidence.trials
         calls = self.model.run_calls([trial.feed for trial in trials])
         hearings = (
@@ -48,7 +54,7 @@ class Judge:
             for number, results in enumerate(calls)
             for name, actual in zip(self.model.outputs, results, strict=True)
         )
-        return tuple(hearing.difference() for hearing in hearings if not hearing.has_nothing_to_compare())
+        return (hearing.difference() for hearing in hearings if not hearing.has_nothing_to_compare())
 
     def traits(self, output: str) -> OutputTraits:
         """Return the reference's traits, but with the float16 of either side, since that is the user's own choice."""
@@ -72,6 +78,8 @@ class _Hearing:
         self._tolerance = replace(judge.tolerance, share_of_range=judge.policy.share_of_range)
         self._rounding = self._tolerance.relative(self._expected, self._traits.float16_layers)
         self._is_steady = np.ones(self._expected.shape, bool)  # False where the reference varies from run to run
+        is_large = randomness.is_large(*self._trial.feed.values(), self._expected)
+        self._search = randomness.BRIEF if is_large else randomness.THOROUGH
 
     def has_nothing_to_compare(self) -> bool:
         if not self._judge.policy.skips_undefined or mismatch(self._actual, self._expected):
@@ -201,8 +209,9 @@ class _Hearing:
             self._is_steady = (draws == self._expected).all(axis=0)
             agrees = self._agreement(self._compared(self._expected))
             wrong = self._is_steady & ~agrees(self._actual)
-            wrong = randomness.always(wrong, (~agrees(run) for run in self._model_runs(randomness.SEARCH)))
-            wrong = randomness.always(wrong, (run == self._expected for run in self._reference_runs(randomness.SEARCH)))
+            runs, share = self._search.runs, self._search.chance_share
+            wrong = randomness.always(wrong, (~agrees(run) for run in self._model_runs(runs)), share)
+            wrong = randomness.always(wrong, (run == self._expected for run in self._reference_runs(runs)), share)
             difference = self._of_values(np.where(wrong, self._actual, self._expected))
             if not difference.passed:
                 return difference
@@ -220,12 +229,14 @@ class _Hearing:
         if first.problem:
             return first
         agrees = self._agreement(first)
-        if first.passed and all(agrees(run).all() or np.array_equal(run, self._actual) for run in self._model_runs(4)):
+        if first.passed and all(
+            agrees(run).all() or np.array_equal(run, self._actual) for run in self._model_runs(self._search.runs // 6)
+        ):
             return first
-        if any(randomness.varies(np.stack([run, self._expected])) for run in self._reference_runs(randomness.SEARCH)):
+        if any(randomness.varies(np.stack([run, self._expected])) for run in self._reference_runs(self._search.runs)):
             return Difference(self._name, self._number, True, is_random=True)
-        runs = [self._compared(self._without_undefined(run)) for run in self._model_runs(randomness.SEARCH)]
+        runs = [self._compared(self._without_undefined(run)) for run in self._model_runs(self._search.runs)]
         failures = [run for run in runs if not run.passed]
-        if len(failures) < randomness.NOT_RARE:
+        if len(failures) < self._search.not_rare:
             return Difference(self._name, self._number, True, is_random=True)
         return first if len(failures) == len(runs) else failures[0]

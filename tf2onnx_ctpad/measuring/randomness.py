@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
 
 DRAWS = 16  # from each side
-SEARCH = 32  # runs in which to look for a rare value
-NOT_RARE = 10  # of those. If one side has a value so often and the other never, chance is no explanation.
+_MOST_DRAWN_ELEMENTS = 1 << 24  # of an input or an output, over all runs
 _SPLITS = 20_000  # so a right model fails each of the three tests about once in this many checks
 _LEAST_SPREAD_RATIO = 1.1
 _MANY = 100_000  # elements
 _CHANCE_MARGIN = 100  # two runs say little of how far a third can be from them
+
+
+@dataclass(frozen=True)
+class Search:
+    """How hard to look for a rare value before a difference is called a fault."""
+
+    runs: int
+    not_rare: int  # of those runs. If one side has a value so often and the other never, chance is no explanation.
+    chance_share: float  # of the elements, which may differ in every run by chance
+
+
+THOROUGH = Search(32, 10, 0)
+BRIEF = Search(6, 6, 0.01)  # for a model whose runs take seconds
+
+
+def is_large(*values: Array) -> bool:
+    """Return whether a model with these inputs and outputs is too slow to be run many times."""
+    return any(value.size * DRAWS > _MOST_DRAWN_ELEMENTS for value in values)
 
 
 def varies(draws: Array) -> bool:
@@ -31,18 +49,20 @@ def _gross_difference(actual: Array, expected: Array) -> str | None:
     return None
 
 
-def always(elements: Array, conditions: Iterable[Array]) -> Array:
-    """Return those `elements` for which each of `conditions` holds. It asks for no more of them than it needs."""
+def always(elements: Array, conditions: Iterable[Array], chance_share: float) -> Array:
+    """Return those `elements` for which each of `conditions` holds, or none as soon as chance can explain them."""
     pending = iter(conditions)
-    while elements.any() and (condition := next(pending, None)) is not None:
+    while elements.sum() > chance_share * elements.size:
+        if (condition := next(pending, None)) is None:
+            return elements
         elements = elements & condition
-    return elements
+    return np.zeros_like(elements)
 
 
 def problem_with(model_runs: Callable[[int], Iterator[Array]], expected: Array, allowance: float) -> str | None:
     """`expected` has one run on each index of its first axis. `allowance` is an error of the mean that is no fault."""
     actual = np.stack(list(model_runs(len(expected))))
-    if not varies(actual) and not any(varies(np.stack([run, actual[0]])) for run in model_runs(4 * SEARCH)):
+    if not varies(actual) and not any(varies(np.stack([run, actual[0]])) for run in model_runs(8 * len(expected))):
         return "the reference draws anew in each run, and the model always gives the same" if varies(expected) else None
     if len(expected) < DRAWS:
         return _gross_difference(actual, expected) if expected[0].size > _MANY else None

@@ -25,7 +25,6 @@ from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 _MOST_CHOSEN_ELEMENTS = 1 << 25  # of one input, where a smaller one has been tried
 _MOST_SEARCHED_ELEMENTS = 1 << 20  # of one input, where a smaller one has given outputs
 _CALLS = 4
-_MOST_DRAWN_ELEMENTS = 1 << 24  # of an output, over all runs
 
 
 class NoUsableInput(CtpadError):
@@ -260,6 +259,5 @@ def _with_draws(reference: Runnable, trial: Trial, count: int) -> Trial:
         stacks = {name: np.stack([call[name] for call in calls]) for name in suspects}
         return {name: stack for name, stack in stacks.items() if randomness.varies(stack)}
 
-    is_small = all(trial.expected[name].size * count <= _MOST_DRAWN_ELEMENTS for name in suspects)
-    is_quick = all(value.size * count <= _MOST_DRAWN_ELEMENTS for value in trial.feed.values())
-    return replace(trial, draws=drawn(count if is_small and is_quick else 2))
+    is_large = randomness.is_large(*trial.feed.values(), *(trial.expected[name] for name in suspects))
+    return replace(trial, draws=drawn(2 if is_large else count))
