@@ -91,7 +91,7 @@ def run(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conver
         sentences = [error.reason]
         if layer := refusals.keras_layer_of(error.layer, frozen):
             sentences.append(f"It is in {layer}")
-        if "opset" not in error.reason and (advice := _better_opset(frozen, arguments, conversion)):
+        if advice := _better_opset(frozen, arguments, conversion):
             sentences.append(advice)
         raise LayerError(error.layer, ". ".join(sentences)) from error
     if unknown := refusals.unsupported_ops(model):
