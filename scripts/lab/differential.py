@@ -8,8 +8,10 @@ import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -22,12 +24,16 @@ from tf2onnx_ctpad import CtpadError, LayerError, audit, convert, fix
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import summary
 
+if TYPE_CHECKING:
+    from lab.cases.tf_graphs import RandomGraph
+
 _LIMIT = 2e-4  # of the larger of 1 and an output's largest value
+_SMALLEST_MASK = 1e8
 
 
 @dataclass(frozen=True)
 class Verdict:
-    kind: str  # "right", "refused" with its op named, or one of the faults
+    kind: str  # "right", "refused" with its op named where stock fails too, or one of the faults
     detail: str = ""
 
     @property
@@ -45,10 +51,35 @@ def _judge(model: ModelProto, examples: list[tuple[Array, list[Array]]]) -> Verd
         for actual, expected in zip(actuals, expecteds, strict=True):
             if actual.shape != expected.shape:
                 return Verdict("wrong", f"shape {actual.shape}, expected {expected.shape}")
-            distance = np.abs(actual - expected).max(initial=0) / np.abs(expected).max(initial=1)
+            largest = np.abs(expected).max(initial=1, where=np.abs(expected) < _SMALLEST_MASK)
+            distance = np.abs(actual - expected).max(initial=0) / largest
             if not distance <= _LIMIT:
                 return Verdict("wrong", f"off by {distance:.2g}")
     return Verdict("right")
+
+
+@contextmanager
+def _accusations() -> Iterator[list[str]]:
+    """Collect the warnings in which verification says that a model differs from its source."""
+    found: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield found
+    found += [str(item.message) for item in caught if str(item.message).startswith("The model differs")]
+
+
+def _with_accusations(verdict: Verdict, accusations: list[str]) -> Verdict:
+    return Verdict("accused", accusations[0]) if accusations and not verdict.is_fault else verdict
+
+
+def _is_right_with_stock(graph: RandomGraph) -> bool:
+    import tf2onnx
+
+    try:
+        model, _ = tf2onnx.convert.from_function(graph.function, graph.signature, graph.opset)
+    except Exception:
+        return False
+    return not _judge(model, graph.examples).is_fault
 
 
 def try_convert(seed: int) -> Verdict:
@@ -57,12 +88,16 @@ def try_convert(seed: int) -> Verdict:
     graph = tf_graphs.draw(seed)
     strategy = Dice(seed).pick("crop", "crop", *STRATEGIES)
     try:
-        model, _ = convert.from_function(graph.function, graph.signature, graph.opset, strategy=strategy, verify=False)
-    except Exception as error:
+        with _accusations() as accusations:
+            model, _ = convert.from_function(graph.function, graph.signature, graph.opset, strategy=strategy)
+    except CtpadError as error:
         names_the_op = isinstance(error, LayerError) or "cannot convert these ops" in str(error)
-        verdict = Verdict("refused" if isinstance(error, CtpadError) and names_the_op else "crashed", summary(error))
+        kind = "refused" if names_the_op and not _is_right_with_stock(graph) else "falsely refused"
+        verdict = Verdict(kind, summary(error))
+    except Exception as error:
+        verdict = Verdict("crashed", summary(error))
     else:
-        verdict = _judge(model, graph.examples)
+        verdict = _with_accusations(_judge(model, graph.examples), accusations)
     return Verdict(verdict.kind, f"opset {graph.opset}, {' '.join(graph.steps)}: {verdict.detail}")
 
 
@@ -73,12 +108,13 @@ def try_fix(seed: int) -> Verdict:
     for _ in range(3):
         strategy, fold = dice.pick(*STRATEGIES), dice.chance(0.5)
         try:
-            model = fix(model, strategy=strategy, fold=fold)
+            with _accusations() as accusations:
+                model = fix(model, strategy=strategy, fold=fold)
             is_settled = fix(model, strategy=strategy, fold=fold) == model
             is_safe = strategy == "explicit" or audit(model).ok
         except Exception as error:
             return Verdict("crashed", f"{strategy}, fold={fold}: {type(error).__name__}: {summary(error)}")
-        verdict = _judge(model, drawn.examples)
+        verdict = _with_accusations(_judge(model, drawn.examples), accusations)
         if not verdict.is_fault and not (is_settled and is_safe):
             verdict = Verdict("unsettled", "a second run changes it" if is_safe else "audit still objects")
         if verdict.is_fault:
@@ -98,7 +134,7 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     warnings.simplefilter("ignore")
-    logging.getLogger("tensorflow").disabled = True
+    logging.disable()
     counts: Counter[str] = Counter()
     for seed in range(args.first, args.first + args.count):
         verdict = TRIALS[args.command](seed)

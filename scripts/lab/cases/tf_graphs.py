@@ -13,6 +13,7 @@ from lab.cases.layer_space import Array
 from lab.cases.tf_steps import STEPS, Step, transposed_convolution
 
 _MOST_ELEMENTS = 20_000
+_MASK = -1e9
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,19 @@ def draw(seed: int) -> RandomGraph:
         if len(program) == length:
             break
     outputs = sorted({len(program), dice.pick(len(program), 1 + dice.below(len(program)))})
+    is_masked = dice.chance(0.1)
+
+    def results_of(values: list[Any]) -> list[Any]:
+        *others, last = (values[index] for index in outputs)
+        return [*others, tf.where(last > 0.123, _MASK, last) if is_masked else last]
 
     def function(x: Any) -> list[Any]:
         values = [x]
         for step, main, other in program:
             values.append(step(values[main], values[other]))
-        return [values[index] for index in outputs]
+        return results_of(values)
 
-    examples = [(values[0].numpy(), [values[index].numpy() for index in outputs]) for values in runs]
+    examples = [(values[0].numpy(), [value.numpy() for value in results_of(values)]) for values in runs]
     return RandomGraph(tf.function(function, autograph=False), signature, 9 + dice.below(10), examples, names)
 
 

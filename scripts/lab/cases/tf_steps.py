@@ -303,6 +303,123 @@ def gating(dice: Dice, x: Any) -> Step:
     return lambda x, _: x * tf.reshape(tf.sigmoid(tf.reduce_mean(x, spatial) @ weights), target)
 
 
+@_step(2)
+def einsum(dice: Dice, x: Any) -> Step:
+    """Its letters come in both cases, so that `a` and `A` are different axes."""
+    letters = [str(letter) for letter in dice.random.permutation(list("aAbBcCdD"))]
+    *_, new, spare = letters
+    own = "".join(letters[: len(x.shape)])
+    shuffled = "".join(dice.random.permutation(list(own)))
+    weights = dice.weights([x.shape[-1], dice.pick(1, 2, 3)])
+    heads = dice.weights([x.shape[-1], 2, 2])
+    return dice.pick(
+        lambda x, _: tf.einsum(f"{own},{own[-1]}{new}->{shuffled.replace(own[-1], new)}", x, weights),
+        lambda x, _: tf.einsum(f"...{own[-1]},{own[-1]}{new}{spare}->...{spare}{new}", x, heads),
+        lambda x, _: tf.einsum(f"{own},{own[:-2]}{new}{own[-1]}->{own[:-1]}{new}", x, tf.tanh(x)),
+        lambda x, other: tf.einsum(f"{own},{own}->{shuffled[1:]}", x, other),
+        lambda x, _: tf.einsum(f"{own}->{shuffled}", x),
+    )
+
+
+@_step(3)
+def frames(dice: Dice, x: Any) -> Step:
+    """A short-time Fourier transform or its inverse, often with an op of the user's among the frames."""
+    length, hop = dice.pick(4, 6, 8), dice.pick(1, 2, 3, 4, 8)
+    size, pads_end = dice.pick(8, 8, length), dice.chance(0.3)
+    window = dice.array([length])
+    among_frames: Callable[[Any], Any] = dice.pick(
+        *[lambda f: f, lambda f: f * window] * 2,
+        lambda f: f * tf.sigmoid(tf.reduce_mean(f * f, -1, True) - 9),
+        lambda f: f * tf.cast(tf.reduce_max(f, -1, True) > 0.321, tf.float32),
+        lambda f: tf.clip_by_value(f, -0.8, 0.8) * window,
+        lambda f: f[:, :3],
+        lambda f: f[:, 1:] * window,
+        lambda f: f[..., ::-1],
+        lambda f: f + 0.25,
+    )
+    cut = dice.pick(slice(None), slice(None), slice(None, 21), slice(1, None), slice(None, -1))
+
+    def transform(x: Any, _: Any) -> Any:
+        signal = tf.reshape(x, [tf.shape(x)[0], -1])[:, cut]
+        spectrum = tf.signal.rfft(among_frames(tf.signal.frame(signal, length, hop, pads_end)), [size])
+        return tf.stack([tf.math.real(spectrum), tf.math.imag(spectrum)], -1)
+
+    bins = dice.weights([x.shape[-1], length // 2 + 1])
+
+    def inverse(x: Any, _: Any) -> Any:
+        parts = tf.reshape(x, [tf.shape(x)[0], -1, x.shape[-1]]) @ bins
+        pieces = among_frames(tf.signal.irfft(tf.complex(parts, parts[..., ::-1]), [length]))
+        return tf.signal.overlap_and_add(pieces, hop)[:, cut, None]
+
+    return dice.pick(transform, inverse)
+
+
+@_step()
+def masking(dice: Dice, x: Any) -> Step:
+    hidden = dice.array(x.shape[-1:]) > 0
+    hidden[0] = False
+    value = dice.pick(-1e4, -1e9, -np.inf)
+    return dice.pick(
+        lambda x, _: tf.nn.softmax(tf.where(hidden, value, x)),
+        lambda x, _: tf.nn.softmax(x + np.where(hidden, value, 0).astype(np.float32)),
+        lambda x, _: tf.reduce_max(tf.where(hidden, value, x), -1, True),
+    )
+
+
+@_step(2)
+def valid_stack(dice: Dice, x: Any) -> Step:
+    """It is enlarged first, so that small inputs pass. The smallest ones leave it empty."""
+    rank = len(x.shape) - 2
+    filters = [dice.weights([*[3] * rank, x.shape[-1], x.shape[-1]]) for _ in range(dice.pick(1, 2, 3))]
+    pool = dice.pick(tf.nn.max_pool, tf.nn.avg_pool)
+    repeats = [1, *[dice.pick(1, 3, 5)] * rank, 1]
+
+    def step(x: Any, _: Any) -> Any:
+        x = tf.tile(x, repeats)
+        for weights in filters:
+            x = pool(tf.nn.convolution(x, weights, padding="VALID"), 2, 2, "VALID")
+        return x
+
+    return step
+
+
+@_step()
+def scattering(dice: Dice, x: Any) -> Step:
+    """Several updates land on one place."""
+    scatter: Step = dice.pick(
+        lambda flat, places: tf.scatter_nd(places, flat, tf.shape(flat)),
+        lambda flat, places: tf.tensor_scatter_nd_add(flat, places, flat),
+        lambda flat, places: tf.tensor_scatter_nd_sub(flat, places, flat),
+        lambda flat, places: tf.tensor_scatter_nd_max(-flat, places, flat),
+    )
+    row, together = dice.pick([], [x.shape[-1]]), dice.pick(1, 2, 3)
+
+    def step(x: Any, _: Any) -> Any:
+        flat = tf.reshape(x, [-1, *row])
+        places = tf.range(tf.shape(flat)[0]) // together
+        return tf.reshape(scatter(flat, places[:, None]), _sizes(x))
+
+    return step
+
+
+@_step()
+def cropping(dice: Dice, x: Any) -> Step:
+    boxes = dice.array([dice.pick(1, 2), 4]) * 0.7 + 0.5
+    size = dice.pick(list(x.shape[1:3]), dice.several(2, 1, 2, 3, 5))
+    options = {"method": dice.pick("bilinear", "nearest"), "extrapolation_value": dice.pick(0.0, 0.5)}
+    return lambda x, _: tf.image.crop_and_resize(x, boxes, [0] * len(boxes), size, **options)
+
+
+@_step()
+def splitting(dice: Dice, x: Any) -> Step:
+    axis, sizes = dice.axis(x), dice.pick([-1, 1], [1, -1], [1, -1, 1])
+    part = dice.below(len(sizes))
+    return dice.pick(
+        lambda x, _: tf.split(x, sizes, axis)[part],
+        lambda x, _: x + tf.eye(tf.shape(x)[-2], tf.shape(x)[-1]),
+    )
+
+
 @_step()
 def control_flow(dice: Dice, x: Any) -> Step:
     inner = dice.pick(transposed_convolution, convolution, with_a_constant, activation, pooling, normalisation)(dice, x)
