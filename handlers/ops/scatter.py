@@ -15,6 +15,8 @@ COMBINATIONS = {
     "TensorScatterMax": ("Max", 18),
     "TensorScatterMin": ("Min", 18),
 }
+_COMBINED_AS_FLOAT = (TensorProto.FLOAT16, TensorProto.BOOL)
+_MOST_ROUNDS = 62  # The reach is an int64.
 
 
 def scatter(op: Op) -> None:
@@ -27,7 +29,7 @@ def scatter(op: Op) -> None:
     is_unique = (
         depth and constant is not None and len(np.unique(constant.reshape(-1, depth), axis=0)) * depth == constant.size
     )
-    if build.opset < 11 or op.result_dtype in (TensorProto.BOOL, TensorProto.STRING) or (is_unique and not first):
+    if build.opset < 11 or op.result_dtype == TensorProto.STRING or (is_unique and not first):
         op.leave_to_stock()
         return
     if not depth or rank is None:
@@ -35,7 +37,8 @@ def scatter(op: Op) -> None:
             "needs to know its result's rank and its indices' last size. Declare the shapes of the model's inputs"
         )
     shape = build.op("Shape", op.inputs[0]) if first else op.cast(2, TensorProto.INT64)
-    data = op.inputs[0] if first else build.op("Expand", build.number(0, op.result_dtype), shape)
+    dtype = TensorProto.FLOAT if op.result_dtype in _COMBINED_AS_FLOAT else op.result_dtype
+    data = op.cast(0, dtype) if first else build.op("Expand", build.number(0, dtype), shape)
     rest = (
         build.reduce("ReduceProd", build.slice(shape, [depth], [rank], [0]), [0])
         if rank > depth
@@ -43,7 +46,7 @@ def scatter(op: Op) -> None:
     )
     as_rows = build.op("Concat", build.integers([-1]), rest, axis=0)
     places = _places(build, build.reshape(op.cast(first, TensorProto.INT64), [-1, depth]), shape, depth)
-    data, updates = (build.op("Reshape", name, as_rows) for name in (data, op.inputs[first + 1]))
+    data, updates = (build.op("Reshape", name, as_rows) for name in (data, op.cast(first + 1, dtype)))
     if op.type == "TensorScatterSub":
         updates = build.op("Neg", updates)
     combination, first_opset = COMBINATIONS[op.type]
@@ -51,8 +54,9 @@ def scatter(op: Op) -> None:
         targets = build.op("Expand", build.unsqueeze(places, [1]), build.op("Shape", updates))
         result = op.main("ScatterElements", data, targets, updates, axis=0, reduction=combination.lower())
     else:
-        result = _in_rounds(op, combination, data, places, updates)
-    op.finish(build.op("Reshape", result, shape))
+        result = _by_sorting(op, combination, dtype, data, places, updates)
+    result = build.op("Reshape", result, shape)
+    op.finish(result if dtype == op.result_dtype else build.cast(result, op.result_dtype))
 
 
 def _places(build: Builder, indices: str, shape: str, depth: int) -> str:
@@ -63,35 +67,51 @@ def _places(build: Builder, indices: str, shape: str, depth: int) -> str:
     return places
 
 
-def _in_rounds(op: Op, combination: str, data: str, places: str, updates: str) -> str:
-    """Each round of a Loop applies one update for each place, so unique indices take a single round."""
+def _by_sorting(op: Op, combination: str, dtype: int, data: str, places: str, updates: str) -> str:
+    """Sort the updates by place, and combine each run of them in a Loop that doubles its reach in every round.
+
+    The last update of a run then holds the result. The others are written to a spare row, which is dropped.
+    """
     build = op.build
-    has_updates = build.op("Greater", build.op("Size", places), build.number(0, TensorProto.INT64))
-    most = build.number(TO_THE_END, TensorProto.INT64)
-    result = op.main("Loop", most, has_updates, data, places, updates, body=_round(op, combination))
-    build.nodes[-1].output.extend(build.name(role) for role in ("no_places", "no_updates"))
-    return result
+    count = build.op("Shape", places)
+    places = build.op("TopK", places, count, axis=0)
+    build.nodes[-1].output.append(order := build.name("order"))
+    carried = build.op("Gather", updates, order), places, build.number(1, TensorProto.INT64)
+    limits = build.number(_MOST_ROUNDS, TensorProto.INT64), build.constant(np.array(True))
+    totals = op.main("Loop", *limits, *carried, body=_round(op, combination, dtype))
+    build.nodes[-1].output.extend(build.name(role) for role in ("places", "reach"))
+
+    following = build.slice(build.op("Concat", places, build.integers([-1]), axis=0), [1], [TO_THE_END], [0])
+    targets = build.op("Where", build.op("Equal", places, following), build.size(data, 0), places)
+    combined = build.op(combination, build.op("Gather", data, places), totals)
+    with_spare = build.op("Concat", data, build.slice(data, [0], [1], [0]), axis=0)
+    return build.slice(build.op("ScatterND", with_spare, build.unsqueeze(targets, [1]), combined), [0], [-1], [0])
 
 
-def _round(op: Op, combination: str) -> GraphProto:
+def _round(op: Op, combination: str, dtype: int) -> GraphProto:
+    """Each update takes in the one that is `reach` before it, if both have one place."""
     build = Builder(op.build.opset, utils.make_name, f"{op.node.name}/round")
-    number, goes_on, data, places, updates = map(build.name, ("number", "condition", "data", "places", "updates"))
-    own = build.count_to(build.op("Size", places))
-    nobody = build.op("Expand", build.integers([-1]), build.unsqueeze(build.size(data, 0), [0]))
-    is_winner = build.op("Equal", build.op("Gather", build.op("ScatterElements", nobody, places, own), places), own)
-    is_left = build.op("Not", is_winner)
-    won, values = (build.op("Compress", name, is_winner, axis=0) for name in (places, updates))
-    combined = build.op(combination, build.op("Gather", data, won), values)
-    result = build.op("ScatterND", data, build.unsqueeze(won, [1]), combined)
-    left, left_values = (build.op("Compress", name, is_left, axis=0) for name in (places, updates))
-    has_more = build.op("Greater", build.op("Size", left), build.number(0, TensorProto.INT64))
-    types = [(TensorProto.BOOL, 0), (op.result_dtype, 2), (TensorProto.INT64, 1), (op.result_dtype, 2)]
+    number, goes_on, updates, places, reach = map(build.name, ("number", "condition", "updates", "places", "reach"))
+    earlier = build.op("Sub", build.count_to(build.op("Size", places)), reach)
+    exists = build.op("Greater", earlier, build.number(-1, TensorProto.INT64))
+    earlier = build.op("Mul", earlier, build.as_int64(exists))
+    is_alike = build.op("And", exists, build.op("Equal", build.op("Gather", places, earlier), places))
+    combined = build.op(combination, updates, build.op("Gather", updates, earlier))
+    result = build.op("Where", build.unsqueeze(is_alike, [1]), combined, updates)
+    found = build.reduce("ReduceSum", build.cast(is_alike, TensorProto.FLOAT), [0], keepdims=False)
+    results = (
+        build.op("Greater", found, build.number(0)),
+        result,
+        build.op("Identity", places),
+        build.op("Add", reach, reach),
+    )
+    types = [(TensorProto.BOOL, 0), (dtype, 2), (TensorProto.INT64, 1), (TensorProto.INT64, 0)]
     inputs, outputs = (
         [
-            helper.make_tensor_value_info(name, dtype, [None] * rank)
-            for name, (dtype, rank) in zip(names, types, strict=True)
+            helper.make_tensor_value_info(name, kind, [None] * rank)
+            for name, (kind, rank) in zip(names, types, strict=True)
         ]
-        for names in ((goes_on, data, places, updates), (has_more, result, left, left_values))
+        for names in ((goes_on, updates, places, reach), results)
     )
     counter = helper.make_tensor_value_info(number, TensorProto.INT64, [])
     return helper.make_graph(build.nodes, build.name("body"), [counter, *inputs], outputs)

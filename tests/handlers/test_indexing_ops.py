@@ -108,3 +108,14 @@ def test_two_draws_from_one_seed_are_equal_or_get_a_warning():
     np.testing.assert_allclose(run(converted(lambda x: body(x, 8), [8]), x), x, atol=1e-6)
     with pytest.warns(CtpadWarning, match="share a seed"):
         converted(lambda x: body(x, 9), [8])
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bool, tf.int32])
+def test_a_scatter_of_other_types_and_of_any_number_of_updates(dtype, opset):
+    def body(x):
+        places = tf.cast(tf.abs(x) * 4, tf.int32)[:, None]
+        return tf.cast(tf.scatter_nd(places, tf.cast(x > 0, dtype), [5]), tf.float32)
+
+    model = agree(body, [None], [1], [9], [1000], opset=opset)
+    assert not run(model, np.zeros(0, "f")).any()
