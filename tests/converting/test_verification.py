@@ -17,6 +17,7 @@ import tf2onnx_ctpad
 from lab.cases.onnx_layers import random_array
 from support import assert_close, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, check, convert
+from tf2onnx_ctpad.measuring import trials
 from tf_support import keras_of, up
 
 SPEC = [tf.TensorSpec([None, None, None, 2], name="x")]
@@ -265,3 +266,70 @@ def test_a_function_with_a_lookup_table_still_works_afterwards():
     with contextlib.suppress(CtpadError):
         convert.from_function(function)
     assert function(np.int64([2, 3])).numpy().tolist() == [7, -1]
+
+
+@pytest.mark.parametrize("command", ["convert", "fix"])
+def test_the_search_for_a_size_does_not_exhaust_the_memory(command, saved, cli, monkeypatch):
+    def body(x):  # No size that we try is a multiple of 7.
+        scores = tf.nn.softmax(tf.matmul(x, x, transpose_b=True))
+        return up(tf.reshape(scores @ x, [1, -1, 7]))
+
+    source = saved(body, [tf.TensorSpec([1, None, 2], name="x")])
+    assert cli("convert", source, "-o", "m.onnx", "--no-verify", "--strategy", "explicit").code == 0
+    lengths, run_on = [], trials._TrialMaker._run
+
+    def recorded(self, feed):
+        lengths.append(feed["x"].shape[1])
+        assert lengths[-1] <= 4096  # The next length's scores would take 1 GB.
+        return run_on(self, feed)
+
+    monkeypatch.setattr(trials._TrialMaker, "_run", recorded)
+    result = cli(command, source if command == "convert" else "m.onnx", "-o", "out.onnx")
+    assert result.code == 0 and "no usable input" in result.out and max(lengths) == 4096, result
+
+
+@pytest.mark.parametrize("value", [-1e4, -1e9])
+def test_a_mask_that_is_a_float_input_does_not_hide_a_fault(value, saved, plant, cli):
+    def body(mask, x):
+        return tf.nn.softmax(tf.tanh(3 * x, name="squash") + (1 - mask) * value)
+
+    source = saved(body, [tf.TensorSpec([2, 16], name=name) for name in ("mask", "x")])
+    assert cli("convert", source, "--check", "--no-before").code == 0
+    plant("Tanh", "Softsign")
+    result = cli("convert", source)
+    assert result.code == 1 and "squash' (Tanh)" in result.out, result
+
+
+@pytest.mark.parametrize(
+    "body, shape",
+    [
+        (lambda x: tf.signal.inverse_stft(tf.signal.stft(x, 512, 128), 512, 128), [None]),
+        (lambda x: tf.reduce_sum(tf.nn.avg_pool1d(x[None], 40, 8, "VALID"), 1), [None, 2]),
+        (lambda x: valid_stack(x[None]), [None, None, 2]),
+    ],
+    ids=["waveform", "time first", "image"],
+)
+def test_a_first_axis_that_is_no_batch(body, shape, saved, plant, cli):
+    source = saved(lambda x: body(tf.tanh(x)), [tf.TensorSpec(shape)])
+    result = cli("convert", source)
+    assert result.code == 0 and "Verified" in result.out, result
+    plant("Tanh", "Softsign")
+    assert cli("convert", source).code == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        tf.gather_nd,
+        lambda x, indices: tf.scatter_nd(indices, x, [5, 3]),
+        lambda x, indices: tf.math.unsorted_segment_sum(x, indices[:, 0], 5),
+    ],
+    ids=["gather", "scatter", "segments"],
+)
+def test_indices_that_nobody_would_feed_refuse_no_model(body, saved, cli):
+    result = cli("convert", saved(lambda x, i: body(x, i), [tf.TensorSpec([4, 3]), tf.TensorSpec([4, 1], tf.int32)]))
+    assert result.code == 0 and "Verified" in result.out, result
+
+
+def test_a_constant_reference_is_mentioned(saved, cli):
+    assert "nearly constant" in cli("convert", saved(lambda x: tf.nn.relu(up(x) - 100))).out

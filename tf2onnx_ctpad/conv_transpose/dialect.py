@@ -21,7 +21,7 @@ def is_layer(node: NodeProto) -> bool:
 def open_editor(
     model: ModelProto, read_external: ReadExternal | None = None, make_tensor: MakeTensor = numpy_helper.from_array
 ) -> ModelEditor:
-    return ModelEditor(model, Dialect(is_layer, _is_misinferred, {DOMAIN: OP_VERSION}), read_external, make_tensor)
+    return ModelEditor(model, DIALECT, read_external, make_tensor)
 
 
 def _is_misinferred(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:
@@ -39,3 +39,6 @@ def _is_misinferred(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:
         return any(attribute(node, "output_padding", ())) or min(kernel) < max(attribute(node, "strides", [1]))
     except (TypeError, ValueError):
         return True  # malformed attributes, which the layer's reader reports
+
+
+DIALECT = Dialect(is_layer, _is_misinferred, {DOMAIN: OP_VERSION})

@@ -54,6 +54,14 @@ def accusation(engine: str, failure: Difference, diagnosis: Diagnosis) -> Verifi
     return Verification(Verdict.DIFFERS, " ".join(sentences))
 
 
+def rounded_by_the_optimiser(engine: str, failure: Difference) -> Verification:
+    message = (
+        f"The verification against {engine} is inconclusive: output {failure.output!r} has {_error_text(failure)}. "
+        "It agrees with onnxruntime's optimiser off, which otherwise computes quantized layers in integers."
+    )
+    return Verification(Verdict.INCONCLUSIVE, message)
+
+
 def agreement(engine: str, differences: Sequence[Difference], outputs: Sequence[str], remark: str) -> Verification:
     """Return the verdict on differences that have all passed. Only one without an open doubt starts with "Verified"."""
     doubts = [item for item in differences if item.excuse and not item.excuse.is_conclusive]

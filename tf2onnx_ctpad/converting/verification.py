@@ -5,17 +5,25 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.converting.verdicts import Verdict, Verification, accusation, agreement, not_tried
+from tf2onnx_ctpad.converting.verdicts import (
+    Verdict,
+    Verification,
+    accusation,
+    agreement,
+    not_tried,
+    rounded_by_the_optimiser,
+)
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, all_tensors
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.alignment import align
-from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.measuring.comparison import Difference, is_nearly_constant
 from tf2onnx_ctpad.measuring.diagnosis import diagnose
 from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.inputs import InputOptions
@@ -81,8 +89,13 @@ def _verify(
     except _CannotTry as reason:
         return not_tried(reason)
     if failure := next((item for item in differences if not item.passed), None):
-        return accusation(reference.engine, failure, diagnose(judge, failure, differences, unfused))
+        diagnosis = diagnose(judge, failure, differences, unfused)
+        if diagnosis.passes_without_optimiser and judge.traits(failure.output).is_quantized and not failure.problem:
+            return rounded_by_the_optimiser(reference.engine, failure)
+        return accusation(reference.engine, failure, diagnosis)
     if differences:
+        if all(is_nearly_constant(value) for trial in evidence.trials for value in trial.expected.values()):
+            remark += " The source's outputs were nearly constant on generated inputs, so run `check` with --data."
         return agreement(reference.engine, differences, model.outputs, remark)
     if remark:
         return Verification(Verdict.INCONCLUSIVE, f"The verification is inconclusive.{remark}")
@@ -155,6 +168,15 @@ def _judged(judge: Judge, reference: Runnable, inputs: InputOptions) -> tuple[Ju
     except CtpadError as error:
         failure = error
     first = judge.evidence.trials[0]
+    plain = [trial for trial in judge.evidence.trials if not trial.has_negative_integers]
+    if plain and len(plain) < len(judge.evidence.trials):  # They may be indices, which few users make negative.
+        with suppress(CtpadError):
+            plainer = replace(judge, evidence=Evidence.of(reference, plain))
+            return (
+                plainer,
+                plainer.differences(),
+                f" On negative integers it fails, although its source runs: {failure}",
+            )
     if first.has_chosen_sizes:
         remark = f" At the small sizes from {first.describe()} it fails, although its source runs: {failure}"
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import onnx
@@ -30,12 +30,26 @@ def types_in(graph: GraphProto) -> dict[str, TypeProto]:
     return types
 
 
-def infer(model: ModelProto, body: Body, dialect: Dialect, input_types: Iterable[TypeProto | None] = ()) -> GraphProto:
-    """A weightless twin of `body`, node for node, annotated with inferred types. A function takes `input_types`."""
+def infer(
+    model: ModelProto,
+    body: Body,
+    dialect: Dialect,
+    input_types: Iterable[TypeProto | None] = (),
+    pinned: Mapping[str, Sequence[int]] | None = None,
+) -> GraphProto:
+    """Return a weightless twin of `body`, node for node, annotated with inferred types.
+
+    A function takes `input_types`. With `pinned`, a graph's inputs get those shapes, and shape arithmetic is followed.
+    """
     twin = ModelProto(ir_version=max(model.ir_version, 8))
     if isinstance(body, GraphProto):
         twin.opset_import.extend(model.opset_import)
         twin.graph.CopyFrom(_twin_graph(body, dialect, inputs_override=model.ir_version >= 4))
+        for value in twin.graph.input:
+            if pinned and value.name in pinned:
+                value.type.CopyFrom(
+                    onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, pinned[value.name])
+                )
     else:
         twin.opset_import.extend(body.opset_import)
         twin.graph.node.extend(_twin_node(node, {}, dialect) for node in body.node)
@@ -54,7 +68,7 @@ def infer(model: ModelProto, body: Body, dialect: Dialect, input_types: Iterable
             copy.opset_import.add(domain=_NO_SCHEMA, version=1)
     while True:
         try:
-            inferred = onnx.shape_inference.infer_shapes(twin).graph
+            inferred = onnx.shape_inference.infer_shapes(twin, data_prop=bool(pinned)).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
             return twin.graph  # every caller copes with unknown shapes
         if not _distrust_wrong_ranks(twin.graph, inferred, dialect):

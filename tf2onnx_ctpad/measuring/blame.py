@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.comparison import is_huge, is_masked
 from tf2onnx_ctpad.runtime.runnable import Trace, TracedValue
 
 _GROWTH = 10  # an op that only passes on its input's error does not enlarge it this much
@@ -147,6 +148,7 @@ def _distance(ours: Array, theirs: Array, by_channel: bool) -> float:
     finite = np.isfinite(theirs)
     if (np.isfinite(ours) != finite).any():
         return math.inf
+    finite = finite & ~(is_masked(theirs) & is_huge(ours))  # A mask's value would make every other error look small.
     with np.errstate(all="ignore"):
         axes = tuple(range(theirs.ndim - 1)) if by_channel and theirs.ndim > 1 else None
         error = np.abs(ours - theirs).max(axes, initial=0, where=finite)

@@ -163,10 +163,17 @@ def compare(
     )
 
 
+def is_huge(values: Array) -> Array:
+    """Return the elements that are as large as a mask's value."""
+    if values.dtype.kind not in "fiu":
+        return np.zeros(values.shape, bool)
+    return np.asarray(np.isfinite(values) & (np.abs(values) >= _SMALLEST_MASK))
+
+
 def is_masked(values: Array) -> Array:
     """Return the elements that hold a mask's value, such as -1e9: they are huge, and far from all the others."""
     magnitude = np.abs(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0))
-    huge = magnitude >= _SMALLEST_MASK
+    huge = is_huge(values)
     is_apart = huge.any() and not huge.all() and magnitude[huge].min() > _MASK_GAP * magnitude[~huge].max()
     return np.asarray(huge & is_apart)
 

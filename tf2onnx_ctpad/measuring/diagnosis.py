@@ -30,6 +30,8 @@ def diagnose(
     """`unfused` makes the model again without our passes, so that its ops can still be told apart."""
     diagnosis = Diagnosis()
     reference = judge.evidence.reference
+    if failure.is_random:  # A second statistical test could pass by chance, and so blame the optimiser.
+        return Diagnosis(obstacle="the ops behind a random draw cannot be compared one by one")
     try:
         settings = replace(judge.settings, optimise=False)
         plain = replace(judge, model=onnx_runnable(judge.loaded, settings), settings=settings)
@@ -38,8 +40,6 @@ def diagnose(
             return replace(
                 diagnosis, obstacle="a bundle holds no inner values: check against the source to find the op"
             )
-        if failure.is_random:
-            return replace(diagnosis, obstacle="the ops behind a random draw cannot be compared one by one")
         if reference.is_stateful and all(item.passed for item in differences if item.trial == 0):
             obstacle = "the first call agrees: the reference keeps state between calls, and the model's differs"
             return replace(diagnosis, obstacle=obstacle)

@@ -48,9 +48,7 @@ class Evidence:
         trial = self.trials[number]
         values = _finite(trial.expected[name])
         is_quantized = self.traits.get(name, OutputTraits()).is_quantized
-        movable = [
-            key for key, value in trial.feed.items() if value.dtype.kind == "f" or (is_quantized and _is_short(value))
-        ]
+        movable = [key for key, value in trial.feed.items() if _is_rounded(value, is_quantized)]
         if self.reference is None or not movable:
             return trial.noise.get(
                 name, np.full(values.shape, _ROUNDING_OF_THE_LARGEST * np.abs(values).max(initial=0))
@@ -102,8 +100,11 @@ def is_from_tensorflow(engine: str) -> bool:
     return engine.startswith(("TensorFlow", "TFLite"))
 
 
-def _is_short(value: Array) -> bool:
-    return value.dtype.kind in "iu" and value.dtype.itemsize <= 2
+def _is_rounded(value: Array, is_quantized: bool) -> bool:
+    """A mask's zeros and ones are exact, and the least nudge would change what it hides."""
+    if value.dtype.kind == "f":
+        return not np.isin(value, (0, 1)).all()
+    return is_quantized and value.dtype.kind in "iu" and value.dtype.itemsize <= 2
 
 
 def _nudged(value: Array, nudge: float, random: np.random.Generator) -> Array:

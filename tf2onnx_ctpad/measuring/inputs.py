@@ -86,16 +86,24 @@ class Sizing:
 # Networks that pool accept only multiples of a power of two, and audio models only long signals, often of whole hops.
 # So the base grows until the source takes it. The last two are for models that take nothing larger.
 _BASES = (32, 64, 128, 256, 480, 512, 1024, 2048, 4096, 16384, 48000, 65536, 262144, 16, 3)
-BASE_SIZINGS = [Sizing(1, 32, 32), *(Sizing(1, size, size, min(size, 256)) for size in _BASES)]
+
+
+def base_sizings(inputs: Sequence[InputSpec]) -> list[Sizing]:
+    """Return the sizes to try, in order. The first axis is taken for a batch, and then for a length or a height."""
+    batched = [Sizing(1, 32, 32), *(Sizing(1, size, size, min(size, 256)) for size in _BASES)]
+    unbatched = [Sizing(size, size, size) for size in _BASES]
+    is_signal = all(item.shape is not None and len(item.shape) <= 1 for item in inputs)
+    return [*unbatched, *batched] if is_signal else [*batched, *unbatched]
 
 
 def further_sizings(base: Sizing) -> list[Sizing]:
     """The last two are for a source that refuses the first two, as one does that needs a square."""
+    odd_batch = base.batch + 1 if base.batch > 1 else 1
     return [
-        Sizing(2, base.first * 2, base.later, base.multiple),
-        Sizing(1, base.first + 1, base.later + 3, base.multiple),
-        Sizing(1, base.first * 2, base.later * 2, base.multiple),
-        Sizing(2, base.first, base.later, base.multiple),
+        Sizing(base.batch * 2, base.first * 2, base.later, base.multiple),
+        Sizing(odd_batch, base.first + 1, base.later + 3, base.multiple),
+        Sizing(base.batch, base.first * 2, base.later * 2, base.multiple),
+        Sizing(base.batch * 2, base.first, base.later, base.multiple),
     ]
 
 
@@ -216,6 +224,12 @@ class FeedMaker:
     @property
     def signed_values(self) -> list[Values]:
         return [values for kind, values in (("i", Values.SIGNED), ("f", Values.SIGNED_FLOATS)) if self._chooses(kind)]
+
+    @property
+    def possible_masks(self) -> list[str]:
+        """Return the float inputs whose values are ours to choose, if the model has other inputs to apply a mask to."""
+        floats = [item.name for item in self._random_inputs if item.dtype.kind == "f" and item.shape != ()]
+        return [name for name in floats if self._range(name) is None and len(self._inputs) > 1]
 
     @property
     def free_flags(self) -> list[str]:

@@ -139,7 +139,9 @@ class _Hearing:
         """Return a test of which elements are within the tolerance that `difference` was judged by."""
         reference = self._expected.astype(np.float64)
         limits = (difference.atol or 0) + (difference.rtol or 0) * np.abs(reference)
-        return lambda values: np.asarray((np.abs(values - reference) <= limits) | ~np.isfinite(reference))
+        is_defined = np.isfinite(reference)
+        defined = np.where(is_defined, reference, 0)
+        return lambda values: np.asarray((np.abs(values - defined) <= limits) | ~is_defined)
 
     def _noise(self) -> Array:
         return self._steady_noise

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, helper
 
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
+from tf2onnx_ctpad.conv_transpose.dialect import DIALECT, open_editor
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array, is_op
-from tf2onnx_ctpad.graph.shapes import shape_of
+from tf2onnx_ctpad.graph.shapes import infer, shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import inner_values
 from tf2onnx_ctpad.measuring.onnx_outputs import traits_of
@@ -70,4 +71,11 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
         is_stateful=bool(state),
         trace=lambda feed: inner_values.trace(loaded, settings, feed),
         placement=lambda feed: sessions.real_placement(loaded, settings, feed),
+        inner_sizes=lambda feed: _inner_sizes(loaded.model, feed),
     )
+
+
+def _inner_sizes(model: ModelProto, feed: Feed) -> list[int]:
+    twin = infer(model, model.graph, DIALECT, pinned={name: value.shape for name, value in feed.items()})
+    shapes = (shape_of(value.type) or () for value in (*twin.value_info, *twin.output))
+    return [math.prod(size or 0 for size in shape) for shape in shapes]

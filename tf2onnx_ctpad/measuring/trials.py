@@ -12,11 +12,12 @@ import numpy as np
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring import randomness
+from tf2onnx_ctpad.measuring.comparison import is_huge, is_masked
 from tf2onnx_ctpad.measuring.inputs import (
-    BASE_SIZINGS,
     FeedMaker,
     InputOptions,
     Sizing,
+    base_sizings,
     further_sizings,
     one_for_each_sample,
 )
@@ -24,6 +25,9 @@ from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
 _MOST_CHOSEN_ELEMENTS = 1 << 25  # of one input, where a smaller one has been tried
 _MOST_SEARCHED_ELEMENTS = 1 << 20  # of one input, where a smaller one has given outputs
+_FEWEST_COSTLY_ELEMENTS = 1 << 14  # of one input. Attention needs memory for the square of that.
+_MOST_INNER_ELEMENTS = 1 << 26  # of one tensor, at a size of our own choosing
+_MOST_TRACED_ELEMENTS = 1 << 28  # of all tensors together
 _CALLS = 4
 
 
@@ -43,6 +47,10 @@ class Trial:
     noise: dict[str, Array] = field(default_factory=dict)  # in a bundle: how far rounding moves each output
     overflowing: frozenset[str] = frozenset()  # outputs behind a cast that overflows, which are undefined
     has_chosen_sizes: bool = False  # and not those of the model or the user
+
+    @property
+    def has_negative_integers(self) -> bool:
+        return any(value.dtype.kind == "i" and value.itemsize > 1 and (value < 0).any() for value in self.feed.values())
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -84,7 +92,7 @@ def _trials_on(reference: Runnable, options: InputOptions, notes: list[str], eff
     trials = [first]
     if not effort.is_single and time.monotonic() - started < effort.seconds:
         trials += maker.further(base, effort.further_sizes) or maker.signed(base)
-        trials += maker.flagged(trials[-1])
+        trials += [*maker.flagged(trials[-1]), *maker.masked(base, first)]
     elif not effort.is_single:
         trials += maker.further(base, min(effort.further_sizes, 1))
     trials = [
@@ -112,12 +120,33 @@ class _TrialMaker:
             self._refusal = summary(error)
             return None
 
-    def _is_new(self, sizing: Sizing) -> bool:
+    def _is_worth_trying(self, sizing: Sizing) -> bool:
         shapes = self._feeds.shapes(sizing)
-        if shapes in self._tried or (self._tried and self._elements(sizing) > _MOST_CHOSEN_ELEMENTS):
+        if shapes in self._tried or (self._tried and not self._can_run(sizing)):
             return False
         self._tried.append(shapes)
         return True
+
+    def _can_run(self, sizing: Sizing) -> bool:
+        """The system would end a process that takes too much memory, so this is decided without a run."""
+        if self._elements(sizing) > _MOST_CHOSEN_ELEMENTS:
+            return False
+        sizes = self._inner_sizes(sizing) if self._feeds.chooses_sizes else []
+        return sizes is not None and max(sizes, default=0) <= _MOST_INNER_ELEMENTS
+
+    def _can_trace(self, sizing: Sizing) -> bool:
+        sizes = self._inner_sizes(sizing) if self._elements(sizing) <= _MOST_SEARCHED_ELEMENTS else None
+        return sizes is not None and sum(sizes) <= _MOST_TRACED_ELEMENTS
+
+    def _inner_sizes(self, sizing: Sizing) -> list[int] | None:
+        is_costly = self._elements(sizing) >= _FEWEST_COSTLY_ELEMENTS
+        return self._reference.inner_sizes(self._feeds.make(sizing)) if is_costly else []
+
+    def _inner_values(self, feed: Feed) -> list[Array]:
+        try:
+            return [item.value for item in self._reference.trace(feed).values if item.value is not None]
+        except Exception:  # Not every engine can show the inside of every model.
+            return []
 
     def _elements(self, sizing: Sizing) -> int:
         return max(map(math.prod, self._feeds.shapes(sizing).values()), default=0)
@@ -129,8 +158,8 @@ class _TrialMaker:
         """Return the first size at which no tensor is empty. If there is none, return the one with the fewest."""
         refusals = []
         found: list[tuple[int, Sizing, Trial]] = []
-        for sizing in BASE_SIZINGS:
-            if (found and self._elements(sizing) > _MOST_SEARCHED_ELEMENTS) or not self._is_new(sizing):
+        for sizing in base_sizings(self._reference.inputs):
+            if not self._is_worth_trying(sizing) or (found and not self._can_trace(sizing)):
                 continue
             trial = self._on_plain_values(sizing)
             if trial is None:
@@ -151,16 +180,13 @@ class _TrialMaker:
 
     def _empty_tensors(self, sizing: Sizing, trial: Trial) -> int:
         """TensorFlow takes a window that is larger than its input, and goes on with nothing. No user feeds that."""
-        values: list[Array | None] = list(trial.expected.values())
-        if self._feeds.chooses_sizes and self._elements(sizing) <= _MOST_SEARCHED_ELEMENTS:
-            with suppress(Exception):  # Not every engine can show the inside of every model.
-                values += [item.value for item in self._reference.trace(trial.feed).values]
-        return sum(value is not None and not value.size for value in values)
+        inner = self._inner_values(trial.feed) if self._feeds.chooses_sizes and self._can_trace(sizing) else []
+        return sum(not value.size for value in (*trial.expected.values(), *inner))
 
     def larger(self, base: Sizing) -> tuple[Sizing, Trial]:
         for factor in (4, 2):
-            sizing = Sizing(factor, base.first * factor, base.later * factor, base.multiple)
-            if self._is_new(sizing) and (trial := self._on_plain_values(sizing)):
+            sizing = Sizing(base.batch * factor, base.first * factor, base.later * factor, base.multiple)
+            if self._is_worth_trying(sizing) and (trial := self._on_plain_values(sizing)):
                 return sizing, trial
         raise NoUsableInput(f"the reference takes nothing larger than {self._described(base)}")
 
@@ -168,7 +194,7 @@ class _TrialMaker:
         """Try the first `count` further sizes, and the others until one is taken."""
         trials: list[Trial] = []
         for index, sizing in enumerate(further_sizings(base) if count and self._feeds.chooses_sizes else []):
-            if (index >= count and trials) or not self._is_new(sizing):
+            if (index >= count and trials) or not self._is_worth_trying(sizing):
                 continue
             trial = self._on_signed_values(sizing) or self._on_plain_values(sizing)
             if trial:
@@ -197,6 +223,19 @@ class _TrialMaker:
             "not tried on negative values, for which the reference gives NaN or Inf, or overflows an integer"
         )
         return None
+
+    def masked(self, sizing: Sizing, base: Trial) -> list[Trial]:
+        """A float input may be a mask, as in `scores + (1 - mask) * -1e9`, which hides all unless it is 0 or 1."""
+        candidates = self._feeds.possible_masks if self._feeds.possible_masks and self._can_trace(sizing) else []
+        if not candidates or not any(is_huge(value).any() for value in self._inner_values(base.feed)):
+            return []
+        trials: list[Trial] = []
+        for name in candidates:
+            feed = base.feed | {name: (base.feed[name] < 0.7).astype(base.feed[name].dtype)}
+            if any(value.dtype.kind == "f" and is_masked(value).any() for value in self._inner_values(feed)):
+                trials += filter(None, [self._run(feed)])
+                self._notes.append(f"also tried with {name} as a mask of zeros and ones")
+        return trials
 
     def flagged(self, base: Trial) -> list[Trial]:
         trials = []

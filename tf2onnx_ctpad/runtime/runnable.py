@@ -80,6 +80,9 @@ class Runnable:
     placement: Callable[[Feed], list[PlacedNode]] = lambda feed: []
     # The same model on a second set of the engine's own kernels, if it has one.
     with_other_kernels: Callable[[], Runnable | None] = lambda: None
+    # The number of elements of each tensor in a run on this feed, as far as shape inference can tell without running.
+    # It is None if inference finds that the feed's sizes do not fit the model.
+    inner_sizes: Callable[[Feed], list[int] | None] = lambda feed: []
 
     def run(self, feed: Feed) -> list[Array]:
         return self.run_calls([feed])[0]
@@ -116,6 +119,7 @@ class Runnable:
             trace,
             lambda feed: self.placement(to_own(feed)),
             with_other_kernels,
+            lambda feed: self.inner_sizes(to_own(feed)),
         )
 
     def renamed(self, names: Mapping[str, str]) -> Runnable:

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
 from tf2onnx_ctpad_handlers.freezing import draws, graph_defs
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 
-# XLA would make something up for these, where TensorFlow rejects the input.
-_BAD_VALUES = re.compile(r"division by zero|is not in \[|out of (range|bounds)|assertion failed|negative")
+# A kernel's own limits. For any other error XLA would make something up, where TensorFlow rejects the input.
+_KERNEL_LIMITS = re.compile(r"(?i)support|implement|no (op)?kernel|no registered|find device|depth|channels")
 _NARROW = (tf.uint8, tf.int8, tf.uint16, tf.int16)
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
@@ -33,7 +34,8 @@ def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any], prefers
         try:
             results = plain()
         except tf.errors.OpError as refusal:
-            if _BAD_VALUES.search(refusal.message):
+            is_missing = isinstance(refusal, tf.errors.UnimplementedError | tf.errors.NotFoundError)
+            if not is_missing and not _KERNEL_LIMITS.search(summary(refusal, 2000)):
                 raise
             try:
                 results = compiled()
@@ -88,6 +90,19 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
         ]
         return Trace(steps, outputs)
 
+    def inner_sizes(feed: Feed) -> list[int] | None:
+        with tf.Graph().as_default() as sized:
+            fed = {
+                tensors[name].name: tf.compat.v1.placeholder(tensors[name].dtype, value.shape)
+                for name, value in feed.items()
+            }
+            try:
+                tf.import_graph_def(graph_def, fed)
+            except ValueError:
+                return None
+        computed = _computed_from(sized, {tensor.name for tensor in fed.values()})
+        return [tensor.shape.num_elements() or 0 for tensor, _ in computed]
+
     inputs = [
         InputSpec(name, _dtype(tensor), _shape(tensor), optional=tensor.op.type == "PlaceholderWithDefault")
         for name, tensor in tensors.items()
@@ -99,6 +114,7 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
         lambda feeds: [fetch(list(outputs.values()), feed) for feed in feeds],
         {name: _traits(graph_def, tensor) for name, tensor in outputs.items()},
         trace=trace,
+        inner_sizes=inner_sizes,
     )
 
 
