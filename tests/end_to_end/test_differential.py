@@ -21,3 +21,9 @@ def test_chains_of_fix_keep_the_values(first):
 @pytest.mark.parametrize("seed", [1915, 4242])
 def test_an_outputs_stored_size_that_was_inferred_wrongly_and_cannot_be_confirmed(seed):
     assert try_fix(seed).kind == "right"
+
+
+@pytest.mark.filterwarnings("ignore::tf2onnx_ctpad.CtpadWarning")
+@pytest.mark.parametrize("seed", [1407, 1665, 1832], ids=["3D average pooling", "all cancels", "one row cancels"])
+def test_a_right_model_is_not_accused(seed):
+    assert try_convert(seed).kind == "right"

@@ -154,22 +154,27 @@ class _Hearing:
 
     def _excuse(self, actual: Array, difference: Difference) -> Excuse | None:
         masked = is_masked(self._expected)
-        if difference.is_small_channel and not masked.any():
-            return None  # That channel's limit has already been widened by its own noise.
         is_finite = np.isfinite(self._expected)
         with np.errstate(invalid="ignore"):
             errors = np.abs(actual.astype(np.float64) - self._expected)
         errors = np.where(~is_finite | (masked & self._agreement(difference)(actual)), 0, errors)
+        inputs = [np.abs(value).max(initial=0) for value in self._trial.feed.values() if value.dtype.kind == "f"]
+        negligible = _NEGLIGIBLE * float(max(inputs, default=0))
+        if difference.is_small_channel and not masked.any():  # Its limit has already been widened by its own noise.
+            is_rounding = errors[difference.worst_index] <= negligible
+            return Excuse("rounding", float(self._noise().max()), is_conclusive=True) if is_rounding else None
         is_quantized = self._traits.is_quantized
         evidence = {"the steps of its quantizers" if is_quantized else "rounding": self._noise()}
         if is_quantized:
             evidence["its own other kernels"] = self._evidence.kernel_gap(self._number, self._name)
         evidence = {cause: beside_mask(moved, masked) for cause, moved in evidence.items()}
-        inputs = [np.abs(value).max(initial=0) for value in self._trial.feed.values() if value.dtype.kind == "f"]
-        negligible = _NEGLIGIBLE * float(max(inputs, default=0))
         excuse = weigh(errors, evidence, difference.value_range or 0, negligible, is_quantized)
         if excuse is None and difference.ties and (errors > (difference.atol or 0)).mean() < _MOST_FLIPS:
             return Excuse("decisions at ties", float(errors.max()), is_conclusive=False)
+        largest = max(errors.max(), np.abs(self._expected).max(initial=0, where=is_finite))
+        if excuse is None and largest <= negligible and np.unique(self._expected).size <= _FEWEST_STEPS:
+            # Large values have cancelled, and left only a few units of their last place.
+            return Excuse("rounding", float(self._noise().max()), is_conclusive=False)
         return excuse
 
     def _is_behind_instance_normalization(self) -> bool:

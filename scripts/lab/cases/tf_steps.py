@@ -372,7 +372,7 @@ def valid_stack(dice: Dice, x: Any) -> Step:
     rank = len(x.shape) - 2
     filters = [dice.weights([*[3] * rank, x.shape[-1], x.shape[-1]]) for _ in range(dice.pick(1, 2, 3))]
     pool = dice.pick(tf.nn.max_pool, tf.nn.avg_pool)
-    repeats = [1, *[dice.pick(1, 3, 5)] * rank, 1]
+    repeats = [1, *[dice.pick(1, 3, 5) if rank < 3 else 1] * rank, 1]
 
     def step(x: Any, _: Any) -> Any:
         x = tf.tile(x, repeats)
