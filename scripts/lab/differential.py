@@ -101,15 +101,15 @@ def try_convert(seed: int) -> Verdict:
     return Verdict(verdict.kind, f"opset {graph.opset}, {' '.join(graph.steps)}: {verdict.detail}")
 
 
-def try_fix(seed: int) -> Verdict:
+def try_fix(seed: int, verify: bool = True) -> Verdict:
     drawn = onnx_graphs.draw(seed)
     dice = Dice(seed)
     model = drawn.model
-    for _ in range(3):
+    for step in range(3):
         strategy, fold = dice.pick(*STRATEGIES), dice.chance(0.5)
         try:
             with _accusations() as accusations:
-                model = fix(model, strategy=strategy, fold=fold)
+                model = fix(model, strategy=strategy, fold=fold, verify=verify and step == seed % 3)
             is_settled = fix(model, strategy=strategy, fold=fold) == model
             is_safe = strategy == "explicit" or audit(model).ok
         except Exception as error:

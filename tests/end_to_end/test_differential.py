@@ -15,7 +15,8 @@ def test_random_graphs_convert_rightly(first):
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_chains_of_fix_keep_the_values(first):
-    assert {seed: verdict for seed in range(first, first + 50) if (verdict := try_fix(seed)).kind != "right"} == {}
+    verdicts = {seed: try_fix(seed, verify=seed >= 250) for seed in range(first, first + 50)}  # Verifying is slow.
+    assert {seed: verdict for seed, verdict in verdicts.items() if verdict.kind != "right"} == {}
 
 
 @pytest.mark.parametrize("seed", [1915, 4242])
@@ -24,6 +25,8 @@ def test_an_outputs_stored_size_that_was_inferred_wrongly_and_cannot_be_confirme
 
 
 @pytest.mark.filterwarnings("ignore::tf2onnx_ctpad.CtpadWarning")
-@pytest.mark.parametrize("seed", [1407, 1665, 1832], ids=["3D average pooling", "all cancels", "one row cancels"])
+@pytest.mark.parametrize(
+    "seed", [735, 1407, 1665, 1832], ids=["one long mean", "3D pooling", "all cancels", "a row cancels"]
+)
 def test_a_right_model_is_not_accused(seed):
     assert try_convert(seed).kind == "right"

@@ -116,11 +116,9 @@ def compare(
         rtol = relative = 0.0
         atol = float(step > 0 and expected.dtype.kind != "b")
     share = tolerance.share_of_range
-    atol = (
-        atol + share * (float(np.ptp(values[finite])) if finite.any() else 0.0)
-        if tolerance.atol is None
-        else tolerance.atol
-    )
+    # A single value, such as a mean or a score, has no range, and its own size stands in for one.
+    span = float(np.ptp(values[finite]) or magnitude.max() * is_float) if finite.any() else 0.0
+    atol = atol + share * span if tolerance.atol is None else tolerance.atol
     rtol = rtol if tolerance.rtol is None else tolerance.rtol
     unit = "value" if is_float else "steps"
     if not errors.size:

@@ -23,7 +23,7 @@ from tf2onnx_ctpad.measuring.inputs import (
 )
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
-_MOST_CHOSEN_ELEMENTS = 1 << 25  # of one input, where a smaller one has been tried
+_MOST_CHOSEN_ELEMENTS = 1 << 23  # of one input, where a smaller one has been tried
 _MOST_SEARCHED_ELEMENTS = 1 << 20  # of one input, where a smaller one has given outputs
 _FEWEST_COSTLY_ELEMENTS = 1 << 14  # of one input. Attention needs memory for the square of that.
 _MOST_INNER_ELEMENTS = 1 << 26  # of one tensor, at a size of our own choosing
@@ -129,9 +129,9 @@ class _TrialMaker:
 
     def _can_run(self, sizing: Sizing) -> bool:
         """The system would end a process that takes too much memory, so this is decided without a run."""
-        if self._elements(sizing) > _MOST_CHOSEN_ELEMENTS:
-            return False
-        sizes = self._inner_sizes(sizing) if self._feeds.chooses_sizes else []
+        if not self._feeds.chooses_sizes:
+            return True
+        sizes = self._inner_sizes(sizing) if self._elements(sizing) <= _MOST_CHOSEN_ELEMENTS else None
         return sizes is not None and max(sizes, default=0) <= _MOST_INNER_ELEMENTS
 
     def _can_trace(self, sizing: Sizing) -> bool:
@@ -157,11 +157,13 @@ class _TrialMaker:
     def first(self) -> tuple[Sizing, Trial]:
         """Return the first size at which no tensor is empty. If there is none, return the one with the fewest."""
         refusals = []
+        has_run = False
         found: list[tuple[int, Sizing, Trial]] = []
         for sizing in base_sizings(self._reference.inputs):
-            if not self._is_worth_trying(sizing) or (found and not self._can_trace(sizing)):
+            if not self._is_worth_trying(sizing) or (has_run and not self._can_trace(sizing)):
                 continue
             trial = self._on_plain_values(sizing)
+            has_run |= trial is not None
             if trial is None:
                 refusals.append(f"the reference cannot run on {self._described(sizing)}: {self._refusal}")
             elif not any(value.size for value in trial.expected.values()):
