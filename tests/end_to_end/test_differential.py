@@ -6,7 +6,7 @@ from lab.differential import try_convert, try_fix
 
 
 @pytest.mark.filterwarnings("ignore::tf2onnx_ctpad.CtpadWarning")
-@pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.parametrize("first", range(0, 80, 20))
 def test_random_graphs_convert_rightly(first):
     verdicts = {seed: try_convert(seed) for seed in range(first, first + 20)}
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault} == {}

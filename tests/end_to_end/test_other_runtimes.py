@@ -61,9 +61,9 @@ def test_values(runtime, seed, strategy):
     spec = draw(seed)
     x = spec.x.astype(np.float32)
     model = model_of(spec, runtime == "openvino" and spec.knowledge == "any size")
-    fixed = fix(model, strategy=strategy)
+    fixed = fix(model, strategy=strategy, verify=False)
     if strategy == "kernel":  # our op is for onnxruntime, and this is the way from it to any other runtime
-        fixed = fix(fixed)
+        fixed = fix(fixed, verify=False)
     assert relative_error(RUNTIMES[runtime](fixed, x), spec.expected) < 1e-5
 
 

@@ -44,7 +44,7 @@ def test_deepbrain(models, cli, tmp_path, library):
 
     stored, feed = np.load(bundle), {"img:0": np.load(data), "training:0": np.array(False)}
     for strategy, registered in (("crop", None), ("kernel", None), ("kernel", library)):
-        repaired = fix(folder / "graph_v2.stock.onnx", match="tensorflow", strategy=strategy)
+        repaired = fix(folder / "graph_v2.stock.onnx", match="tensorflow", strategy=strategy, verify=False)
         assert_close(run(repaired, library=registered, **feed), stored["trial0_output0"], 1e-4)
 
 

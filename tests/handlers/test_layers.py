@@ -19,7 +19,7 @@ def converted(seed):
     spec = draw(seed)
     strategy = "crop" if spec.dtype == "float64" else STRATEGIES[seed % len(STRATEGIES)]
     first = convert.from_function(*tf_layers.build(spec), opset=spec.opset, strategy=strategy)[0]
-    others = {} if strategy == "subpixel" else {name: fix(first, strategy=name) for name in STRATEGIES}
+    others = {} if strategy == "subpixel" else {name: fix(first, strategy=name, verify=False) for name in STRATEGIES}
     return others | {strategy: first}
 
 

@@ -21,7 +21,7 @@ MODEL = fix(layer_model(["n", 2, "h", "w"], W, B, strides=[2, 2], pads=[0, 0, 1,
 @pytest.mark.parametrize("seed", range(100))
 def test_every_spelling_through_the_library(seed, library):
     model, x = draw(seed)
-    fixed = fix(model, strategy="kernel")
+    fixed = fix(model, strategy="kernel", verify=False)
     assert "PaddedConvTranspose" in ops(fixed)
     assert_close(run(fixed, x, library), run(model, x))
 

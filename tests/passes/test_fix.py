@@ -28,7 +28,7 @@ def from_tf2onnx(model):
 
 def assert_kept(model, strategy="crop", library=None, **feed):
     before = model.SerializeToString()
-    fixed = fix(model, strategy=strategy)
+    fixed = fix(model, strategy=strategy, verify=False)
     assert model.SerializeToString() == before
     assert_close(run(fixed, library=library, **feed), run(model, **feed))
     assert fix(fixed, strategy=strategy).SerializeToString() == fixed.SerializeToString()
@@ -44,7 +44,7 @@ def test_every_spelling_keeps_onnxruntimes_output(seed):
     for strategy in STRATEGIES:
         fixed = assert_kept(model, strategy, x=x)
         assert (fixed.graph.input, fixed.graph.output) == (model.graph.input, model.graph.output)
-        assert_close(run(fix(fixed, strategy="explicit"), x), run(model, x))
+        assert_close(run(fix(fixed, strategy="explicit", verify=False), x), run(model, x))
 
 
 def test_match_ort_1_12_gives_what_that_release_gave():
@@ -55,7 +55,7 @@ def test_match_ort_1_12_gives_what_that_release_gave():
             recorded[f"x{seed}"],
             recorded[f"y{seed}"],
         )
-        assert_close(run(fix(model, match="ort-1.12"), x), y)
+        assert_close(run(fix(model, match="ort-1.12", verify=False), x), y)
         changed += not np.allclose(run(model, x), y, atol=1e-5)
     assert changed > 30
 

@@ -35,7 +35,7 @@ def chain(*steps, outputs=(), constants=CONSTANTS, dtype=TensorProto.FLOAT):
 
 
 def folded(model, x=X, strategy="crop"):
-    result = fix(model, fold=True, strategy=strategy)
+    result = fix(model, fold=True, strategy=strategy, verify=False)
     onnx.checker.check_model(result, full_check=True)
     for actual, expected in zip(*(open_session(item).run(None, {"x": x}) for item in (result, model)), strict=True):
         assert_close(actual, expected)

@@ -82,7 +82,7 @@ def test_only_an_edit_costs_a_new_index(model, indexed, inferred, monkeypatch):
     for owner, name in ((editor, "ModelIndex"), (shapes, "infer")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, real=real, name=name: calls.append(name) or real(*args))
-    fix(model, fold=True)
+    fix(model, fold=True, verify=False)
     assert (calls.count("ModelIndex"), calls.count("infer")) == (indexed, inferred)
 
 
@@ -91,7 +91,9 @@ def test_our_ops_version_can_move_alone(monkeypatch):
 
     for module in (dialect, kernel_op):
         monkeypatch.setattr(module, "OP_VERSION", 2)
-    assert {item.domain: item.version for item in fix(MODEL, strategy="kernel").opset_import}["ctpad"] == 2
+    assert {item.domain: item.version for item in fix(MODEL, strategy="kernel", verify=False).opset_import}[
+        "ctpad"
+    ] == 2
     assert register().version == 1
 
 

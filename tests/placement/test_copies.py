@@ -75,7 +75,7 @@ def test_a_quantized_model_and_that_the_remedy_works(tmp_path):
     assert sorted(item.bytes for item in report.placement.transfers) == profiled_copies(tmp_path, [1, 2, 4, 4]) != []
     entry = "session.disable_quant_qdq"
     (advice,) = [finding for finding in report.findings if finding.kind == "quantized"]
-    assert entry in advice.remedy and advice.message.endswith("to 0")
+    assert entry in advice.remedy and "copies to 0" in advice.message
     assert audit(tmp_path / "m.onnx", placement=True, options={entry: 1}).findings == ()
     arguments = ["check", "m.onnx", "m.onnx", "--no-before", "--json"]  # On CUDA, it reads the profile of our session.
     process, _ = pretend.run("from tf2onnx_ctpad.cli.main import main; main()", tmp_path, *arguments)

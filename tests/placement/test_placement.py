@@ -17,7 +17,7 @@ from tf2onnx_ctpad import audit, fix
 def test_every_node_of_a_network_is_on_cuda(name, place):
     net = network(name, width=4)
     ours = net.ours()
-    models = [ours, *(fix(ours, strategy=strategy) for strategy in ("grow", "subpixel", "kernel"))]
+    models = [ours, *(fix(ours, strategy=strategy, verify=False) for strategy in ("grow", "subpixel", "kernel"))]
     is_static = "any size" not in name and name != "1D U-Net"
     *placements, other = place(*models, net.stock() if is_static else fix(ours, strategy="explicit"))
     for placement in placements:
@@ -40,7 +40,7 @@ def test_static_1d_unet_is_on_cuda(place):
 
 def test_audit_agrees_with_the_provider_and_fix_satisfies_it(place):
     models = [draw(seed)[0] for seed in range(200)]
-    fixed = [fix(model) for model in models]
+    fixed = [fix(model, verify=False) for model in models]
     placements = place(*models, *fixed)
     for model, placement in zip(models + fixed, placements, strict=True):
         flagged_on_purpose = "output_shape" in attributes(model.graph.node[0])

@@ -57,7 +57,7 @@ def test_keras_2_h5_with_a_custom_loss(cli, refused, monkeypatch):
     model.save("old.h5")
     assert names(assert_converts(cli, model(X), "--keras", "old.h5")) == ["image", "mask"]
     monkeypatch.setitem(sys.modules, "tf_keras", None)
-    assert "pip install 'tf_keras==" in refused("convert", "old.h5", "-o", "out.onnx")
+    assert 'pip install "tf_keras==' in refused("convert", "old.h5", "-o", "out.onnx")
 
 
 @pytest.mark.parametrize(

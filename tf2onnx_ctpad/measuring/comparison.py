@@ -170,9 +170,11 @@ def is_huge(values: Array) -> Array:
 
 def is_masked(values: Array) -> Array:
     """Return the elements that hold a mask's value, such as -1e9: they are huge, and far from all the others."""
-    magnitude = np.abs(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0))
     huge = is_huge(values)
-    is_apart = huge.any() and not huge.all() and magnitude[huge].min() > _MASK_GAP * magnitude[~huge].max()
+    if not huge.any():
+        return huge
+    magnitude = np.abs(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0))
+    is_apart = not huge.all() and magnitude[huge].min() > _MASK_GAP * magnitude[~huge].max()
     return np.asarray(huge & is_apart)
 
 

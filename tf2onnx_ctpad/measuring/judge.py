@@ -237,7 +237,8 @@ class _Hearing:
             return first
         agrees = self._agreement(first)
         if first.passed and all(
-            agrees(run).all() or np.array_equal(run, self._actual) for run in self._model_runs(self._search.runs // 6)
+            agrees(run).all() or np.array_equal(run, self._actual)
+            for run in self._model_runs(self._search.confirmations)
         ):
             return first
         if any(randomness.varies(np.stack([run, self._expected])) for run in self._reference_runs(self._search.runs)):

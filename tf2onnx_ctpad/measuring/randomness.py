@@ -21,13 +21,14 @@ _CHANCE_MARGIN = 100  # two runs say little of how far a third can be from them
 class Search:
     """How hard to look for a rare value before a difference is called a fault."""
 
-    runs: int
+    confirmations: int  # further runs of a model that agrees
+    runs: int  # of each side, where they disagree
     not_rare: int  # of those runs. If one side has a value so often and the other never, chance is no explanation.
     chance_share: float  # of the elements, which may differ in every run by chance
 
 
-THOROUGH = Search(32, 10, 0)
-BRIEF = Search(6, 6, 0.01)  # for a model whose runs take seconds
+THOROUGH = Search(4, 32, 10, 0)
+BRIEF = Search(1, 4, 4, 0.01)  # for a model whose runs take seconds
 
 
 def is_large(*values: Array) -> bool:

@@ -28,6 +28,7 @@ _MOST_SEARCHED_ELEMENTS = 1 << 20  # of one input, where a smaller one has given
 _FEWEST_COSTLY_ELEMENTS = 1 << 14  # of one input. Attention needs memory for the square of that.
 _MOST_INNER_ELEMENTS = 1 << 26  # of one tensor, at a size of our own choosing
 _MOST_TRACED_ELEMENTS = 1 << 28  # of all tensors together
+_MOST_JUDGED_ELEMENTS = 1 << 24  # of the outputs, where a smaller second size can be tried
 _CALLS = 4
 
 
@@ -91,10 +92,10 @@ def _trials_on(reference: Runnable, options: InputOptions, notes: list[str], eff
         base, first = maker.larger(base)
     trials = [first]
     if not effort.is_single and time.monotonic() - started < effort.seconds:
-        trials += maker.further(base, effort.further_sizes) or maker.signed(base)
+        trials += maker.further(base, first, effort.further_sizes) or maker.signed(base)
         trials += [*maker.flagged(trials[-1]), *maker.masked(base, first)]
     elif not effort.is_single:
-        trials += maker.further(base, min(effort.further_sizes, 1))
+        trials += maker.further(base, first, min(effort.further_sizes, 1))
     trials = [
         replace(trial, overflowing=_overflowing(reference, trial), has_chosen_sizes=feeds.chooses_sizes)
         for trial in trials
@@ -192,11 +193,15 @@ class _TrialMaker:
                 return sizing, trial
         raise NoUsableInput(f"the reference takes nothing larger than {self._described(base)}")
 
-    def further(self, base: Sizing, count: int) -> list[Trial]:
+    def further(self, base: Sizing, first: Trial, count: int) -> list[Trial]:
         """Try the first `count` further sizes, and the others until one is taken."""
         trials: list[Trial] = []
         for index, sizing in enumerate(further_sizings(base) if count and self._feeds.chooses_sizes else []):
-            if (index >= count and trials) or not self._is_worth_trying(sizing):
+            growth = self._elements(sizing) / max(self._elements(base), 1)
+            is_too_large = (
+                growth > 2 and growth * sum(value.size for value in first.expected.values()) > _MOST_JUDGED_ELEMENTS
+            )
+            if (index >= count and trials) or is_too_large or not self._is_worth_trying(sizing):
                 continue
             trial = self._on_signed_values(sizing) or self._on_plain_values(sizing)
             if trial:

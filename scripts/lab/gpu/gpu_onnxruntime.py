@@ -95,7 +95,8 @@ def check_layer(mode: Mode, case: Case) -> Iterator[Entry]:
         if strategy == "kernel" and (problem := _kernel_problem(mode)):
             yield Entry(name, Status.NOT_CHECKED, problem)
         else:
-            yield judged(name, case, fix(onnx.load_from_string(case.models["crop"]), strategy=strategy), mode)
+            model = fix(onnx.load_from_string(case.models["crop"]), strategy=strategy, verify=False)
+            yield judged(name, case, model, mode)
 
 
 def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:

@@ -47,7 +47,10 @@ def layer_case(seed: int) -> Case:
             name: getattr(spec, name) for name in ("strides", "dilations", "begins", "out", "groups", "channels_first")
         }
         if is_plain:
-            steps = {name: _steps(fix(model, strategy=name), name, arrays) for name in ("crop", "grow", "subpixel")}
+            steps = {
+                name: _steps(fix(model, strategy=name, verify=False), name, arrays)
+                for name in ("crop", "grow", "subpixel")
+            }
     # cuDNN's Winograd and FFT algorithms round more than a direct sum does.
     limit = LIMITS[spec.dtype] * (2.5 if spec.dtype == "float16" else 10)
     all_on_gpu = is_plain and spec.dtype != "float64"
