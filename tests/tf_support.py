@@ -14,7 +14,7 @@ from tf2onnx_ctpad.sources.networks import seeded
 
 
 def keras_of(version):
-    if (version == 2) == tf.__version__.startswith("2.15"):
+    if (version == 2) == (int(tf.__version__.split(".")[1]) < 16):
         return importlib.import_module("keras")
     return pytest.importorskip("tf_keras") if version == 2 else pytest.skip("this TensorFlow has no Keras 3")
 

@@ -39,6 +39,7 @@ def test_state_is_carried_and_reset(tmp_path):
         assert_follows_tensorflow(runner)
 
 
+@pytest.mark.skipif(sessions.release() < (1, 23), reason="CUDA graphs need onnxruntime 1.23")
 def test_the_buffers_of_a_graph_give_the_right_values_on_the_cpu():
     model = BoundModel(load(V1 / "state.onnx"), sessions.SessionSettings())
     model._most_graphs = 1  # The CPU provider captures nothing, but runs on the same fixed buffers.

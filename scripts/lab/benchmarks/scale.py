@@ -58,7 +58,8 @@ def command(*arguments: object) -> tuple[float, float]:
 
 def run(args: argparse.Namespace) -> None:
     few, many = (
-        t.median for t in interleaved({str(n): partial(fix, chain(n)) for n in (500, 5000)}, 3, warm_up=1).values()
+        t.median
+        for t in interleaved({str(n): partial(fix, chain(n), verify=False) for n in (500, 5000)}, 3, warm_up=1).values()
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
             median(command("audit", folder / "small.onnx", *flags)[0] for _ in range(5)) for flags in (["--quick"], [])
         )
     rows = [
-        ["`fix` on 5,000 layers against 500", f"{many / few:.1f} times as long ({many / 1e3:.2f} s)"],
+        ["`fix --no-verify` on 5,000 layers against 500", f"{many / few:.1f} times as long ({many / 1e3:.2f} s)"],
         [f"`fix` on {size / 1e9:.1f} GB of external weights, into another folder", f"{peak:.0f} MB at its peak"],
         ["`audit` on a small file, whole command", f"{whole:.2f} s, and {quick:.2f} s with `--quick`"],
     ]
