@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, flat
-from tf2onnx_ctpad.graph.build import TO_THE_END
+from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 
@@ -43,16 +43,26 @@ def _same_pads(axis: Axis, size: int | None) -> Window | None:
 def _dense_then_strided(op: Op, axes: Sequence[Axis], pads: list[Window | None], add_node: Callable[..., str]) -> str:
     """On the axes without `pads`, compute every position, and then pick those that TensorFlow would."""
     build = op.build
-    if build.opset < 10:
-        op.refuse("pads by an amount that depends on its input's size, which needs opset 10 or later")
+    if build.opset < 9:
+        op.refuse("pads by an amount that depends on its input's size, which needs opset 9 or later")
     dense = [window or Window((axis.span - 1) // 2, axis.span // 2) for axis, window in zip(axes, pads, strict=True)]
     strides = [axis.stride if window else 1 for axis, window in zip(axes, pads, strict=True)]
     value = add_node(strides=strides, pads=flat(tuple(dense)))
     for index, axis in enumerate(axes):
         if pads[index] is None:
             starts = [dense[index].begin - begin for begin in geometry.same_begins(axis)]
-            last = build.op("Sub", build.unsqueeze(build.size(value, index + 2), [0]), build.integers([1]))
-            start = build.op("Gather", build.integers(starts), build.op("Mod", last, build.integers([axis.stride])))
-            bounds = (build.integers([number]) for number in (TO_THE_END, index + 2, axis.stride))
-            value = build.op("Slice", value, start, *bounds)
+            value = _every_nth(build, value, index + 2, starts)
     return value
+
+
+def _every_nth(build: Builder, value: str, axis: int, starts: list[int]) -> str:
+    """There is a start for each remainder of the last position by the stride."""
+    last = build.op("Sub", build.unsqueeze(build.size(value, axis), [0]), build.integers([1]))
+    stride = build.integers([len(starts)])
+    if build.opset >= 10:
+        start = build.op("Gather", build.integers(starts), build.op("Mod", last, stride))
+        return build.op("Slice", value, start, build.integers([TO_THE_END]), build.integers([axis]), stride)
+    steps = build.op("Div", last, stride)  # Opset 9 has no Mod, and no Slice with computed bounds.
+    start = build.op("Gather", build.integers(starts), build.op("Sub", last, build.op("Mul", steps, stride)))
+    count = build.squeeze(build.op("Add", steps, build.integers([1])), [0])
+    return build.op("Gather", value, build.op("Add", build.op("Mul", build.count_to(count), stride), start), axis=axis)

@@ -178,3 +178,8 @@ def test_a_name_that_matches_nothing_lists_the_real_ones(plugin):
 @pytest.mark.parametrize("opset", [9, 10])
 def test_bilinear_can_shrink_at_any_size_in_old_opsets(opset):
     agree(lambda x: tf.compat.v1.image.resize_bilinear(x, [2, 7]), ANY, *SIZES, opset=opset)
+
+
+@pytest.mark.parametrize("name", ["short max pool", "short average pool", "short convolution"])
+def test_a_short_window_at_opset_9(name):
+    agree(CASES[name], ANY, *([1, size, size + 1, 2] for size in range(1, 6)), opset=9)
