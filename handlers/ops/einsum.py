@@ -15,4 +15,5 @@ def einsum(op: Op) -> None:
     if len(capitals) > len(unused):
         op.refuse("names more than 26 axes")
     op.node.set_attr("equation", equation.translate(str.maketrans(dict(zip(capitals, unused, strict=False)))))
-    op.leave_to_stock()
+    if op.build.opset >= 12:  # Below that the node stays, and stock's optimiser may yet turn it into other ops.
+        op.leave_to_stock()

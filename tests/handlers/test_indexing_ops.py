@@ -119,3 +119,7 @@ def test_a_scatter_of_other_types_and_of_any_number_of_updates(dtype, opset):
 
     model = agree(body, [None], [1], [9], [1000], opset=opset)
     assert not run(model, np.zeros(0, "f")).any()
+
+
+def test_an_einsum_that_only_transposes_needs_no_opset_12():
+    agree(lambda x: tf.einsum("nhHc->nHhc", x), ANY, *SIZES, opset=10)
