@@ -123,4 +123,8 @@ def test_a_scatter_of_other_types_and_of_any_number_of_updates(dtype, opset):
 
 def test_an_einsum_that_only_transposes_needs_no_opset_12():
     agree(lambda x: tf.einsum("nhHc->Hcnh", x), ANY, *SIZES, opset=10)
-    agree(lambda x: [tf.einsum(equation, x) for equation in ("nhH->Hn", "nhh->hn")], [2, 3, 3])  # near misses
+
+
+@pytest.mark.parametrize("equation", ["nhH->Hn", "nhh->hn"])
+def test_an_einsum_that_sums_or_takes_a_diagonal_is_no_transpose(equation):
+    agree(lambda x: tf.einsum(equation, x), [2, 3, 3])
