@@ -49,3 +49,7 @@ def test_flags(release):
             assert (action.nargs, action.required) == (was["nargs"], was["required"]), (command, flag)
             assert set(was["choices"]) <= set(action.choices or ()), (command, flag)
         assert not [flag for flag, action in today.items() if action.required and flag not in released]
+
+
+def test_an_abbreviation_that_a_new_flag_would_make_ambiguous():
+    assert build_parser().parse_args(["convert", "m.keras", "--op", "13"]).opset == 13

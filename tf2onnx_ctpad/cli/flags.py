@@ -108,6 +108,7 @@ def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
 def add_tf2onnx(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as in tf2onnx.convert")
     group.add_argument("--opset", type=int)
+    group.add_argument("--op", dest="opset", type=int, help=argparse.SUPPRESS)  # an abbreviation from before --option
     group.add_argument("--extra_opset", metavar="DOMAIN:VERSION", type=_opsets)
     group.add_argument("--large_model", action="store_true", help="write a zip, for a model over 2 GB")
     group.add_argument("--dequantize", action="store_true", help="remove a TFLite model's quantization")
