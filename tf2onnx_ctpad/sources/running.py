@@ -78,6 +78,8 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
         traced = _computed_from(graph, {tensor.name for tensor in tensors.values()})
         names = [tensor.name for tensor, is_shown in traced if is_shown]
         values = dict(zip(names, fetch(names, feed), strict=True))
+        known = values | {tensors[name].name: value for name, value in feed.items()}
+        values |= {name: values[name][:0] for name in names if _should_be_empty(graph.get_tensor_by_name(name), known)}
         steps = [
             TracedValue(
                 tensor.name,
@@ -116,6 +118,16 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
         trace=trace,
         inner_sizes=inner_sizes,
     )
+
+
+def _should_be_empty(tensor: Any, values: dict[str, Array]) -> bool:
+    """Where a VALID convolution's window does not fit, oneDNN's kernel returns garbage in the shape of its input."""
+    op = tensor.op
+    if op.type not in ("Conv2D", "Conv3D", "DepthwiseConv2dNative") or op.get_attr("padding") != b"VALID":
+        return False
+    source = values.get(op.inputs[0].name)
+    has_window = (op.inputs[1].shape[:-2].num_elements() or 1) > 1
+    return has_window and source is not None and source.shape == values[tensor.name].shape
 
 
 def _dtype(tensor: Any) -> np.dtype[Any]:
