@@ -24,11 +24,11 @@ from tf2onnx_ctpad.graph.storage import OnnxFile, save
 from tf2onnx_ctpad.graph.weights import WeightStore
 from tf2onnx_ctpad_handlers import large_model, refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
-from tf2onnx_ctpad_handlers.freezing.complex_numbers import without_complex_numbers
 from tf2onnx_ctpad_handlers.freezing.functions import warn_of_frozen_state
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.freezing.pinning import pinned
 from tf2onnx_ctpad_handlers.logs import warnings_passed_on
+from tf2onnx_ctpad_handlers.lowering.complex_numbers import without_complex_numbers
 from tf2onnx_ctpad_handlers.patches.installing import during_our_call
 
 _MOST_BYTES_FOR_STOCK = 1 << 29

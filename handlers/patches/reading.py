@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad_handlers import state
-from tf2onnx_ctpad_handlers.freezing import complex_numbers, draws, functions, pinning, stand_ins, tflite_variables
+from tf2onnx_ctpad_handlers.freezing import draws, functions, pinning, stand_ins, tflite_variables
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
+from tf2onnx_ctpad_handlers.lowering import complex_numbers
 from tf2onnx_ctpad_handlers.patches.patch import stock_argument
 from tf2onnx_ctpad_handlers.patches.weights import replace_stand_ins
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product

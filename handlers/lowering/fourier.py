@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.freezing.framing import FrameFinder, Tensor, fitted
+from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, Tensor, fitted
 
 
 def _forward_matrix(length: int) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.freezing.tensor_sizes import symbolic_sizes
+from tf2onnx_ctpad_handlers.lowering.tensor_sizes import symbolic_sizes
 from tf2onnx_ctpad_handlers.patterns.linear import Linear
 from tf2onnx_ctpad_handlers.patterns.sizes import combined
 

@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad_handlers.freezing import fourier, graph_defs, grappler, stand_ins
-from tf2onnx_ctpad_handlers.freezing.framing import FrameFinder, Tensor
+from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, stand_ins
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef
 from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
+from tf2onnx_ctpad_handlers.lowering import fourier
+from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, Tensor
 
 Pair = list[Tensor]  # the real part, and the imaginary part unless that is zero
 
