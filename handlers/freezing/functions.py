@@ -15,9 +15,9 @@ from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers.compatibility import internal
-from tf2onnx_ctpad_handlers.freezing import draws, graph_defs, grappler, stand_ins, variables
+from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, random_seeds, variables, weight_placeholders
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, node_of
-from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
+from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def freeze(
 ) -> tuple[GraphDef, FrozenValues]:
     weights: Weights = {}
     graph_def = function.graph.as_graph_def()
-    set_aside = stand_ins.set_constants_aside(graph_def)
+    set_aside = weight_placeholders.set_constants_aside(graph_def)
     graph_def = grappler.inlined(graph_def, [tensor.name for tensor in (*function.inputs, *function.outputs)])
-    stand_ins.take_back(graph_def, set_aside, weights)
+    weight_placeholders.take_back(graph_def, set_aside, weights)
 
     by_handle = {id(variable.handle): variable for variable in function.graph.variables}
     captured_variables = {}
@@ -76,8 +76,10 @@ def freeze(
     values |= {name: captured_variables.pop(name).read_value() for name in rewritten}
     nodes = graph_defs.by_name(graph_def)
     for name, value in values.items():
-        stand_ins.hold(nodes[name], np.asarray(value), weights)  # no copy: a later assignment gets a buffer of its own
-    draws.draw_anew(graph_def, [item.first for item in assigned], outputs)
+        weight_placeholders.hold(
+            nodes[name], np.asarray(value), weights
+        )  # no copy: a later assignment gets a buffer of its own
+    random_seeds.draw_anew(graph_def, [item.first for item in assigned], outputs)
     state = variables.carrying_state(graph_def, assigned, outputs)
     state_ends = _as_ends(graph_def, state, weights) if state_as_io else []
 
@@ -118,7 +120,7 @@ def freeze_graph(graph_def: GraphDef, inputs: list[str], outputs: list[str]) -> 
     """The same for a graph whose variables are constants already. `graph_def` is left as it is."""
     weights: Weights = {}
     graph_def = graph_defs.pruned(graph_def, [*inputs, *outputs])
-    set_aside = stand_ins.set_constants_aside(graph_def)
+    set_aside = weight_placeholders.set_constants_aside(graph_def)
     graph_def = grappler.inlined(graph_def, [*inputs, *outputs])
-    stand_ins.take_back(graph_def, set_aside, weights)
+    weight_placeholders.take_back(graph_def, set_aside, weights)
     return grappler.simplified(graph_def, weights, [*inputs, *outputs]), weights

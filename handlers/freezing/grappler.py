@@ -11,7 +11,7 @@ from tensorflow.python.grappler import tf_optimizer
 
 from tf2onnx_ctpad_handlers.freezing import graph_defs
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, node_of
-from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights, fold_constants
+from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights, fold_constants
 
 # Each of these would keep a call from being inlined, or have a loop or a branch lowered to Switch and Merge.
 _OBSTACLES = ("_XlaMustCompile", "_XlaCompile", "_noinline", "api_implements", "_lower_using_switch_merge")

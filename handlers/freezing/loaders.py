@@ -14,7 +14,7 @@ from tf2onnx.tflite.Model import Model
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.compatibility import internal
-from tf2onnx_ctpad_handlers.freezing import stand_ins, variables
+from tf2onnx_ctpad_handlers.freezing import variables, weight_placeholders
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, freeze_graph
 
 
@@ -55,7 +55,7 @@ class FrozenGraph:
         )
 
     def whole_graph_def(self) -> Any:
-        return self.graph_def and stand_ins.with_weights(self.graph_def, self.values.weights)
+        return self.graph_def and weight_placeholders.with_weights(self.graph_def, self.values.weights)
 
 
 def freeze_function(

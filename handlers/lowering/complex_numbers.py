@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, stand_ins
+from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, weight_placeholders
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef
-from tf2onnx_ctpad_handlers.freezing.stand_ins import Weights
+from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
 from tf2onnx_ctpad_handlers.lowering import fourier
 from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, Tensor
 
@@ -93,7 +93,7 @@ def without_complex_numbers(
     if op_types.isdisjoint(_SOURCES) or op_types & {*_SOURCES, *_ONLY_COMPLEX} & set(ops_of_the_user):
         return graph_def
     graph_def = _as_real_pairs(graph_def, weights, ends)
-    stand_ins.take_back(graph_def, stand_ins.set_constants_aside(graph_def), weights)
+    weight_placeholders.take_back(graph_def, weight_placeholders.set_constants_aside(graph_def), weights)
     return grappler.simplified(graph_def, weights, ends)
 
 

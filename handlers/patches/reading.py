@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad_handlers import state
-from tf2onnx_ctpad_handlers.freezing import draws, functions, pinning, stand_ins, tflite_variables
+from tf2onnx_ctpad_handlers.freezing import functions, pinning, random_seeds, tflite_variables, weight_placeholders
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 from tf2onnx_ctpad_handlers.lowering import complex_numbers
 from tf2onnx_ctpad_handlers.patches.patch import stock_argument
@@ -40,15 +40,15 @@ def optimise_graph(original: Any, input_names: list[str], output_names: list[str
     return _for_stock(*functions.freeze_graph(graph_def, input_names, output_names), [*input_names, *output_names])
 
 
-def _for_stock(graph_def: Any, weights: stand_ins.Weights, ends: list[str]) -> Any:
+def _for_stock(graph_def: Any, weights: weight_placeholders.Weights, ends: list[str]) -> Any:
     if not state.of_our_call():  # ours does this later, once the shapes are pinned
         own = [*(stock_argument("custom_ops") or ()), *(stock_argument("custom_op_handlers") or ())]
         graph_def = complex_numbers.without_complex_numbers(graph_def, weights, ends, own)
-    return stand_ins.with_weights(graph_def, weights)
+    return weight_placeholders.with_weights(graph_def, weights)
 
 
 def fold_no_draws(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    operations = [op for op in graph.get_operations() if not draws.is_draw(op.type)]
+    operations = [op for op in graph.get_operations() if not random_seeds.is_draw(op.type)]
     return original(SimpleNamespace(get_operations=lambda: operations), *args, **kwargs)
 
 

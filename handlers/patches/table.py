@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tf2onnx import graph, optimizer, tf_loader, tfonnx
 
-from tf2onnx_ctpad_handlers.patches import building, ends, mapping, optimisers, reading, weights, workarounds
+from tf2onnx_ctpad_handlers.patches import building, mapping, nchw, optimisers, reading, weights, workarounds
 from tf2onnx_ctpad_handlers.patches.patch import Guard, Patch
 
 
@@ -39,10 +39,10 @@ PATCHES = [
           Guard.OUR_CALL, workarounds.keep_custom_ops_private,
           "It registers one call's custom ops for good, so a later conversion would silently use them"),
     Patch(tfonnx, "transpose_inputs", ("ctx",),
-          Guard.OUR_OPSET, ends.inputs_channels_first,
+          Guard.OUR_OPSET, nchw.inputs_channels_first,
           "It takes only rank 4, and passes over a name that matches nothing"),
     Patch(tfonnx, "transpose_outputs", ("ctx",),
-          Guard.OUR_OPSET, ends.outputs_channels_first,
+          Guard.OUR_OPSET, nchw.outputs_channels_first,
           "The same for outputs"),
     _switched_off("rewrite_biasadd_with_conv2d", "It forgets the BiasAdd's layout, and renames the layer"),
     _switched_off("rewrite_conv2d_with_pad", "It overwrites the pads that the convolution has"),

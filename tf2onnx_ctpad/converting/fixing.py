@@ -10,8 +10,8 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.converting import narrowing
-from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
+from tf2onnx_ctpad.converting import half_precision
+from tf2onnx_ctpad.converting.half_precision import Float16Outcome, to_float16
 from tf2onnx_ctpad.converting.originals import keep_original
 from tf2onnx_ctpad.converting.verdicts import Verification
 from tf2onnx_ctpad.converting.verification import verify_rewrite
@@ -55,7 +55,7 @@ def fix(
     loaded = load(model)
     if loaded.path is None:
         loaded = loaded.copy()
-    result = repair(loaded, options, float16_inputs=narrowing.float16_inputs(float16, float16_data), verify=verify)
+    result = repair(loaded, options, float16_inputs=half_precision.float16_inputs(float16, float16_data), verify=verify)
     if result.verification:
         result.verification.tell_python_caller()
     if loaded.path:

@@ -13,7 +13,7 @@ from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomic
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
-from tf2onnx_ctpad.converting.narrowing import Float16Outcome, to_float16
+from tf2onnx_ctpad.converting.half_precision import Float16Outcome, to_float16
 from tf2onnx_ctpad.converting.verdicts import Verification, not_tried
 from tf2onnx_ctpad.converting.verification import verify
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice

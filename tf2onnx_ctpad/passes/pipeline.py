@@ -14,17 +14,17 @@ from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
+    constant_folding,
     cuda_faults,
     dense_layout,
+    device_placement,
     fold,
     layers,
     layout,
     pads,
     quantized_layout,
-    residence,
     scale_shift,
     stored_shapes,
-    tidy,
 )
 from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
 
@@ -39,10 +39,10 @@ class Pass:
 ALWAYS = Goal.FIX | Goal.FIX_AND_FOLD | Goal.CONVERT
 
 PASSES = [
-    Pass(tidy.tidy, Goal.CONVERT, until_settled=True),
+    Pass(constant_folding.tidy, Goal.CONVERT, until_settled=True),
     Pass(layout.cancel_transposes, Goal.CONVERT),
     Pass(quantized_layout.transpose_before_dequantizing, Goal.CONVERT),
-    Pass(tidy.tidy, Goal.CONVERT),
+    Pass(constant_folding.tidy, Goal.CONVERT),
     Pass(pads.fold_pads_into_convolutions, Goal.CONVERT),
     Pass(dense_layout.absorb_transposes, Goal.CONVERT),
     Pass(fold.fold_into_forward_convolutions, Goal.CONVERT),
@@ -56,7 +56,7 @@ PASSES = [
     Pass(layers.apply_strategy, ALWAYS),
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
     Pass(cuda_faults.replace_faulty_nodes, ALWAYS, until_settled=True),
-    Pass(residence.keep_data_on_the_gpu, Goal.CONVERT),
+    Pass(device_placement.keep_data_on_the_gpu, Goal.CONVERT),
 ]
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
-from tf2onnx_ctpad_handlers.freezing import draws, graph_defs
+from tf2onnx_ctpad_handlers.freezing import graph_defs, random_seeds
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 
@@ -144,7 +144,7 @@ def _traits(graph_def: Any, tensor: str) -> OutputTraits:
     halves = [node.op for node in used if "T" in node.attr and node.attr["T"].type == tf.float16]
     layers = sum("Conv" in op or "MatMul" in op for op in halves)
     return OutputTraits(
-        is_random=any(draws.is_draw(node.op) for node in used),
+        is_random=any(random_seeds.is_draw(node.op) for node in used),
         is_quantized=any("Quant" in node.op for node in used),
         narrows=any(node.op == "Cast" and node.attr["DstT"].type in _NARROW for node in used),
         float16_layers=max(layers, bool(halves)),
