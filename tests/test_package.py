@@ -23,16 +23,15 @@ LEVELS = [
     {"handlers", "runtime"},
     {"placement", "sources"},
     {"measuring"},
-    {"checking"},
-    {"converting", "benchmarking"},
+    {"commands"},
     {"convert"},
     {"cli"},
     {"__init__", "__main__", "_autoload", "_packaging"},
 ]
 ONLY_IN = {
     "tf2onnx": {"handlers"},
-    "tensorflow": {"handlers", "sources"},
-    "keras": {"sources"},
+    "tensorflow": {"handlers", "sources", "demo_networks"},
+    "keras": {"sources", "demo_networks"},
     "onnxruntime": {"runtime"},
     "rich": {"cli"},
 }
@@ -61,7 +60,7 @@ def test_imports_point_one_way():
         owner = "handlers" if parts[0] == "handlers" else parts[1]
         assert owner in level, path
         for package, *rest in imports(path.read_text()):
-            assert owner in ONLY_IN.get(package, {owner}), (path, package)
+            assert {owner, path.stem} & ONLY_IN.get(package, {owner}), (path, package)
             if package.startswith("tf2onnx_ctpad"):
                 assert level["handlers" if package.endswith("handlers") else rest[0]] <= level[owner], (path, rest)
             elif owner in ("common", "kernel") or path.stem == "geometry":

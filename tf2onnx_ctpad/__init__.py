@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad import convert
-    from tf2onnx_ctpad.checking.flow import check
-    from tf2onnx_ctpad.checking.report import CheckReport
-    from tf2onnx_ctpad.converting.fixing import fix
+    from tf2onnx_ctpad.commands.checking.flow import check
+    from tf2onnx_ctpad.commands.checking.report import CheckReport
+    from tf2onnx_ctpad.commands.converting.fixing import fix
     from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
     from tf2onnx_ctpad.kernel.library import kernel_library
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
@@ -39,14 +39,14 @@ __all__ = [
 
 _HOMES = {
     "AuditReport": ".placement.auditing",
-    "CheckReport": ".checking.report",
+    "CheckReport": ".commands.checking.report",
     "CtpadError": ".errors",
     "CtpadWarning": ".errors",
     "LayerError": ".errors",
     "Runner": ".runtime.runner",
     "audit": ".placement.auditing",
-    "check": ".checking.flow",
-    "fix": ".converting.fixing",
+    "check": ".commands.checking.flow",
+    "fix": ".commands.converting.fixing",
     "kernel_library": ".kernel.library",
     "register": "tf2onnx_ctpad_handlers.plugin",
     "session": ".runtime.sessions",

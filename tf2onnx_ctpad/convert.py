@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
+from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.commands.converting.half_precision import float16_inputs
 from tf2onnx_ctpad.common.files import PathLike
-from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
-from tf2onnx_ctpad.converting.half_precision import float16_inputs
 from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.measuring.inputs import Data
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate

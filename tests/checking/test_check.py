@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from lab.cases.onnx_layers import layer_model, make_model, random_array
 from support import assert_close, ops, run
 from tf2onnx_ctpad import CtpadError, check, fix, session
-from tf2onnx_ctpad.checking import flow
+from tf2onnx_ctpad.commands.checking import flow
 from tf2onnx_ctpad.measuring.comparison import Tolerance, compare, is_nearly_constant
 from tf2onnx_ctpad.runtime import sessions
 

@@ -10,7 +10,7 @@ from lab.cases.layer_space import scatter
 from lab.cases.onnx_layers import layer_model, random_array
 from support import assert_close, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, fix
-from tf2onnx_ctpad.converting import fixing
+from tf2onnx_ctpad.commands.converting import fixing
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)
 

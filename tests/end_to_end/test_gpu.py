@@ -13,8 +13,8 @@ import pytest
 from lab.cases.networks import NETWORKS
 from lab.gpu import gpu_cases, gpu_onnxruntime, gpu_pack
 from lab.gpu.gpu_report import Mode, Status
+from tf2onnx_ctpad.commands.demo_networks import unet
 from tf2onnx_ctpad.runtime import sessions
-from tf2onnx_ctpad.sources.networks import unet
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "scripts")}
 

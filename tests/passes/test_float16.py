@@ -80,7 +80,9 @@ def test_the_range_of_the_inputs_counts_and_check_sees_an_overflow_on_the_cpu(cl
 
 
 def test_an_overflow_that_was_not_foreseen_is_a_finding(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tf2onnx_ctpad.converting.half_precision.measure_vetoes", lambda model, inputs: Vetoes())
+    monkeypatch.setattr(
+        "tf2onnx_ctpad.commands.converting.half_precision.measure_vetoes", lambda model, inputs: Vetoes()
+    )
     model = parsed("a = Conv(x, w) b = Mul(a, k) c = Div(b, k) y = Conv(c, w)", k=6e4)
     with pytest.warns(CtpadWarning, match="NaN or Inf"):
         fix(model, float16=True)
@@ -150,8 +152,10 @@ def follower(op, opset):
 
 @pytest.mark.parametrize("opset", [7, 9, 10, 11, 12, 13, 15, 17, 18, 20])
 def test_no_op_leaves_the_gpu(opset, place, monkeypatch):
-    monkeypatch.setattr("tf2onnx_ctpad.converting.half_precision.measure_vetoes", lambda model, inputs: Vetoes())
-    monkeypatch.setattr("tf2onnx_ctpad.converting.fixing.verify_rewrite", lambda *arguments: None)
+    monkeypatch.setattr(
+        "tf2onnx_ctpad.commands.converting.half_precision.measure_vetoes", lambda model, inputs: Vetoes()
+    )
+    monkeypatch.setattr("tf2onnx_ctpad.commands.converting.fixing.verify_rewrite", lambda *arguments: None)
     constants = {"three": 3.0, "two": [1.0] * 2, "four": [1.0] * 4, "sizes": [2, 2, 4, 4], "zero": [0], "one": [1]}
     constants |= {
         "pads": [0, 0, 0, 1, 0, 0, 0, 0],

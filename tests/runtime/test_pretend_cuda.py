@@ -12,7 +12,7 @@ from lab.cases.onnx_layers import layer_model, random_array
 from lab.gpu import pretend
 from support import parsed_model
 from tf2onnx_ctpad import CtpadWarning, audit, fix
-from tf2onnx_ctpad.benchmarking.candidates import RACED_OPTIONS
+from tf2onnx_ctpad.commands.benchmarking.candidates import RACED_OPTIONS
 from tf2onnx_ctpad.common import programs
 from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.placement import probe

@@ -13,7 +13,7 @@ import tensorflow as tf
 from lab.cases.onnx_layers import random_array
 from support import assert_close, assert_safe_for_cuda, nodes, ops, run
 from tf2onnx_ctpad import check, convert
-from tf2onnx_ctpad.sources.networks import seeded
+from tf2onnx_ctpad.commands.demo_networks import seeded
 
 X, W = random_array([2, 3, 4, 2]), random_array([3, 3, 3, 2], 1)
 v1 = tf.compat.v1

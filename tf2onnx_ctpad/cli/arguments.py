@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tf2onnx_ctpad.checking.flow import CheckOptions
-from tf2onnx_ctpad.checking.references import locate_reference, needs_tensorflow
+from tf2onnx_ctpad.commands.checking.flow import CheckOptions
+from tf2onnx_ctpad.commands.checking.references import locate_reference, needs_tensorflow
 from tf2onnx_ctpad.common.files import read_head
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.measuring.comparison import Tolerance

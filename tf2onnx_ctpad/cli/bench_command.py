@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from tf2onnx_ctpad.benchmarking.bench import BenchOptions, BenchReport, Variant, bench
-from tf2onnx_ctpad.benchmarking.race import Result
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.commands.benchmarking.bench import BenchOptions, BenchReport, Variant, bench
+from tf2onnx_ctpad.commands.benchmarking.race import Result
+from tf2onnx_ctpad.commands.converting.originals import keep_original, kept_original_text
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
-from tf2onnx_ctpad.converting.originals import keep_original, kept_original_text
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.measuring.comparison import Tolerance

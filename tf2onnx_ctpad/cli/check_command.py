@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 
-from tf2onnx_ctpad.checking import html_report
-from tf2onnx_ctpad.checking.flow import check_against
-from tf2onnx_ctpad.checking.report import CheckReport
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.reports import show_check
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.commands.checking import html_report
+from tf2onnx_ctpad.commands.checking.flow import check_against
+from tf2onnx_ctpad.commands.checking.report import CheckReport
 from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load

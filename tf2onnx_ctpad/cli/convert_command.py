@@ -8,14 +8,14 @@ from typing import Any
 
 from onnx import helper
 
-from tf2onnx_ctpad.checking import references
-from tf2onnx_ctpad.checking.flow import run_check
 from tf2onnx_ctpad.cli import arguments, check_command
 from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.commands.checking import references
+from tf2onnx_ctpad.commands.checking.flow import run_check
+from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
-from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.sources.spec import SourceFile, locate

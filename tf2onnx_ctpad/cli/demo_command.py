@@ -10,12 +10,12 @@ from typing import Any
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.checking import references
-from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
-from tf2onnx_ctpad.checking.report import ModelRow
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.commands.checking import references
+from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
+from tf2onnx_ctpad.commands.checking.report import ModelRow
+from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.common.files import scratch_beside, unused_stem, write_atomically
-from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.sources.spec import SourceObject
@@ -28,14 +28,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     options = CheckOptions(sessions.choose_settings(args.provider))
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
-    from tf2onnx_ctpad.sources import networks
+    from tf2onnx_ctpad.commands import demo_networks
 
     passed = True
     rows = []
     for title, network in (
-        ("2D U-Net: off the GPU", networks.unet((64, 64), width=8, depth=2)),
-        ("decoder: wrong", networks.tiling_decoder()),
-        ("3D U-Net: slow", networks.instance_unet()),
+        ("2D U-Net: off the GPU", demo_networks.unet((64, 64), width=8, depth=2)),
+        ("decoder: wrong", demo_networks.tiling_decoder()),
+        ("3D U-Net: slow", demo_networks.instance_unet()),
     ):
         terminal.step(f"Converting {network.name}")
         result = convert_source(SourceObject("keras object", network), ConvertOptions(verify=False))

@@ -5,17 +5,17 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from tf2onnx_ctpad.checking.flow import CheckOptions, run_check
-from tf2onnx_ctpad.checking.references import BeforeModel, Reference, from_onnx, open_reference
 from tf2onnx_ctpad.cli import arguments, check_command, flags
 from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
+from tf2onnx_ctpad.commands.checking.references import BeforeModel, Reference, from_onnx, open_reference
+from tf2onnx_ctpad.commands.converting.fixing import repair
+from tf2onnx_ctpad.commands.converting.gains import gains
+from tf2onnx_ctpad.commands.converting.originals import kept_original_text
+from tf2onnx_ctpad.commands.converting.verdicts import Verdict
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
-from tf2onnx_ctpad.converting.fixing import repair
-from tf2onnx_ctpad.converting.gains import gains
-from tf2onnx_ctpad.converting.originals import kept_original_text
-from tf2onnx_ctpad.converting.verdicts import Verdict
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
 from tf2onnx_ctpad.passes.job import fix_options

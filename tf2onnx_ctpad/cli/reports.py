@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tf2onnx_ctpad.checking.report import COLUMNS, CheckReport
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.commands.checking.report import COLUMNS, CheckReport
+from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome
+from tf2onnx_ctpad.commands.converting.verdicts import Verdict, Verification
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
-from tf2onnx_ctpad.converting.half_precision import Float16Outcome
-from tf2onnx_ctpad.converting.verdicts import Verdict, Verification
 
 KERNEL_STATUS = "The kernel's CUDA half is compiled and emulated only: it has not yet run on a GPU."
 

@@ -21,8 +21,8 @@ from lab.gpu.gpu_report import Entry, Mode, Status
 from lab.gpu.seeded_weights import with_seeded_weights
 from lab.gpu.supervisor import Unavailable
 from tf2onnx_ctpad import Runner, fix, kernel_library
-from tf2onnx_ctpad.benchmarking import candidates
-from tf2onnx_ctpad.benchmarking.race import Race, Result, leaders
+from tf2onnx_ctpad.commands.benchmarking import candidates
+from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor

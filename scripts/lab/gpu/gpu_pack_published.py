@@ -11,7 +11,7 @@ import numpy as np
 
 from lab.cases.layer_space import Array
 from lab.gpu.gpu_cases import Case, calls_as_arrays
-from tf2onnx_ctpad.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.alignment import align

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, numpy_helper
 
+from tf2onnx_ctpad.commands.converting.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
-from tf2onnx_ctpad.converting.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.errors import CtpadError, printable, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import MakeTensor

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from tf2onnx_ctpad.commands.converting import half_precision
+from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome, to_float16
+from tf2onnx_ctpad.commands.converting.originals import keep_original
+from tf2onnx_ctpad.commands.converting.verdicts import Verification
+from tf2onnx_ctpad.commands.converting.verification import verify_rewrite
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.converting import half_precision
-from tf2onnx_ctpad.converting.half_precision import Float16Outcome, to_float16
-from tf2onnx_ctpad.converting.originals import keep_original
-from tf2onnx_ctpad.converting.verdicts import Verification
-from tf2onnx_ctpad.converting.verification import verify_rewrite
 from tf2onnx_ctpad.errors import CtpadWarning
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load, save

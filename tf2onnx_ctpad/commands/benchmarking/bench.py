@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field, replace
 
-from tf2onnx_ctpad.benchmarking.candidates import AS_IT_IS, Candidate, Rewrite, heats, rewrites
-from tf2onnx_ctpad.benchmarking.race import Race, Result, leaders, with_options
-from tf2onnx_ctpad.benchmarking.sizes import at_another_size
-from tf2onnx_ctpad.benchmarking.snippet import serving_snippet
+from tf2onnx_ctpad.commands.benchmarking.candidates import AS_IT_IS, Candidate, Rewrite, heats, rewrites
+from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders, with_options
+from tf2onnx_ctpad.commands.benchmarking.sizes import at_another_size
+from tf2onnx_ctpad.commands.benchmarking.snippet import serving_snippet
+from tf2onnx_ctpad.commands.converting.fixing import reference_for
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
-from tf2onnx_ctpad.converting.fixing import reference_for
 from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile

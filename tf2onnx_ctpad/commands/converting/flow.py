@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome, to_float16
+from tf2onnx_ctpad.commands.converting.verdicts import Verification, not_tried
+from tf2onnx_ctpad.commands.converting.verification import verify
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
-from tf2onnx_ctpad.converting.half_precision import Float16Outcome, to_float16
-from tf2onnx_ctpad.converting.verdicts import Verification, not_tried
-from tf2onnx_ctpad.converting.verification import verify
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.inputs import InputOptions

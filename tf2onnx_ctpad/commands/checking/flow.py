@@ -9,9 +9,15 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.checking.bundle import ReferenceBundle, bundle_of, save_bundle
-from tf2onnx_ctpad.checking.references import BeforeModel, Reference, locate_reference, needs_tensorflow, open_reference
-from tf2onnx_ctpad.checking.report import CheckReport, ModelRow
+from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, bundle_of, save_bundle
+from tf2onnx_ctpad.commands.checking.references import (
+    BeforeModel,
+    Reference,
+    locate_reference,
+    needs_tensorflow,
+    open_reference,
+)
+from tf2onnx_ctpad.commands.checking.report import CheckReport, ModelRow
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models

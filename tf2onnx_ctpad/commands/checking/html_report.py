@@ -9,7 +9,7 @@ from html import escape
 
 import numpy as np
 
-from tf2onnx_ctpad.checking.report import COLUMNS, CheckReport, ModelRow
+from tf2onnx_ctpad.commands.checking.report import COLUMNS, CheckReport, ModelRow
 from tf2onnx_ctpad.errors import printable
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.comparison import Difference

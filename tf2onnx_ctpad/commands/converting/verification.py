@@ -9,8 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.converting.verdicts import (
+from tf2onnx_ctpad.commands.converting.verdicts import (
     Verdict,
     Verification,
     accusation,
@@ -18,6 +17,7 @@ from tf2onnx_ctpad.converting.verdicts import (
     not_tried,
     rounded_by_the_optimiser,
 )
+from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, all_tensors

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.checking.bundle import ReferenceBundle, load_bundle
+from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, load_bundle
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import standard_opset

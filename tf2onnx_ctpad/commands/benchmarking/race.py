@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from tf2onnx_ctpad.benchmarking.candidates import AS_IT_IS, Candidate, label
+from tf2onnx_ctpad.commands.benchmarking.candidates import AS_IT_IS, Candidate, label
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel

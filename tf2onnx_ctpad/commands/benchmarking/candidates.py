@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from tf2onnx_ctpad.commands.converting.fixing import repair
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
-from tf2onnx_ctpad.converting.fixing import repair
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.runtime.options import CHANNELS_LAST, CUDA_GRAPH, FUSED_BIAS, Options, describe
