@@ -20,7 +20,7 @@ from tf2onnx_ctpad_handlers.compatibility import moved
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues
 
 if TYPE_CHECKING:
-    from tf2onnx_ctpad_handlers.patterns.layer_plan import LayerPlan
+    from tf2onnx_ctpad_handlers.idioms.conv_transpose import LayerPlan
 
 
 @dataclass

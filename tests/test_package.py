@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 # A module may import its own level and those before it.
 LEVELS = [
     {"common", "errors", "__version__"},
-    {"kernel"},
+    {"kernel", "symbolic"},
     {"graph"},
     {"conv_transpose"},
     {"passes"},

@@ -15,9 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.symbolic.expressions import Linear
 from tf2onnx_ctpad_handlers.lowering.tensor_sizes import symbolic_sizes
-from tf2onnx_ctpad_handlers.patterns.linear import Linear
-from tf2onnx_ctpad_handlers.patterns.sizes import combined
+from tf2onnx_ctpad_handlers.matching.sizes import combined
 
 Tensor = Any
 _ZERO, _ONE = Linear(0), Linear(1)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from onnx import TensorProto
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 
 _ONNX_TYPES = {tf.int32: TensorProto.INT32, tf.int64: TensorProto.INT64, tf.float32: TensorProto.FLOAT}
 

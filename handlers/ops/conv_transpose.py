@@ -9,9 +9,9 @@ from tf2onnx_ctpad.conv_transpose.geometry import Window
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad_handlers import state
+from tf2onnx_ctpad_handlers.idioms.conv_transpose import DEPTHWISE, LayerPlan
 from tf2onnx_ctpad_handlers.ops.convolution import weights_for_onnx
 from tf2onnx_ctpad_handlers.ops.op import Op
-from tf2onnx_ctpad_handlers.patterns.layer_plan import DEPTHWISE, LayerPlan
 
 
 def conv_transpose(op: Op) -> None:

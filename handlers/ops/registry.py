@@ -9,6 +9,12 @@ from typing import Any
 from tf2onnx import constants, handler, onnx_opset, tflite_handlers
 
 from tf2onnx_ctpad_handlers.compatibility import moved
+from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
+from tf2onnx_ctpad_handlers.idioms.gelu import GELU
+from tf2onnx_ctpad_handlers.idioms.normalisation import NORMALISE
+from tf2onnx_ctpad_handlers.idioms.repeats import REPEAT
+from tf2onnx_ctpad_handlers.idioms.sign_bit import SIGN_BIT
+from tf2onnx_ctpad_handlers.idioms.trims import TRIM
 from tf2onnx_ctpad_handlers.ops import (
     activations,
     batch_norm,
@@ -29,12 +35,6 @@ from tf2onnx_ctpad_handlers.ops import (
     trim,
 )
 from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
-from tf2onnx_ctpad_handlers.patterns.gelu import GELU
-from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
-from tf2onnx_ctpad_handlers.patterns.normalisation import NORMALISE
-from tf2onnx_ctpad_handlers.patterns.repeats import REPEAT
-from tf2onnx_ctpad_handlers.patterns.sign_bit import SIGN_BIT
-from tf2onnx_ctpad_handlers.patterns.trims import TRIM
 
 _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (conv_transpose.conv_transpose, list(SPATIAL_RANKS)),

@@ -15,9 +15,9 @@ from tensorflow.python.eager import context
 
 from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
+from tf2onnx_ctpad_handlers.idioms.repeats import RESIZABLE
+from tf2onnx_ctpad_handlers.idioms.scaled_resize import FACTORS
 from tf2onnx_ctpad_handlers.ops.op import Op
-from tf2onnx_ctpad_handlers.patterns.repeats import RESIZABLE
-from tf2onnx_ctpad_handlers.patterns.scaled_resize import FACTORS
 
 FLOAT = TensorProto.FLOAT
 _MODES = {"ResizeBilinear": "linear", "ResizeBicubic": "cubic"}

@@ -17,9 +17,9 @@ from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
 from tf2onnx_ctpad_handlers import Graph, large_model, state
+from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.patches.patch import argument
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
-from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
 _logger = logging.getLogger("tf2onnx.ctpad")
 

@@ -11,9 +11,9 @@ from tf2onnx import tfonnx
 from tf2onnx_ctpad.errors import CtpadError, LayerError, summary
 from tf2onnx_ctpad_handlers import Graph, Node, state
 from tf2onnx_ctpad_handlers.editing import graphs_in
+from tf2onnx_ctpad_handlers.idioms.registry import PATTERNS, TFLITE_PATTERNS, Pattern
 from tf2onnx_ctpad_handlers.ops.registry import chosen_handlers
 from tf2onnx_ctpad_handlers.patches.patch import argument
-from tf2onnx_ctpad_handlers.patterns.registry import PATTERNS, TFLITE_PATTERNS, Pattern
 
 
 def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,12 +12,12 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.freezing import functions, pinning, random_seeds, tflite_variables, weight_placeholders
+from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 from tf2onnx_ctpad_handlers.lowering import complex_numbers
 from tf2onnx_ctpad_handlers.patches.patch import stock_argument
 from tf2onnx_ctpad_handlers.patches.weights import replace_stand_ins
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
-from tf2onnx_ctpad_handlers.patterns.layer_plan import SPATIAL_RANKS
 
 
 def freeze_function(

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.patterns.linear import Linear, product_of
-from tf2onnx_ctpad_handlers.patterns.shape_rules import ONE
+from tf2onnx_ctpad.symbolic.expressions import Linear, product_of
+from tf2onnx_ctpad_handlers.matching.shape_rules import ONE
 
 Runs = list[tuple[bool, Linear]]  # along the flat tensor: whether each stretch is reduced, and its length
 

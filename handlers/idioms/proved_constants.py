@@ -12,7 +12,7 @@ from tf2onnx import utils
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import bypass, constant
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 _ON_FLOATS: dict[str, Callable[..., Array]] = {"Cast": lambda value: value, "RealDiv": np.divide, "Mul": np.multiply}

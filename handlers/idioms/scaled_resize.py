@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tf2onnx_ctpad.symbolic.expressions import whole_factor
 from tf2onnx_ctpad_handlers import Graph
-from tf2onnx_ctpad_handlers.patterns.linear import whole_factor
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 RESIZES = ("ResizeNearestNeighbor", "ResizeBilinear", "ResizeBicubic")

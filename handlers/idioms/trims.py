@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad.graph.build import TO_THE_END
+from tf2onnx_ctpad.symbolic.expressions import Linear
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import become
-from tf2onnx_ctpad_handlers.patterns.linear import Linear
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 TRIM = "CtpadTrim"

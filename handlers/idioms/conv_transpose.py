@@ -9,11 +9,11 @@ from onnx import TensorProto
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, flat
 from tf2onnx_ctpad.errors import LayerError
+from tf2onnx_ctpad.symbolic.expressions import Linear
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import bypass, sole_consumer
-from tf2onnx_ctpad_handlers.patterns.dilated import dilation_between
-from tf2onnx_ctpad_handlers.patterns.linear import Linear
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes, static_size
+from tf2onnx_ctpad_handlers.idioms.dilated import dilation_between
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes, static_size
 from tf2onnx_ctpad_handlers.state import Conversion
 
 DEPTHWISE = "DepthwiseConv2dNativeBackpropInput"

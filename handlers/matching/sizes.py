@@ -12,9 +12,9 @@ import numpy as np
 from onnx import TensorProto
 
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.symbolic.expressions import AxisSize, Linear, product_of
 from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.patterns import shape_rules
-from tf2onnx_ctpad_handlers.patterns.linear import AxisSize, Linear, product_of
+from tf2onnx_ctpad_handlers.matching import shape_rules
 
 _MAX_ELEMENTS = 16
 _MAX_DEPTH = 100

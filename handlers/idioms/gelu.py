@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import become
-from tf2onnx_ctpad_handlers.patterns.products import product
+from tf2onnx_ctpad_handlers.matching.products import product
 from tf2onnx_ctpad_handlers.state import Conversion
 
 GELU = "CtpadGelu"

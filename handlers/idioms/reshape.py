@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from tf2onnx import utils
 
+from tf2onnx_ctpad.symbolic.expressions import Linear
 from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.patterns.linear import Linear
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.symbolic.expressions import Linear, product_of
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import float_constant, is_reshaping
-from tf2onnx_ctpad_handlers.patterns.linear import Linear, product_of
-from tf2onnx_ctpad_handlers.patterns.shape_rules import ONE
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.shape_rules import ONE
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 
 _ROUNDING = 1e-6  # of constants that an optimiser has folded in float32
 _MAX_DEPTH = 40

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tf2onnx_ctpad.symbolic.expressions import Linear, product_of
 from tf2onnx_ctpad_handlers import Node
-from tf2onnx_ctpad_handlers.patterns.linear import Linear, product_of
 
 Sizes = Sequence[Linear | None]
 ONE = Linear(1)

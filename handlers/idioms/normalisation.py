@@ -12,10 +12,10 @@ from tf2onnx import utils
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import become, before_reshaping, float_constant, is_reshaping, only_reader, producer
-from tf2onnx_ctpad_handlers.patterns.groupings import Grouping, groupings
-from tf2onnx_ctpad_handlers.patterns.moments import FOLLOWED, ROOTS, Moments, reduced_axes
-from tf2onnx_ctpad_handlers.patterns.shape_rules import ONE
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.groupings import Grouping, groupings
+from tf2onnx_ctpad_handlers.matching.moments import FOLLOWED, ROOTS, Moments, reduced_axes
+from tf2onnx_ctpad_handlers.matching.shape_rules import ONE
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 NORMALISE = "CtpadNormalisation"

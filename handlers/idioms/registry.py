@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tf2onnx_ctpad_handlers import Graph
-from tf2onnx_ctpad_handlers.patterns import (
+from tf2onnx_ctpad_handlers.idioms import (
+    conv_transpose,
     dense,
     dilated,
     gelu,
-    layer_plan,
     loop_limits,
     normalisation,
     proved_constants,
@@ -17,20 +17,20 @@ from tf2onnx_ctpad_handlers.patterns import (
     reshape,
     scaled_resize,
     sign_bit,
-    tflite,
     trims,
     unit_axes,
 )
+from tf2onnx_ctpad_handlers.patches import tflite_ops
 from tf2onnx_ctpad_handlers.state import Conversion
 
 Pattern = Callable[[Graph, Conversion], bool]
 
 # Before TFLite's ops become TensorFlow's.
 TFLITE_PATTERNS: list[Pattern] = [
-    tflite.respell_layers,
-    tflite.separate_unit_clips,
-    tflite.flatten_before_dense,
-    tflite.respell_gelu,
+    tflite_ops.respell_layers,
+    tflite_ops.separate_unit_clips,
+    tflite_ops.flatten_before_dense,
+    tflite_ops.respell_gelu,
 ]
 
 # After stock's own rewriters, and before any node is converted.
@@ -41,7 +41,7 @@ PATTERNS: list[Pattern] = [
     gelu.find_gelu,
     sign_bit.find_sign_bits,
     trims.find_trims,  # while the layers before them still have their sizes
-    layer_plan.plan_layers,
+    conv_transpose.plan_layers,
     dilated.collapse_dilations,
     scaled_resize.prove_resize_factors,
     dense.drop_flattening,

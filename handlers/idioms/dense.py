@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import before_reshaping, bypass, is_reshaping, only_reader
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 _ACTIVATIONS = ("Identity", "Relu", "Relu6", "Tanh")  # TFLite puts these and the bias before the second Reshape

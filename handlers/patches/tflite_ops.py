@@ -11,7 +11,7 @@ from tf2onnx.tflite.Model import Model
 
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.patterns.gelu import GELU
+from tf2onnx_ctpad_handlers.idioms.gelu import GELU
 from tf2onnx_ctpad_handlers.state import Conversion
 
 _MEDIAPIPE = "TFL_Convolution2DTransposeBias"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows, flat
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import bypass, producer, sole_consumer
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")

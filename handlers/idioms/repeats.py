@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from tf2onnx_ctpad.symbolic.expressions import Linear, product_of, whole_factor
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.editing import become, is_reshaping, producer
-from tf2onnx_ctpad_handlers.patterns.linear import Linear, product_of, whole_factor
-from tf2onnx_ctpad_handlers.patterns.shape_rules import ONE
-from tf2onnx_ctpad_handlers.patterns.sizes import SymbolicSizes
+from tf2onnx_ctpad_handlers.matching.shape_rules import ONE
+from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
 from tf2onnx_ctpad_handlers.state import Conversion
 
 REPEAT = "CtpadRepeat"

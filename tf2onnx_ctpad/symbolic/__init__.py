@@ -1,0 +1,1 @@
+"""Tensor sizes as expressions, for TensorFlow's graphs and ONNX's alike."""
