@@ -9,9 +9,9 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
 from tf2onnx_ctpad.errors import LayerError, printable
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import all_nodes, is_op, keep_only, label
 from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
@@ -41,7 +41,7 @@ def make_model(original: Any, graph: Graph, *args: Any, **kwargs: Any) -> ModelP
         conversion.outcomes = run_passes(model, options, conversion.weights.read, conversion.weights.tensor)
     else:
         conversion.outcomes = run_passes(model, options, large_model.reader(storage))
-    if not conversion.is_our_call and (notice := tf32_notice(open_editor(model, large_model.reader(storage)).root)):
+    if not conversion.is_our_call and (notice := tf32_notice(ModelEditor(model, large_model.reader(storage)).root)):
         _logger.warning("%s", printable(notice))
     if storage is not None:
         large_model.update_storage(model, storage)

@@ -10,6 +10,7 @@ from onnx import TensorProto, numpy_helper
 from lab.cases.onnx_layers import layer_model, random_array
 from support import STRATEGIES, assert_close, assert_safe_for_cuda, nodes, ops, run
 from tf2onnx_ctpad import CtpadWarning, check, fix
+from tf2onnx_ctpad.commands.converting import half_precision
 from tf2onnx_ctpad.passes.float16 import FOLLOWERS, Vetoes
 
 W, X = random_array([2, 2, 3, 3]), random_array([1, 2, 6, 6])
@@ -80,9 +81,7 @@ def test_the_range_of_the_inputs_counts_and_check_sees_an_overflow_on_the_cpu(cl
 
 
 def test_an_overflow_that_was_not_foreseen_is_a_finding(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "tf2onnx_ctpad.commands.converting.half_precision.measure_vetoes", lambda model, inputs: Vetoes()
-    )
+    monkeypatch.setattr(half_precision, "measure_vetoes", lambda model, inputs: Vetoes())
     model = parsed("a = Conv(x, w) b = Mul(a, k) c = Div(b, k) y = Conv(c, w)", k=6e4)
     with pytest.warns(CtpadWarning, match="NaN or Inf"):
         fix(model, float16=True)
@@ -152,9 +151,7 @@ def follower(op, opset):
 
 @pytest.mark.parametrize("opset", [7, 9, 10, 11, 12, 13, 15, 17, 18, 20])
 def test_no_op_leaves_the_gpu(opset, place, monkeypatch):
-    monkeypatch.setattr(
-        "tf2onnx_ctpad.commands.converting.half_precision.measure_vetoes", lambda model, inputs: Vetoes()
-    )
+    monkeypatch.setattr(half_precision, "measure_vetoes", lambda model, inputs: Vetoes())
     monkeypatch.setattr("tf2onnx_ctpad.commands.converting.fixing.verify_rewrite", lambda *arguments: None)
     constants = {"three": 3.0, "two": [1.0] * 2, "four": [1.0] * 4, "sizes": [2, 2, 4, 4], "zero": [0], "one": [1]}
     constants |= {

@@ -8,7 +8,7 @@ from onnx import helper
 from lab.cases.onnx_layers import layer_model, make_model, random_array
 from support import assert_close, ops, run
 from tf2onnx_ctpad import fix
-from tf2onnx_ctpad.conv_transpose import dialect, kernel_op
+from tf2onnx_ctpad.conv_transpose import kernel_op
 from tf2onnx_ctpad.conv_transpose.strategies import explicit
 from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
@@ -16,6 +16,7 @@ from tf2onnx_ctpad.graph import editor, shapes
 from tf2onnx_ctpad.graph.nodes import edited
 from tf2onnx_ctpad.passes import pipeline
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
+from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
 
 X, W = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1)
 MODEL = layer_model(X.shape, W, strides=[2, 2], pads=[0, 0, 1, 1])
@@ -89,8 +90,8 @@ def test_only_an_edit_costs_a_new_index(model, indexed, inferred, monkeypatch):
 def test_our_ops_version_can_move_alone(monkeypatch):
     from tf2onnx_ctpad import register
 
-    for module in (dialect, kernel_op):
-        monkeypatch.setattr(module, "OP_VERSION", 2)
+    monkeypatch.setitem(SINGLE_OP_DOMAINS, "ctpad", 2)
+    monkeypatch.setattr(kernel_op, "OP_VERSION", 2)
     assert {item.domain: item.version for item in fix(MODEL, strategy="kernel", verify=False).opset_import}[
         "ctpad"
     ] == 2

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from onnx import ModelProto, TensorProto
 
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
+from tf2onnx_ctpad.graph.editor import ModelEditor
 
 TOO_MANY_AXES = "it has more than three spatial axes, which cuDNN refuses when the model runs"
 
@@ -34,4 +34,4 @@ def why_unsafe(layer: Layer) -> str | None:
 
 def unsafe_layers(model: ModelProto) -> list[str]:
     validate(model)
-    return [layer.name for layer in read_layers(open_editor(model).root) if why_unsafe(layer)]
+    return [layer.name for layer in read_layers(ModelEditor(model).root) if why_unsafe(layer)]

@@ -8,10 +8,18 @@ from dataclasses import dataclass
 from onnx import AttributeProto, ModelProto, NodeProto
 
 from tf2onnx_ctpad.common.constants import DOMAIN, OP_VERSION
-from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, Windows
 from tf2onnx_ctpad.errors import CtpadError, LayerError
-from tf2onnx_ctpad.graph.nodes import Shape, all_nodes, attribute, is_op, label, optional_input, standard_opset
+from tf2onnx_ctpad.graph.nodes import (
+    Shape,
+    all_nodes,
+    attribute,
+    is_op,
+    is_transposed_convolution,
+    label,
+    optional_input,
+    standard_opset,
+)
 from tf2onnx_ctpad.graph.scope import Scope
 
 _LISTS = ("kernel_shape", "strides", "dilations", "pads", "output_padding", "output_shape")
@@ -113,7 +121,7 @@ def require_known_version(model: ModelProto) -> None:
 def validate(model: ModelProto) -> None:
     """Refuse a model that we would misread. This runs before shape inference, which such nodes can crash."""
     require_known_version(model)
-    for node in filter(is_layer, all_nodes(model)):
+    for node in filter(is_transposed_convolution, all_nodes(model)):
         _validate_node(node)
         if standard_opset(model) < 7:
             raise LayerError(label(node), f"the model has opset {standard_opset(model)}, and 7 or later is needed")
@@ -138,7 +146,7 @@ def _validate_node(node: NodeProto) -> None:
 
 
 def read_layers(root: Scope) -> Iterator[Layer]:
-    return (read_layer(scope, node) for scope, node in root.walk() if is_layer(node))
+    return (read_layer(scope, node) for scope, node in root.walk() if is_transposed_convolution(node))
 
 
 def read_layer(scope: Scope, node: NodeProto) -> Layer:

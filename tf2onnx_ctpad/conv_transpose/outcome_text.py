@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
+from tf2onnx_ctpad.graph.scope import MAIN_GRAPH
 
 
 def layer_text(name: str, place: str) -> str:
-    return name if place == "main graph" else f"{name} (in {place})"
+    return name if place == MAIN_GRAPH else f"{name} (in {place})"
 
 
 def pads_text(pads: list[int] | None) -> str:

@@ -1,1 +1,1 @@
-"""Reading, indexing, editing and writing ONNX graphs. What one op needs comes in as a `Dialect`."""
+"""Reading, indexing, editing and writing ONNX graphs."""

@@ -6,7 +6,6 @@ from onnx import ModelProto, numpy_helper
 
 from tf2onnx_ctpad.graph import functions, shapes
 from tf2onnx_ctpad.graph.build import MakeTensor
-from tf2onnx_ctpad.graph.dialect import Dialect
 from tf2onnx_ctpad.graph.scope import ModelIndex, ReadExternal, Scope
 
 
@@ -14,12 +13,10 @@ class ModelEditor:
     def __init__(
         self,
         model: ModelProto,
-        dialect: Dialect,
         read_external: ReadExternal | None = None,
         make_tensor: MakeTensor = numpy_helper.from_array,
     ) -> None:
         self.model = model
-        self._dialect = dialect
         self._read_external = read_external
         self._make_tensor = make_tensor
         self._root: Scope | None = None
@@ -28,10 +25,10 @@ class ModelEditor:
     def root(self) -> Scope:
         """The main graph's scope, on which edits are queued."""
         if self._root is None:
-            model, dialect = self.model, self._dialect
-            entered = functions.functions_holding(model, dialect)
-            index = ModelIndex(model, dialect, self._read_external, self._make_tensor, entered)
-            self._root = Scope(index, model.graph, lambda: shapes.infer(model, model.graph, dialect))
+            model = self.model
+            entered = functions.functions_with_layers(model)
+            index = ModelIndex(model, self._read_external, self._make_tensor, entered)
+            self._root = Scope(index, model.graph, lambda: shapes.infer(model, model.graph))
         return self._root
 
     def commit(self) -> bool:

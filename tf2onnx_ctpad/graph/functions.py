@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from onnx import FunctionProto, ModelProto, NodeProto
 
-from tf2onnx_ctpad.graph.dialect import Dialect
-from tf2onnx_ctpad.graph.nodes import all_nodes, bodies, keep_only
+from tf2onnx_ctpad.graph.nodes import all_nodes, is_transposed_convolution, keep_only, nodes_in
+from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
 
 Key = tuple[str, str, str]
 
@@ -14,16 +14,16 @@ def key_of(item: NodeProto | FunctionProto) -> Key:
     return item.domain, item.op_type if isinstance(item, NodeProto) else item.name, getattr(item, "overload", "")
 
 
-def functions_holding(model: ModelProto, dialect: Dialect) -> dict[Key, FunctionProto]:
-    """The user's functions that hold a wanted node, themselves or through the functions that they call."""
-    rest = {key_of(function): function for function in model.functions if function.domain not in dialect.op_domains}
+def functions_with_layers(model: ModelProto) -> dict[Key, FunctionProto]:
+    """Return the user's functions that hold a transposed convolution, or call a function that does."""
+    rest = {key_of(function): function for function in model.functions if function.domain not in SINGLE_OP_DOMAINS}
     found: dict[Key, FunctionProto] = {}
+
+    def counts(node: NodeProto) -> bool:
+        return is_transposed_convolution(node) or key_of(node) in found
+
     while True:
-        new = [
-            key
-            for key, function in rest.items()
-            if any(dialect.is_wanted(node) or key_of(node) in found for body in bodies(function) for node in body.node)
-        ]
+        new = [key for key, function in rest.items() if any(map(counts, nodes_in(function)))]
         if not new:
             return found
         found.update((key, rest.pop(key)) for key in new)
@@ -35,7 +35,7 @@ def bound(function: FunctionProto, call: NodeProto) -> FunctionProto:
     omitted = set(function.input) - {name for name, given in zip(function.input, call.input, strict=False) if given}
     result = FunctionProto()
     result.CopyFrom(function)
-    for node in (node for body in bodies(result) for node in body.node):
+    for node in nodes_in(result):
         node.input[:] = ["" if name in omitted else name for name in node.input]
         keep_only(node.attribute, lambda item: not item.ref_attr_name or item.ref_attr_name in values)
         for item in node.attribute:

@@ -11,6 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from tf2onnx_ctpad.common.constants import MAX_NESTING
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.symbolic.traits import ONNX_OPS, UNKNOWN_OP, Kind, Traits
 
 Array = npt.NDArray[Any]
 Body = GraphProto | FunctionProto
@@ -25,6 +26,20 @@ def is_op(node: NodeProto | None, *op_types: str) -> bool:
     # onnxruntime's quantizer writes these two in its own domain for 4 and 16 bits.
     is_twin = node.domain == "com.microsoft" and node.op_type in ("QuantizeLinear", "DequantizeLinear")
     return node.domain in STANDARD_DOMAINS or is_twin
+
+
+def traits_of(node: NodeProto) -> Traits:
+    name = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return ONNX_OPS.get(name, UNKNOWN_OP)
+
+
+def is_kind(node: NodeProto | None, *kinds: Kind) -> bool:
+    return node is not None and traits_of(node).kind in kinds
+
+
+def is_transposed_convolution(node: NodeProto) -> bool:
+    """Return whether the node is ONNX's op for that, or our own."""
+    return is_kind(node, Kind.TRANSPOSED_CONVOLUTION)
 
 
 def channels_first(rank: int) -> list[int]:
@@ -96,6 +111,10 @@ def bodies(body: Body, depth: int = 0) -> Iterator[Body]:
     for node in body.node:
         for _, graph in subgraphs(node):
             yield from bodies(graph, depth + 1)
+
+
+def nodes_in(root: Body) -> Iterator[NodeProto]:
+    return (node for body in bodies(root) for node in body.node)
 
 
 def all_bodies(model: ModelProto) -> Iterator[Body]:

@@ -14,7 +14,6 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph import functions, shapes
 from tf2onnx_ctpad.graph.build import Builder, MakeTensor, UniqueNames
-from tf2onnx_ctpad.graph.dialect import Dialect
 from tf2onnx_ctpad.graph.nodes import (
     Array,
     Body,
@@ -31,8 +30,10 @@ from tf2onnx_ctpad.graph.nodes import (
     standard_opset,
     subgraphs,
 )
+from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
 
 ReadExternal = Callable[[TensorProto], Array | None]
+MAIN_GRAPH = "main graph"
 _MAX_CALLS = 20_000  # calls that nest multiply, so a small file could otherwise keep us busy for ever
 
 
@@ -41,7 +42,6 @@ class ModelIndex:
     """What all scopes of one model share."""
 
     model: ModelProto
-    dialect: Dialect
     read_external: ReadExternal | None
     make_tensor: MakeTensor
     functions: dict[functions.Key, FunctionProto]
@@ -64,7 +64,8 @@ class Scope:
         self.index = index
         self.body = body
         self.parent = parent
-        self.place = " > ".join(path) or "main graph"
+        self.place = " > ".join(path) or MAIN_GRAPH
+        self.is_main_graph = not path
         owner = body if isinstance(body, FunctionProto) else index.model
         self.opset: int = parent.opset if parent else standard_opset(owner)
         self.names: UniqueNames = parent.names if parent else UniqueNames(names_in(body))
@@ -98,7 +99,7 @@ class Scope:
         body = functions.bound(function, call)
 
         def infer() -> GraphProto:
-            return shapes.infer(self.index.model, body, self.index.dialect, [self._type(name) for name in call.input])
+            return shapes.infer(self.index.model, body, [self._type(name) for name in call.input])
 
         return Scope(self.index, body, infer, None, (*path, f"{label(call)} (function {function.name})"))
 
@@ -207,7 +208,7 @@ class Scope:
     def _variant_name(self, function: FunctionProto) -> str:
         used = {node.domain for body in bodies(function) for node in body.node}
         imported = {item.domain for item in function.opset_import}
-        for domain, version in self.index.dialect.op_domains.items():
+        for domain, version in SINGLE_OP_DOMAINS.items():
             if domain in used and domain not in imported:
                 function.opset_import.add(domain=domain, version=version)
         variants = self.index.variants

@@ -9,8 +9,17 @@ from typing import cast
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
-from tf2onnx_ctpad.graph.dialect import Dialect
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Body, Shape, bodies, is_op, subgraphs
+from tf2onnx_ctpad.graph.nodes import (
+    STANDARD_DOMAINS,
+    Body,
+    Shape,
+    attribute,
+    bodies,
+    is_op,
+    is_transposed_convolution,
+    subgraphs,
+)
+from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
 
 _SHAPE_SIZED = 64  # inference reads only tensors that describe shapes, and those are this small
 _NO_SCHEMA = "not.inferred"  # a domain from whose nodes nothing is inferred
@@ -33,7 +42,6 @@ def types_in(graph: GraphProto) -> dict[str, TypeProto]:
 def infer(
     model: ModelProto,
     body: Body,
-    dialect: Dialect,
     input_types: Iterable[TypeProto | None] = (),
     pinned: Mapping[str, Sequence[int]] | None = None,
 ) -> GraphProto:
@@ -44,7 +52,7 @@ def infer(
     twin = ModelProto(ir_version=max(model.ir_version, 8))
     if isinstance(body, GraphProto):
         twin.opset_import.extend(model.opset_import)
-        twin.graph.CopyFrom(_twin_graph(body, dialect, inputs_override=model.ir_version >= 4))
+        twin.graph.CopyFrom(_twin_graph(body, inputs_override=model.ir_version >= 4))
         for value in twin.graph.input:
             if pinned and value.name in pinned:
                 value.type.CopyFrom(
@@ -52,34 +60,34 @@ def infer(
                 )
     else:
         twin.opset_import.extend(body.opset_import)
-        twin.graph.node.extend(_twin_node(node, {}, dialect) for node in body.node)
+        twin.graph.node.extend(_twin_node(node, {}) for node in body.node)
         for name, value_type in zip(body.input, input_types, strict=False):
             twin.graph.input.append(ValueInfoProto(name=name, type=value_type))
     imported = {item.domain for item in twin.opset_import}
-    for domain, version in {**dialect.op_domains, _NO_SCHEMA: 1}.items():
+    for domain, version in {**SINGLE_OP_DOMAINS, _NO_SCHEMA: 1}.items():
         if domain not in imported:
             twin.opset_import.add(domain=domain, version=version)
     for function in model.functions:
         copy = twin.functions.add()
         copy.CopyFrom(function)
-        if function.domain not in dialect.op_domains:
+        if function.domain not in SINGLE_OP_DOMAINS:
             del copy.node[:]
-            copy.node.extend(_twin_node(node, {}, dialect) for node in function.node)
+            copy.node.extend(_twin_node(node, {}) for node in function.node)
             copy.opset_import.add(domain=_NO_SCHEMA, version=1)
     while True:
         try:
             inferred = onnx.shape_inference.infer_shapes(twin, data_prop=bool(pinned)).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
             return twin.graph  # every caller copes with unknown shapes
-        if not _distrust_wrong_ranks(twin.graph, inferred, dialect):
+        if not _distrust_wrong_ranks(twin.graph, inferred):
             return inferred
 
 
-def _distrust_wrong_ranks(twin: GraphProto, inferred: GraphProto, dialect: Dialect) -> bool:
+def _distrust_wrong_ranks(twin: GraphProto, inferred: GraphProto) -> bool:
     """Mark the nodes at which inference gave up halfway, and return whether there are any."""
     types = {name: value for body in bodies(inferred) for name, value in types_in(cast(GraphProto, body)).items()}
     found = False
-    for node in (node for body in bodies(twin) for node in body.node if dialect.is_wanted(node)):
+    for node in (node for body in bodies(twin) for node in body.node if is_transposed_convolution(node)):
         result, source = (shape_of(types.get(names[0])) for names in (node.output, node.input))
         if result is not None and source is not None and len(result) != len(source):
             node.domain = _NO_SCHEMA
@@ -87,14 +95,14 @@ def _distrust_wrong_ranks(twin: GraphProto, inferred: GraphProto, dialect: Diale
     return found
 
 
-def _twin_graph(graph: GraphProto, dialect: Dialect, inputs_override: bool = True) -> GraphProto:
+def _twin_graph(graph: GraphProto, inputs_override: bool = True) -> GraphProto:
     twin = GraphProto(name=graph.name, input=graph.input)
     fed = {value.name for value in graph.input} if inputs_override else set()
     twin.initializer.extend(_weightless(tensor) for tensor in graph.initializer if tensor.name not in fed)
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    twin.node.extend(_twin_node(node, stored, dialect) for node in graph.node)
+    twin.node.extend(_twin_node(node, stored) for node in graph.node)
     # Stored shapes go stale when someone edits a model's inputs, so they count only where nothing can infer them.
-    inferable = (*STANDARD_DOMAINS, *dialect.op_domains)
+    inferable = (*STANDARD_DOMAINS, *SINGLE_OP_DOMAINS)
     opaque = {name for node in graph.node if node.domain not in inferable for name in node.output}
     for source, target in ((graph.value_info, twin.value_info), (graph.output, twin.output)):
         for value in source:
@@ -104,16 +112,33 @@ def _twin_graph(graph: GraphProto, dialect: Dialect, inputs_override: bool = Tru
     return twin
 
 
-def _twin_node(node: NodeProto, stored: dict[str, TensorProto], dialect: Dialect) -> NodeProto:
+def _twin_node(node: NodeProto, stored: dict[str, TensorProto]) -> NodeProto:
     if is_op(node, "Constant") and len(node.attribute) == 1 and node.attribute[0].HasField("t"):
         return onnx.helper.make_node("Constant", [], node.output, value=_weightless(node.attribute[0].t))
     twin = NodeProto()
     twin.CopyFrom(node)
     for (_, original), (_, graph) in zip(subgraphs(node), subgraphs(twin), strict=True):
-        graph.CopyFrom(_twin_graph(original, dialect))
-    if dialect.is_misinferred(node, stored):
+        graph.CopyFrom(_twin_graph(original))
+    if _is_misinferred(node, stored):
         twin.domain = _NO_SCHEMA
     return twin
+
+
+def _is_misinferred(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:
+    """ONNX's inference may disagree with a runtime on SAME with an output_padding or a short kernel."""
+    if not is_transposed_convolution(node):
+        return False
+    references = {item.name for item in node.attribute if item.ref_attr_name}
+    if "auto_pad" not in references and attribute(node, "auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER"):
+        return False
+    if references:
+        return True
+    weights = stored.get(node.input[1]) if len(node.input) > 1 else None
+    kernel = attribute(node, "kernel_shape") or (weights.dims[2:] if weights else [1])
+    try:
+        return any(attribute(node, "output_padding", ())) or min(kernel) < max(attribute(node, "strides", [1]))
+    except (TypeError, ValueError):
+        return True  # The layer's reader reports malformed attributes.
 
 
 def _weightless(tensor: TensorProto) -> TensorProto:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.graph.dependence import computed_from
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, copied, is_op, reads
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -42,7 +42,7 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
     runnable = onnx_runnable(OnnxFile(model), _PLAIN)
     trials = make_trials(runnable, inputs, [], _EFFORT)
     feeds = [trial.feed for trial in trials]
-    scope = open_editor(model).root
+    scope = ModelEditor(model).root
     varying = [*feeds[0], *(name for node in computed_from(scope, scope.inputs) for name in node.output)]
     names = [name for name in varying if name and scope.dtype(name) == TensorProto.FLOAT]
     groups = list(_groups(scope, names))
@@ -55,7 +55,7 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
     if any(trial.draws for trial in trials):  # The two forms would draw different numbers.
         return vetoes
     for _ in range(_ROUNDS):
-        editor = open_editor(copied(model))
+        editor = ModelEditor(copied(model))
         halves = float16.narrow(editor.root, vetoes).halves
         editor.commit()
         further = _behind_jumps(scope, _errors(model, editor.model, halves, groups, feeds, peaks), halves)

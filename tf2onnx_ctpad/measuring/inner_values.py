@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from onnx import helper
 
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.graph.dependence import computed_from
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, reads
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
@@ -36,7 +36,7 @@ def read_values(
 
 def trace(loaded: OnnxFile, settings: sessions.SessionSettings, feed: Feed) -> Trace:
     """Return every value that depends on the values of `feed`, in running order."""
-    scope = open_editor(loaded.model).root
+    scope = ModelEditor(loaded.model).root
     traced = [(node, name) for node in computed_from(scope, feed) for name in node.output if name]
     (values,) = read_values(loaded, settings, [name for _, name in traced], [feed])
     steps = [

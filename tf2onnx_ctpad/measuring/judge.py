@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.graph.dependence import upstream
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -37,7 +37,7 @@ class Judge:
 
     @functools.cached_property
     def scope(self) -> Scope:
-        return open_editor(self.loaded.model, self.loaded.read_external).root
+        return ModelEditor(self.loaded.model, self.loaded.read_external).root
 
     def differences(self) -> tuple[Difference, ...]:
         """Return one for each output of each trial, apart from those that the policy finds nothing to compare in."""

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, helper
 
-from tf2onnx_ctpad.conv_transpose.dialect import DIALECT, open_editor
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.shapes import infer, shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -40,13 +40,13 @@ def inputs_of(model: ModelProto) -> list[InputSpec]:
 
 
 def quantized_types(loaded: OnnxFile) -> set[int]:
-    nodes = open_editor(loaded.model).root.walk()
+    nodes = ModelEditor(loaded.model).root.walk()
     return {scope.dtype(node.output[0]) for scope, node in nodes if is_op(node, "QuantizeLinear")}
 
 
 def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
     """Its state is fed back from call to call, and is not among its inputs and outputs."""
-    scope = open_editor(loaded.model).root
+    scope = ModelEditor(loaded.model).root
     state = state_of(loaded.model)
     every_output = [value.name for value in loaded.model.graph.output]
     outputs = [name for name in every_output if name not in state.values()]
@@ -76,6 +76,6 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
 
 
 def _inner_sizes(model: ModelProto, feed: Feed) -> list[int]:
-    twin = infer(model, model.graph, DIALECT, pinned={name: value.shape for name, value in feed.items()})
+    twin = infer(model, model.graph, pinned={name: value.shape for name, value in feed.items()})
     shapes = (shape_of(value.type) or () for value in (*twin.value_info, *twin.output))
     return [math.prod(size or 0 for size in shape) for shape in shapes]

@@ -12,9 +12,9 @@ from collections.abc import Callable
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.dependence import computed_from, upstream
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -76,7 +76,7 @@ def _usual_largest(build: Builder, sizes: str, is_nonzero: str) -> str:
 
 def _shaken(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
     copy = loaded.copy()
-    editor = open_editor(copy.model)
+    editor = ModelEditor(copy.model)
     scope = editor.root
     nodes = list(computed_from(scope, feed))
     varying = {*feed, *(name for node in nodes for name in node.output)}

@@ -12,9 +12,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, is_op, optional_input
+from tf2onnx_ctpad.graph.nodes import attribute, is_op, is_transposed_convolution, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 
@@ -36,7 +35,7 @@ def _rank(scope: Scope, node: NodeProto) -> int:
 def _has_unnamed_bias(scope: Scope, node: NodeProto) -> bool:
     """Inlining our function gives its ConvTranspose an empty name for a bias that the call leaves out."""
     if node.domain == DOMAIN:
-        return is_layer(node) and not optional_input(node, 2)
+        return is_transposed_convolution(node) and not optional_input(node, 2)
     return is_op(node, "Conv", "ConvTranspose") and node.input[2:] == [""]
 
 

@@ -10,8 +10,7 @@ import math
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.conv_transpose.dialect import is_layer
-from tf2onnx_ctpad.graph.nodes import edited, is_op, label
+from tf2onnx_ctpad.graph.nodes import edited, is_op, is_transposed_convolution, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.passes.layout import ELEMENTWISE
@@ -30,7 +29,7 @@ def keep_data_on_the_gpu(root: Scope, job: Job) -> None:
                 data = next((name for name in names if _is_fed_data(scope, name)), None)
                 if data is None:
                     on_host.update(node.output)
-                elif is_layer(node) or is_op(node, "Conv", "MatMul", "Gemm", *ELEMENTWISE):
+                elif is_transposed_convolution(node) or is_op(node, "Conv", "MatMul", "Gemm", *ELEMENTWISE):
                     build = scope.builder(label(node))
                     copy = build.op("Concat", data, axis=0)  # the cheapest node that no optimiser removes
                     scope.replace(node, [*build.nodes, edited(node, [copy if n == data else n for n in node.input])])

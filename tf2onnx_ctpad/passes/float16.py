@@ -13,9 +13,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label, reads
+from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, is_transposed_convolution, label, reads
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import spectral_nodes
 
@@ -64,7 +63,7 @@ def peak_of(value: Array) -> float:
 
 
 def starts_a_run(node: NodeProto) -> bool:
-    return is_layer(node) or is_op(node, "Conv", "MatMul", "Gemm")
+    return is_transposed_convolution(node) or is_op(node, "Conv", "MatMul", "Gemm")
 
 
 def narrow(root: Scope, vetoes: Vetoes) -> Narrowing:
@@ -100,7 +99,7 @@ def _operands(scope: Scope, node: NodeProto) -> list[str]:
 
 def _why_kept(scope: Scope, node: NodeProto, halves: Mapping[str, str], vetoes: Vetoes) -> str | None:
     operands = _operands(scope, node)
-    if scope.place != "main graph":
+    if not scope.is_main_graph:
         return "it is inside a loop, a branch or a function, where its values cannot be measured"
     if is_op(node, "QuantizeLinear") or any(is_op(scope.producer(name), "DequantizeLinear") for name in operands):
         return "it is quantized"

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.conv_transpose.layer import read_layers
-from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, label, optional_input
+from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, is_transposed_convolution, label, optional_input
 from tf2onnx_ctpad.graph.operands import sliced_axes
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
@@ -58,12 +57,13 @@ def _fold(scope: Scope, node: NodeProto) -> int:
     dtype = _FLOAT_TYPES.get(scope.dtype(weights_name))
     if bias is None or dtype is None or not shape or len(shape) < 3 or not shape[0] or not shape[1]:
         return 0
-    channels = shape[1] * attribute(node, "group", 1) if is_layer(node) else shape[0]
+    is_transposed = is_transposed_convolution(node)
+    channels = shape[1] * attribute(node, "group", 1) if is_transposed else shape[0]
     quantized = is_op(scope.producer(weights_name), "DequantizeLinear")
     # A quantized forward convolution may take a bias, and nothing more: its weights are not constant to us.
-    chain = [] if quantized and (is_layer(node) or bias_name) else _chain(scope, node.output[0], channels, len(shape))
+    chain = [] if quantized and (is_transposed or bias_name) else _chain(scope, node.output[0], channels, len(shape))
     weights = scope.constant(weights_name) if any(step for _, step in chain) else None  # read only when needed
-    by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_layer(node))
+    by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_transposed)
     chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels) + bias), by_channel, dtype)
 
     inputs = list(node.input[:2])

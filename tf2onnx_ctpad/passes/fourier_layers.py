@@ -12,9 +12,8 @@ import math
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.conv_transpose.dialect import is_layer
 from tf2onnx_ctpad.graph.dependence import upstream
-from tf2onnx_ctpad.graph.nodes import Array, is_op, reads
+from tf2onnx_ctpad.graph.nodes import Array, is_op, is_transposed_convolution, reads
 from tf2onnx_ctpad.graph.scope import Scope
 
 TF32_ADVICE = (
@@ -58,7 +57,7 @@ def spectral_nodes(root: Scope) -> set[int]:
 
 
 def _multiplies(node: NodeProto) -> bool:
-    return is_layer(node) or is_op(node, "Conv", "MatMul", "Gemm")
+    return is_transposed_convolution(node) or is_op(node, "Conv", "MatMul", "Gemm")
 
 
 def _constant_operands(scope: Scope, node: NodeProto) -> list[Array]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from onnx import ModelProto, numpy_helper
 
 from tf2onnx_ctpad.conv_transpose import kernel_op
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.layer import validate
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.graph.build import MakeTensor
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
     constant_folding,
@@ -68,7 +68,7 @@ def run_passes(
 ) -> list[LayerOutcome]:
     """Rewrite `model` in place."""
     validate(model)
-    editor = open_editor(model, read_external, make_tensor)
+    editor = ModelEditor(model, read_external, make_tensor)
     job = Job(options)
     for step in PASSES:
         while options.goal in step.goals:

@@ -12,12 +12,12 @@ from onnx import ModelProto, TensorProto, helper
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.conv_transpose.cuda_rules import TOO_MANY_AXES, why_dropped, why_unsafe
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
 from tf2onnx_ctpad.conv_transpose.kernel_op import misleads_tensorrt, uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
@@ -94,7 +94,7 @@ def audit(model: ModelLike | OnnxFile, placement: bool = False, *, options: Give
     layers: list[LayerAudit] = []
     findings: list[Finding] = []
     served = as_options(options)
-    root = open_editor(loaded.model, loaded.read_external).root
+    root = ModelEditor(loaded.model, loaded.read_external).root
     for layer in read_layers(root):
         windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
         reason = why_unsafe(layer)

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError, require
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import cuda_graphs, placing, sessions
@@ -70,7 +70,7 @@ class BoundModel:
     def _open_first_graph_session(self) -> Any:
         if sessions.release() < (1, 23):
             raise CtpadError("onnxruntime before 1.23 does not tell which inputs and outputs it keeps on the host")
-        root = open_editor(self._loaded.model).root
+        root = ModelEditor(self._loaded.model).root
         obstacles = cuda_graphs.obstacles_in_nodes(root)
         obstacles += cuda_graphs.obstacles_on_the_host(placing.ends_on_the_host(self.session), root)
         if obstacles or not self._is_bindable:

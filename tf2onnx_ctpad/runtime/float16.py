@@ -7,18 +7,22 @@ from functools import partial
 from onnx import ModelProto, NodeProto, TensorProto
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.conv_transpose.dialect import is_layer, open_editor
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_op, label
+from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_kind, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.cuda_faults import has_float16_variance
+from tf2onnx_ctpad.symbolic.traits import Kind
 
 KEEP_IDENTITIES = ["EliminateIdentity"]  # the optimisers to disable for a model from `with_true_rounding`
 
 
 def has_float16_convolution(model: ModelProto) -> bool:
-    convolutions = (item for item in open_editor(model).root.walk() if is_op(item[1], "Conv") or is_layer(item[1]))
-    return any(scope.dtype(node.input[1]) == TensorProto.FLOAT16 for scope, node in convolutions)
+    return any(
+        scope.dtype(node.input[1]) == TensorProto.FLOAT16
+        for scope, node in ModelEditor(model).root.walk()
+        if is_kind(node, Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION)
+    )
 
 
 def with_true_rounding(model: ModelProto) -> ModelProto:
@@ -27,7 +31,7 @@ def with_true_rounding(model: ModelProto) -> ModelProto:
     Left alone it computes a run of float16 nodes in float32, and so hides the rounding and the overflow that a GPU
     would have. It does keep the type of two Identity nodes in a row.
     """
-    editor = open_editor(copied(model))
+    editor = ModelEditor(copied(model))
     _write_out_cuda_kernels(editor.root)
     editor.commit()
     for scope, node in editor.root.walk():

@@ -21,11 +21,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN, KERNEL_OP, OP_VERSION, PROVIDERS
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import require_known_version
 from tf2onnx_ctpad.errors import CtpadError, require, require_choice, summary, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, all_nodes, is_op
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.kernel.facts import facts_of
@@ -117,7 +117,7 @@ def warn_of_idle_options(settings: SessionSettings) -> None:
 
 def cuda_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:
     """Return what will go wrong with this model on CUDA under these settings, whichever provider is in use now."""
-    root = open_editor(loaded.model, loaded.read_external).root
+    root = ModelEditor(loaded.model, loaded.read_external).root
     faults = dict.fromkeys((scope.name_of(node), fault.message) for scope, node, fault in cuda_faults.find_faults(root))
     messages = [f"{name!r}: {message}. `tf2onnx-ctpad audit` gives the remedy" for name, message in faults]
     messages += [
@@ -272,7 +272,7 @@ def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     options = {"cudnn_conv_algo_search": "HEURISTIC" if settings.reproducible else "EXHAUSTIVE"}
     # Without TF32 the provider takes no tensor-core engine at all, not even for float16.
     is_wanted = settings.tf32 or float16.has_float16_convolution(loaded.model)
-    tf32 = is_wanted and not fourier_layers(open_editor(loaded.model, loaded.read_external).root)
+    tf32 = is_wanted and not fourier_layers(ModelEditor(loaded.model, loaded.read_external).root)
     if release() >= (1, 18):  # older releases refuse the option
         options[TF32] = str(int(tf32))
     elif not tf32:
@@ -282,9 +282,9 @@ def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
 
 def _with_named_biases(loaded: OnnxFile) -> OnnxFile:
     """Return the model in a form that does not crash the provider, and with it the caller's process."""
-    if not any(cuda_faults.find_faults(open_editor(loaded.model).root, [cuda_faults.UNNAMED_BIAS])):
+    if not any(cuda_faults.find_faults(ModelEditor(loaded.model).root, [cuda_faults.UNNAMED_BIAS])):
         return loaded
-    editor = open_editor(loaded.copy().model)
+    editor = ModelEditor(loaded.copy().model)
     cuda_faults.repair(editor.root, [cuda_faults.UNNAMED_BIAS])
     editor.commit()
     return OnnxFile(editor.model, loaded.path)

@@ -25,10 +25,10 @@ from tf2onnx_ctpad.commands.benchmarking import candidates
 from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.passes.job import fix_options
@@ -163,7 +163,7 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
         for name, model in (("ours", ours), ("stock", stock)):
             expected[name] = sessions.run(sessions.open_session(model, sessions.SessionSettings()), {"x": x[:1]})[0]
     if dtype == "float16":  # by the rules alone, since measuring at this size would take minutes
-        editor = open_editor(ours.model)
+        editor = ModelEditor(ours.model)
         float16.narrow(editor.root, float16.Vetoes())
         editor.commit()
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from tf2onnx_ctpad.commands.benchmarking.candidates import AS_IT_IS, Candidate, label
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, Launch
 from tf2onnx_ctpad.runtime.option_problems import option_problems
@@ -103,7 +103,7 @@ class Race:
         if candidate.variant != AS_IT_IS and uses_kernel(model.model):  # Without the library, this is `crop` again.
             sessions.usable_kernel(settings.provider, may_build=False)
         if settings.provider == "cuda" and is_on(settings.options, FUSED_BIAS):
-            for problem in option_problems(open_editor(model.model).root, {FUSED_BIAS: "1"}, has_kernel_library=True):
+            for problem in option_problems(ModelEditor(model.model).root, {FUSED_BIAS: "1"}, has_kernel_library=True):
                 raise CtpadError(problem.message)
         opened = BoundModel(model, settings)
         if opened.graph_problem:

@@ -14,9 +14,9 @@ from tf2onnx_ctpad.commands.converting.verdicts import Verification, not_tried
 from tf2onnx_ctpad.commands.converting.verification import verify
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
@@ -80,7 +80,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     if options.float16_inputs is not None:
         progress("Measuring for float16")
         float16 = to_float16(draft.model, inputs, draft.weights.read, draft.weights.tensor)
-    notice = tf32_notice(open_editor(draft.model, draft.weights.read).root)
+    notice = tf32_notice(ModelEditor(draft.model, draft.weights.read).root)
     converted = draft.finished(options.arguments.get("large_model", False))
     verification = None
     if options.verify:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from onnx import ModelProto, numpy_helper
 
 from tf2onnx_ctpad.commands.converting.verification import MOST_WEIGHT_BYTES
-from tf2onnx_ctpad.conv_transpose.dialect import open_editor
 from tf2onnx_ctpad.errors import CtpadError, printable, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import MakeTensor
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import all_tensors, copied
 from tf2onnx_ctpad.graph.scope import ReadExternal
 from tf2onnx_ctpad.measuring.float16_limits import measure_vetoes
@@ -63,7 +63,7 @@ def to_float16(
         warn(f"the model's values were not measured, so float16 may overflow. Run `check` on it. The cause: {error}")
         vetoes = float16.Vetoes()
         measured_on = None
-    editor = open_editor(model, read_external, make_tensor)
+    editor = ModelEditor(model, read_external, make_tensor)
     narrowing = float16.narrow(editor.root, vetoes)
     editor.commit()
     if not narrowing.narrowed:
