@@ -17,7 +17,7 @@ from tf2onnx import constants
 from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION, STATE_SUFFIX
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.errors import CtpadError, LayerError, summary, warn, warn_no_effect
+from tf2onnx_ctpad.errors import CtpadError, LayerError, UnsupportedOps, summary, warn, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Shape, all_nodes, all_tensors, standard_opset
 from tf2onnx_ctpad.graph.storage import OnnxFile, save
@@ -97,7 +97,9 @@ def run(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conver
     if unknown := refusals.unsupported_ops(model):
         problem = refusals.describe(unknown, standard_opset(model), frozen)
         if conversion.is_strict:
-            raise CtpadError(f"{problem}. {_better_opset(frozen, arguments, conversion) or refusals.way_out(unknown)}")
+            raise UnsupportedOps(
+                f"{problem}. {_better_opset(frozen, arguments, conversion) or refusals.way_out(unknown)}"
+            )
         warn(f"{problem}. The file will not load")
     _import_custom_domains(model)
     _warn_of_idle_names(frozen, model, arguments)

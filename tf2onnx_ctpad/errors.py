@@ -34,8 +34,16 @@ class LayerError(CtpadError):
         return f"layer {self.layer!r}: {self.reason}"
 
 
+class UnsupportedOps(CtpadError):
+    """The model has ops that no handler converts."""
+
+
 class CtpadWarning(UserWarning):
     """The work was done, but the result may not be what the user expects."""
+
+
+class ModelDiffers(CtpadWarning):
+    """Verification found a clear difference between a model and its source."""
 
 
 def warn(message: str) -> None:

@@ -22,7 +22,7 @@ from lab.cases.dice import Dice
 from lab.cases.layer_space import Array
 from tf2onnx_ctpad import CtpadError, LayerError, audit, convert, fix
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
-from tf2onnx_ctpad.errors import summary
+from tf2onnx_ctpad.errors import ModelDiffers, UnsupportedOps, summary
 
 if TYPE_CHECKING:
     from lab.cases.tf_graphs import RandomGraph
@@ -65,7 +65,7 @@ def _accusations() -> Iterator[list[str]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield found
-    found += [str(item.message) for item in caught if str(item.message).startswith("The model differs")]
+    found += [str(item.message) for item in caught if item.category is ModelDiffers]
 
 
 def _with_accusations(verdict: Verdict, accusations: list[str]) -> Verdict:
@@ -91,7 +91,7 @@ def try_convert(seed: int) -> Verdict:
         with _accusations() as accusations:
             model, _ = convert.from_function(graph.function, graph.signature, graph.opset, strategy=strategy)
     except CtpadError as error:
-        names_the_op = isinstance(error, LayerError) or "cannot convert these ops" in str(error)
+        names_the_op = isinstance(error, LayerError | UnsupportedOps)
         kind = "refused" if names_the_op and not _is_right_with_stock(graph) else "falsely refused"
         verdict = Verdict(kind, summary(error))
     except Exception as error:

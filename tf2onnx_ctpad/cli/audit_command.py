@@ -32,7 +32,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         except RefusedOption:
             raise
         except CtpadError as error:  # the other files still get their answer
-            problems.append(str(error) if path in str(error) or len(paths) == 1 else f"{path}: {error}")
+            problems.append(str(error) if len(paths) == 1 else f"{path}: {error}")
             continue
         reports.append(report)
         if not args.json:

@@ -55,9 +55,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
             if stem != wanted:
                 terminal.warn(f"files named {wanted} exist, so the demo's are saved as {stem}.keras and the like")
     terminal.table(_COLUMNS, rows)
-    for line in report.setting():
-        if not line.startswith("Inputs"):
-            terminal.say(line, "dim")
+    for line in report.setting(shows_inputs=False):
+        terminal.say(line, "dim")
     return 0 if passed else 1
 
 

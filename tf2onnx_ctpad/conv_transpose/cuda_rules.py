@@ -23,13 +23,17 @@ def why_dropped(layer: Layer) -> str | None:
     return None
 
 
-def why_unsafe(layer: Layer) -> str | None:
-    """The same, or why it is worse that the provider keeps the node."""
+def why_misplaced(layer: Layer) -> str | None:
+    """Return why the provider drops the node, or why it keeps one whose padding it cannot compute."""
     if reason := why_dropped(layer):
         return reason
     if layer.output_shape and not layer.is_ours:
         return "output_shape can hand asymmetric pads to cuDNN unchecked"
-    return TOO_MANY_AXES if layer.rank > 3 else None
+    return None
+
+
+def why_unsafe(layer: Layer) -> str | None:
+    return why_misplaced(layer) or (TOO_MANY_AXES if layer.rank > 3 else None)
 
 
 def unsafe_layers(model: ModelProto) -> list[str]:

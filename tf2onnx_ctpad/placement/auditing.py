@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.common.programs import shell_word
-from tf2onnx_ctpad.conv_transpose.cuda_rules import TOO_MANY_AXES, why_dropped, why_unsafe
+from tf2onnx_ctpad.conv_transpose.cuda_rules import TOO_MANY_AXES, why_dropped, why_misplaced, why_unsafe
 from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
 from tf2onnx_ctpad.conv_transpose.kernel_op import misleads_tensorrt, uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
@@ -101,7 +101,7 @@ def audit(model: ModelLike | OnnxFile, placement: bool = False, *, options: Give
         moved = _transfer_bytes(layer, windows) if why_dropped(layer) else 0
         pads = None if windows is None else flat(windows)
         layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
-        findings += _layer_findings(layer, windows, reason, command)
+        findings += _layer_findings(layer, windows, command)
     findings += _model_findings(loaded.model, command)
     findings += _serving_findings(root, served, command)
     report = AuditReport(
@@ -182,7 +182,7 @@ def _bytes_caused(name: str, placement: Placement) -> int | None:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def _layer_findings(layer: Layer, windows: Windows | None, reason: str | None, command: str) -> Iterator[Finding]:
+def _layer_findings(layer: Layer, windows: Windows | None, command: str) -> Iterator[Finding]:
     def error(kind: str, message: str, remedy: str = command) -> Finding:
         return Finding(kind, "error", layer.name, message, remedy)
 
@@ -191,9 +191,9 @@ def _layer_findings(layer: Layer, windows: Windows | None, reason: str | None, c
         yield error("wrong-side", disagreement, command)
     if layer.rank > 3:
         yield Finding("four-axes", "warning", layer.name, TOO_MANY_AXES, "serve this model on the CPU")
-    if reason and reason != TOO_MANY_AXES:
-        mendable = layer.dtype != TensorProto.BFLOAT16
-        yield error("off-gpu", reason, command if mendable else "convert the model in float16 or float32")
+    if reason := why_misplaced(layer):
+        is_repairable = layer.dtype != TensorProto.BFLOAT16
+        yield error("off-gpu", reason, command if is_repairable else "convert the model in float16 or float32")
     if layer.is_same and (windows is None or windows != resolve(layer, "ort-1.12")):
         verb = "may give" if windows is None else "gives"
         message = f"auto_pad={layer.auto_pad} {verb} another result in onnxruntime 1.12 and older (onnxruntime#9740)"

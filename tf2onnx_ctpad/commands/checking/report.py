@@ -87,9 +87,11 @@ class CheckReport:
     def rows(self) -> list[ModelRow]:
         return [row for row in (self.before, self.after) if row]
 
-    def setting(self) -> list[str]:
+    def setting(self, shows_inputs: bool = True) -> list[str]:
         sizes = "; ".join(", ".join(f"{name}={shape}" for name, shape in trial.items()) for trial in self.trials)
-        lines = [f"Ran on {self.gpu or 'the CPU'} with {self.engine}, against {self.reference}.", f"Inputs: {sizes}"]
+        lines = [f"Ran on {self.gpu or 'the CPU'} with {self.engine}, against {self.reference}."]
+        if shows_inputs:
+            lines.append(f"Inputs: {sizes}")
         if self.options:
             lines.append(f"Options: {describe(self.options)}")
         if self.gpu:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.errors import printable, warn
+from tf2onnx_ctpad.errors import ModelDiffers, printable
 from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.measuring.diagnosis import Diagnosis
 
@@ -27,7 +28,7 @@ class Verification:
     def tell_python_caller(self) -> None:
         """An inconclusive model may well be right, so it is logged and gets no CtpadWarning."""
         if self.verdict is Verdict.DIFFERS:
-            warn(self.message)
+            warnings.warn(self.message, ModelDiffers, stacklevel=2)
         elif self.verdict is Verdict.INCONCLUSIVE:
             logging.getLogger("tf2onnx_ctpad").warning("%s", printable(self.message))
 
