@@ -88,7 +88,7 @@ def provider_is_asked_only_on_request(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def library():
-    """The CPU half of the kernel library."""
+    """The CPU back end of the kernel library."""
     try:
         return kernel_library(cpu_only=True)
     except CtpadError as error:

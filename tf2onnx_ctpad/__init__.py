@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.kernel.library import kernel_library
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
     from tf2onnx_ctpad.runtime.runner import Runner
-    from tf2onnx_ctpad.runtime.sessions import session
+    from tf2onnx_ctpad.runtime.serving import session
     from tf2onnx_ctpad_handlers.plugin import register
 
 __version__ = "0.2.0"
@@ -49,7 +49,7 @@ _HOMES = {
     "fix": ".commands.converting.fixing",
     "kernel_library": ".kernel.library",
     "register": "tf2onnx_ctpad_handlers.plugin",
-    "session": ".runtime.sessions",
+    "session": ".runtime.serving",
 }
 
 

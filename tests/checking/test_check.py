@@ -17,7 +17,7 @@ from support import assert_close, ops, run
 from tf2onnx_ctpad import CtpadError, check, fix, session
 from tf2onnx_ctpad.commands.checking import flow
 from tf2onnx_ctpad.measuring.comparison import Tolerance, compare, is_nearly_constant
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 
 W = random_array([2, 2, 3, 3], 1)
 
@@ -110,7 +110,7 @@ def test_repeat_notices_changing_bits():
 
 
 def test_cuda_without_a_gpu_is_an_error_and_not_a_fallback(files, refused):
-    if sessions.cuda_problem() is None:
+    if availability.cuda_problem() is None:
         pytest.skip("this machine has a working GPU")
     for command in (
         ["check", "good.onnx", "old.onnx"],
@@ -132,14 +132,14 @@ def test_session(files):
 def test_the_cuda_report_rehearsed_on_the_cpu(files, cli, monkeypatch):
     """With the CPU provider standing in, the profiler must find every layer off the GPU."""
     real = sessions.open_session
-    monkeypatch.setattr(sessions, "cuda_problem", lambda: None)
-    monkeypatch.setattr(sessions, "gpu_name", lambda: "a stand-in")
+    monkeypatch.setattr(availability, "cuda_problem", lambda: None)
+    monkeypatch.setattr(availability, "gpu_name", lambda: "a stand-in")
     monkeypatch.setattr(
         sessions, "open_session", lambda model, _, options=None: real(model, sessions.SessionSettings(), options)
     )
     report = flow.check("good.onnx", "old.onnx", provider="cuda")
     assert (report.gpu, report.after.layers_off_gpu) == ("a stand-in", 2)
-    assert ("second", "ConvTranspose", sessions.CPU) in [(n.name, n.op, n.provider) for n in report.after.placement]
+    assert ("second", "ConvTranspose", availability.CPU) in [(n.name, n.op, n.provider) for n in report.after.placement]
     assert "second (ConvTranspose)" in cli("check", "good.onnx", "old.onnx").out
 
 

@@ -14,14 +14,14 @@ from lab.cases.networks import NETWORKS
 from lab.gpu import gpu_cases, gpu_onnxruntime, gpu_pack
 from lab.gpu.gpu_report import Mode, Status
 from tf2onnx_ctpad.commands.demo_networks import unet
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "scripts")}
 
 
 @pytest.fixture(scope="module")
 def gpu():
-    if problem := sessions.cuda_problem():
+    if problem := availability.cuda_problem():
         pytest.skip(f"no usable GPU: {problem}")
 
 
@@ -110,7 +110,7 @@ gpu_onnxruntime.check_model = lambda mode, case: trouble[case.name]() or real(mo
 
 
 def test_without_a_gpu_the_check_refuses_to_pass(cases, tmp_path):
-    if sessions.gpu_name():
+    if availability.gpu_name():
         pytest.skip("this machine has a GPU")
     process, _ = gpu_check(tmp_path, cases[:1])
     assert process.returncode == 2 and "no engine can run here" in process.stderr

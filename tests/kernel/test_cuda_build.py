@@ -1,4 +1,4 @@
-"""The CUDA half through nvcc: its machine code, and what the real provider does with it. Nothing runs on a GPU."""
+"""The CUDA back end through nvcc: its machine code, and what the real provider does with it. Nothing runs on a GPU."""
 
 import re
 
@@ -13,7 +13,7 @@ from lab.gpu import machine_code, pretend
 from support import run
 from tf2onnx_ctpad import fix, kernel_library
 from tf2onnx_ctpad.kernel.facts import facts_of, requirements
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability
 
 pytestmark = pytest.mark.nvcc
 X, W = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1)
@@ -56,10 +56,10 @@ def test_the_provider_places_the_op(cuda_library, place):
 
 def test_a_driver_that_rejects_it_gives_a_warning_and_the_crop_form(cuda_library, null_libraries, tmp_path):
     onnx.save(MODEL, tmp_path / "m.onnx")
-    code = "import numpy; sessions.session('m.onnx', 'cuda').run(None, {'x': numpy.ones((1, 2, 3, 4), 'f')})"
+    code = "import numpy; serving.session('m.onnx', 'cuda').run(None, {'x': numpy.ones((1, 2, 3, 4), 'f')})"
     process, engines = pretend.run(code, tmp_path)
     assert process.returncode == 0 and len(engines) == 1, process.stderr
-    assert re.search(r"(?i)run as `crop`.*CUDA half does not run here.*(driver|device)", process.stderr)
-    if sessions.gpu_name() is None:  # the launch must fail with CUDA's reason, before it touches these pointers
+    assert re.search(r"(?i)run as `crop`.*CUDA back end does not run here.*(driver|device)", process.stderr)
+    if availability.gpu_name() is None:  # the launch must fail with CUDA's reason, before it touches these pointers
         with pytest.raises(RuntimeError, match=r"(?i)driver|device"):
             call(cuda_library, "ctpad_cuda_run", decoder_layer("2D 256>256, 8x8, k5").struct(), [256] * 4, 0)

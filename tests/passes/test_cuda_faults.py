@@ -98,9 +98,9 @@ def test_layers_without_a_bias_do_not_crash_the_provider(null_libraries, tmp_pat
         store(tmp_path, name, model, value, run(model, value))
     assert_close(run(models["unknown"], weights), run(unknown, weights))
     assert host_code_failures(tmp_path) == []
-    code = f"import numpy; sessions.session({str(V1 / 'kernel_no_bias.onnx')!r}, 'cuda')"
+    code = f"import numpy; serving.session({str(V1 / 'kernel_no_bias.onnx')!r}, 'cuda')"
     code += ".run(None, {'x': numpy.ones((1, 2, 2, 2), 'f')})"
-    assert pretend.run(f"sessions.usable_kernel = None\n{code}", tmp_path)[0].returncode == 0  # without the library
+    assert pretend.run(f"availability.usable_kernel = None\n{code}", tmp_path)[0].returncode == 0  # without the library
 
 
 def float16_inputs_of(model, op_type):

@@ -159,7 +159,7 @@ def test_the_gate_and_several_files(cli, refused, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("missing", ["provider", "compiler"])
 def test_where_it_cannot_ask(missing, cli, refused, tmp_path, monkeypatch):
-    monkeypatch.setattr(probe.sessions, "gpu_name", lambda: None)
+    monkeypatch.setattr(probe.availability, "gpu_name", lambda: None)
     if missing == "provider":
         monkeypatch.setattr(null_cuda, "provider_file", lambda: None)
     monkeypatch.setenv("CC", "no-such-compiler")

@@ -16,7 +16,7 @@ from tf2onnx_ctpad.commands.benchmarking.candidates import RACED_OPTIONS
 from tf2onnx_ctpad.common import programs
 from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.placement import probe
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.sources import startup
 
 MODEL = layer_model([1, 2, "h", "w"], random_array([2, 3, 3, 3]), strides=[2, 2], pads=[0, 0, 1, 1])
@@ -32,7 +32,7 @@ def folder(null_libraries, tmp_path):
 
 @pytest.mark.parametrize("name, engine", [("half", "tensor-core"), ("single", "plain")])
 def test_a_float16_session_takes_tensor_cores(name, engine, folder):
-    code = f"import numpy; sessions.session('{name}.onnx', 'cuda').run(None, {{'x': numpy.ones((1, 2, 4, 4), 'f')}})"
+    code = f"import numpy; serving.session('{name}.onnx', 'cuda').run(None, {{'x': numpy.ones((1, 2, 4, 4), 'f')}})"
     process, engines = pretend.run(code, folder)
     assert (process.returncode, engines) == (0, [engine]), process.stderr
 
@@ -44,7 +44,7 @@ def test_check_gets_to_its_end(folder):
     assert (process.returncode, report["gpu"], report["passed"]) == (1, pretend.NAME, False) and engines
     row = report["after"]
     assert (row["error"], row["copies"], row["layers_off_gpu"]) == (None, 0, 0) and row["latency_ms"] > 0
-    assert {node["provider"] for node in row["placement"]} == {sessions.CUDA}
+    assert {node["provider"] for node in row["placement"]} == {availability.CUDA}
 
 
 @pytest.mark.parametrize("flags, tf32, engine", [([], "1", "tensor-core"), (["--no-tf32"], "0", "plain")])
@@ -63,13 +63,11 @@ def test_bench_times_what_is_served(flags, tf32, engine, folder):
 
 def test_the_probe_launches_one_of_onnxruntimes_own_kernels(folder):
     code = """
-real = sessions.open_session
-def profiled(model, settings, options):
-    sessions.open_session = real
-    print([node.op for node in sessions.real_placement(model, settings, {"x": sessions.np.ones((1, 1, 1, 1), "f")})])
-    return real(model, settings, options)
-sessions.open_session = profiled
-print(sessions._squares_three("ConvTranspose"))
+import numpy
+from tf2onnx_ctpad.graph.storage import OnnxFile
+model, feed = availability.probe_model("ConvTranspose"), {"x": numpy.ones((1, 1, 1, 1), "f")}
+print([node.op for node in sessions.real_placement(OnnxFile(model), sessions.SessionSettings("cuda"), feed)])
+print(availability._computes_on_cuda(model))
 """
     assert pretend.run(code, folder)[0].stdout.split("\n")[:2] == ["['ConvTranspose', 'Relu']", "False"]
 
@@ -86,9 +84,9 @@ def test_the_cause_is_read_from_the_log(log, expected, null_libraries, monkeypat
         os.write(2, log)
         raise RuntimeError("it failed")
 
-    monkeypatch.setattr(sessions, "gpu_name", lambda: "a driver")
-    monkeypatch.setattr(sessions, "_squares_three", failing)
-    problem = sessions.cuda_problem.__wrapped__()
+    monkeypatch.setattr(availability, "gpu_name", lambda: "a driver")
+    monkeypatch.setattr(availability, "_computes_on_cuda", failing)
+    problem = availability.cuda_problem.__wrapped__()
     assert expected in problem and "'" not in problem
 
 
@@ -111,10 +109,10 @@ def test_a_remedy_is_quoted_for_cmd_exe(monkeypatch):
 
 
 def test_a_missing_cuda_library_is_named(null_libraries, monkeypatch):
-    if sessions.gpu_name():
+    if availability.gpu_name():
         pytest.skip("this needs a machine without CUDA's libraries")
-    monkeypatch.setattr(sessions, "gpu_name", lambda: "a driver")
-    problem = sessions.cuda_problem.__wrapped__()
+    monkeypatch.setattr(availability, "gpu_name", lambda: "a driver")
+    problem = availability.cuda_problem.__wrapped__()
     assert ".so" in problem and "onnxruntime-gpu[cuda,cudnn]" in problem
 
 

@@ -14,7 +14,7 @@ from lab.gpu import pretend
 from support import assert_close, parsed_model
 from tf2onnx_ctpad import CtpadError, CtpadWarning, Runner
 from tf2onnx_ctpad.graph.storage import load
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 
 V1 = Path(__file__).parents[1] / "data" / "v1"
@@ -39,7 +39,7 @@ def test_state_is_carried_and_reset(tmp_path):
         assert_follows_tensorflow(runner)
 
 
-@pytest.mark.skipif(sessions.release() < (1, 23), reason="CUDA graphs need onnxruntime 1.23")
+@pytest.mark.skipif(availability.release() < (1, 23), reason="CUDA graphs need onnxruntime 1.23")
 def test_the_buffers_of_a_graph_give_the_right_values_on_the_cpu():
     model = BoundModel(load(V1 / "state.onnx"), sessions.SessionSettings())
     model._most_graphs = 1  # The CPU provider captures nothing, but runs on the same fixed buffers.

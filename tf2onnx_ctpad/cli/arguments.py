@@ -13,7 +13,7 @@ from tf2onnx_ctpad.common.files import read_head
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
 
@@ -98,7 +98,7 @@ def _data(given: list[str]) -> DataFiles | None:
 
 
 def session_settings(args: argparse.Namespace) -> sessions.SessionSettings:
-    return sessions.choose_settings(args.provider or "auto", tf32=args.tf32, options=dict(args.option or ()))
+    return serving.choose_settings(args.provider or "auto", tf32=args.tf32, options=dict(args.option or ()))
 
 
 def report_files(args: argparse.Namespace) -> list[str]:

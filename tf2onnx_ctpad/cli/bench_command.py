@@ -16,7 +16,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.passes.job import fix_options
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.runtime.options import describe
 
 _VERDICTS = {True: "agree", False: "DIFFER", None: "-"}
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         raise CtpadError("give --tf32 or --no-tf32, not both")
     if settings.provider == "cpu":
         arguments.warn_if_given(args, ["--no-tf32"], "on the CPU")
-    sessions.warn_of_idle_options(settings)
+    serving.warn_of_idle_options(settings)
     loaded = load(args.model)
     inputs = arguments.input_options(args)
     reports = arguments.report_files(args)

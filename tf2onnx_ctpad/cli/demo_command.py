@@ -17,7 +17,7 @@ from tf2onnx_ctpad.commands.checking.report import ModelRow
 from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.common.files import scratch_beside, unused_stem, write_atomically
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.sources.spec import SourceObject
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
 
@@ -25,7 +25,7 @@ _COLUMNS = ("model", "converted by", "layers off GPU", "copies", "max error", "n
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
-    options = CheckOptions(sessions.choose_settings(args.provider))
+    options = CheckOptions(serving.choose_settings(args.provider))
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
     from tf2onnx_ctpad.commands import demo_networks

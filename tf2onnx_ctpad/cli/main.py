@@ -93,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
     kernel = command("build-kernel", "compile the bundled kernel, and print the library's path", "[options]")
     kernel.add_argument("--ort-include", metavar="DIR", help="no longer needed")
     kernel.add_argument("-o", "--output", metavar="DIR", help="also write it there, to copy to another machine")
-    kernel.add_argument("--cpu-only", action="store_true", help="leave out the CUDA half, even if nvcc is there")
+    kernel.add_argument("--cpu-only", action="store_true", help="leave out the CUDA back end, even if nvcc is there")
 
     demo = command("demo", "convert three small models with stock tf2onnx and with us, and compare", "[options]")
     demo.add_argument("--provider", choices=PROVIDERS, default="auto")

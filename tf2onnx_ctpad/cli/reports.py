@@ -11,7 +11,7 @@ from tf2onnx_ctpad.commands.converting.verdicts import Verdict, Verification
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
 
-KERNEL_STATUS = "The kernel's CUDA half is compiled and emulated only: it has not yet run on a GPU."
+KERNEL_STATUS = "The kernel's CUDA back end is compiled and emulated only: it has not yet run on a GPU."
 
 
 def show_outcomes(terminal: Terminal, outcomes: Sequence[LayerOutcome]) -> None:

@@ -16,7 +16,7 @@ from tf2onnx_ctpad.graph.shapes import infer, shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import inner_values
 from tf2onnx_ctpad.measuring.onnx_outputs import traits_of
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, state_of
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
@@ -63,7 +63,7 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
         return [list(model.run(feed).values()) for feed in feeds]
 
     return Runnable(
-        f"onnxruntime {sessions.version()} ({settings.provider})",
+        f"onnxruntime {availability.version()} ({settings.provider})",
         [item for item in inputs_of(loaded.model) if item.name not in state],
         outputs,
         run_calls,

@@ -26,7 +26,7 @@ from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
 from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
 from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, option_problems
 from tf2onnx_ctpad.runtime.options import (
@@ -124,7 +124,7 @@ def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> Audi
         return replace(report, findings=(*report.findings, finding), placement_problem="the model must load")
     if isinstance(answer, CtpadError):
         return replace(report, placement_problem=str(answer))
-    placement = explain(answer, loaded.model, sessions.version(), command)
+    placement = explain(answer, loaded.model, availability.version(), command)
     blamed = dict.fromkeys(item.cause for item in placement.transfers)
     known = {layer.name for layer in report.layers if not layer.on_gpu}
     findings = [

@@ -18,7 +18,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import all_nodes, label
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.placement import null_cuda
-from tf2onnx_ctpad.runtime import placing, sessions
+from tf2onnx_ctpad.runtime import availability, placing
 from tf2onnx_ctpad.runtime.options import (
     CUDA_GRAPH,
     Options,
@@ -82,7 +82,7 @@ def ask(
 ) -> list[Answer | CtpadError]:
     """Ask on the GPU if one works. An error for a model says why there is no answer for it."""
     options = without(options or {}, CUDA_GRAPH)  # It moves no node, but can make the provider refuse the model.
-    if null_cuda.provider_file() and (gpu := sessions.gpu_name()):
+    if null_cuda.provider_file() and (gpu := availability.gpu_name()):
         answers = _ask_child(models, None, kernel_library, gpu, options)
         if any(isinstance(answer, Answer) for answer in answers):
             return answers
@@ -137,21 +137,21 @@ def _read(
             f"the CUDA provider cannot load the model: {summary(Exception(error))}"
         )
     if not path.with_suffix(".done").exists():
-        last_words = "".join(sessions.log_text(child.stderr).strip().splitlines()[-1:])
+        last_words = "".join(availability.log_text(child.stderr).strip().splitlines()[-1:])
         return CtpadError(f"the process that asks the CUDA provider ended with {last_words or child.returncode}")
-    log = sessions.log_text(path.with_suffix(".log").read_bytes())
+    log = availability.log_text(path.with_suffix(".log").read_bytes())
     placed = ModelProto.FromString(path.with_suffix(".placed").read_bytes())
     return Answer(placed, log, names, gpu, _cpu_nodes(log), json.loads(path.with_suffix(".done").read_bytes()))
 
 
 def _cpu_nodes(log: str) -> frozenset[tuple[str, str]] | None:
-    if f"All nodes placed on [{sessions.CPU}]" in log:
+    if f"All nodes placed on [{availability.CPU}]" in log:
         return None
     provider = ""
     found = set()
     for line in log.splitlines():
         if section := _SECTION.search(line):
             provider = section[1]
-        elif provider == sessions.CPU and (listed := _LISTED.search(line)):
+        elif provider == availability.CPU and (listed := _LISTED.search(line)):
             found.add((listed[1], listed[2]))
     return frozenset(found)

@@ -16,7 +16,7 @@ from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.runtime import cuda_graphs, placing, sessions
+from tf2onnx_ctpad.runtime import availability, cuda_graphs, placing, sessions
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
 
 MOST_GRAPHS = 8
@@ -68,7 +68,7 @@ class BoundModel:
         self._most_graphs = most_graphs if self._spare_session else 0
 
     def _open_first_graph_session(self) -> Any:
-        if sessions.release() < (1, 23):
+        if availability.release() < (1, 23):
             raise CtpadError("onnxruntime before 1.23 does not tell which inputs and outputs it keeps on the host")
         root = ModelEditor(self._loaded.model).root
         obstacles = cuda_graphs.obstacles_in_nodes(root)
@@ -134,7 +134,7 @@ class _Graph:
             self._binding.bind_ortvalue_output(name, buffer)
 
     def prepare(self, inputs: Values) -> Launch:
-        copies_on_device = sessions.release() >= (1, 26)
+        copies_on_device = availability.release() >= (1, 26)
         for name, value in inputs.items():
             self._inputs[name].update_inplace(value if copies_on_device else _on_host(value))
         self._binding.synchronize_inputs()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from tf2onnx_ctpad.errors import CtpadError, warn, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import ModelLike, load
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.runtime.bound_model import MOST_GRAPHS, BoundModel
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, GivenOptions
 
@@ -39,7 +39,7 @@ class Runner:
         if max_graphs < 1:
             raise CtpadError("max_graphs must be at least 1")
         loaded = load(model)
-        settings = sessions.serving_settings(loaded, provider, reproducible, tf32, options)
+        settings = serving.serving_settings(loaded, provider, reproducible, tf32, options)
         if cuda_graph and settings.provider == "cpu":
             warn_no_effect("cuda_graph", "on the CPU")
         elif cuda_graph:

@@ -20,7 +20,7 @@ from tf2onnx_ctpad import convert
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import copied
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.runtime.bound_model import bind
 from tf2onnx_ctpad.runtime.timing import interleaved
 
@@ -35,7 +35,7 @@ def _models(name: str, version: int) -> dict[str, ModelProto]:
     stock = tf2onnx.convert.from_function(function, signature, opset=OPSET)[0]
     ours = convert.from_function(function, signature, opset=OPSET, verify=False)[0]
     x = random_array(DECODERS[name][1])
-    if not relative_error(sessions.session(ours, "cpu").run(None, {"x": x})[0], function(x).numpy()) < 1e-4:
+    if not relative_error(serving.session(ours, "cpu").run(None, {"x": x})[0], function(x).numpy()) < 1e-4:
         raise CtpadError(f"{name} differs from TensorFlow, so its time would mean nothing")
     return {"stock": stock, "onnxslim": onnxslim.slim(copied(stock)), "ours": ours, "yardstick": yardstick(name)}
 

@@ -10,7 +10,7 @@ import sys
 from importlib.metadata import version
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, serving
 
 _PARTS = ("networks", "decoders", "kernel", "scale", "conversion")
 
@@ -23,8 +23,8 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
-        sessions.choose_settings(args.provider)
-        device = sessions.gpu_name() if args.provider == "cuda" else f"{os.cpu_count()} {platform.machine()} cores"
+        serving.choose_settings(args.provider)
+        device = availability.gpu_name() if args.provider == "cuda" else f"{os.cpu_count()} {platform.machine()} cores"
         ort = importlib.import_module("onnxruntime").__version__
         print(f"{device}; onnxruntime {ort}, tf2onnx {version('tf2onnx')}, TensorFlow {version('tensorflow')}\n")
         for part in [args.only] if args.only else _PARTS:

@@ -32,7 +32,7 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.passes.job import fix_options
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.runtime.options import describe as describe_options
@@ -49,7 +49,7 @@ def _problem(mode: Mode) -> str | None:
         pretend.install()
     elif mode is Mode.GPU and _needs_pytorchs_libraries():
         importlib.import_module("torch")
-    return None if mode is Mode.REHEARSAL else sessions.cuda_problem()
+    return None if mode is Mode.REHEARSAL else availability.cuda_problem()
 
 
 def _needs_pytorchs_libraries() -> bool:
@@ -65,11 +65,13 @@ def start(mode: Mode) -> None:
 
 
 def describe(mode: Mode) -> Iterator[Entry]:
-    device = "the CPU" if mode is Mode.REHEARSAL else sessions.gpu_name()
+    device = "the CPU" if mode is Mode.REHEARSAL else availability.gpu_name()
     raced = candidates.option_sets("cuda", {})
     listed = "; ".join(describe_options(options) or "none" for options in raced)
-    message = f"release {sessions.version()} on {device}. On a GPU, each strategy is raced with these options: {listed}"
-    figures = {"version": sessions.version(), "device": device, "options_raced_on_a_gpu": raced}
+    message = (
+        f"release {availability.version()} on {device}. On a GPU, each strategy is raced with these options: {listed}"
+    )
+    figures = {"version": version, "device": device, "options_raced_on_a_gpu": raced}
     yield Entry("onnxruntime", Status.MEASURED, message, figures)
 
 
@@ -79,7 +81,7 @@ def _kernel_problem(mode: Mode) -> str | None:
         return "the kernel library has a CUDA runtime of its own, which cannot pretend"
     try:
         kernel_library(cpu_only=mode is Mode.REHEARSAL)
-        sessions.usable_kernel(mode.device, may_build=False)
+        availability.usable_kernel(mode.device, may_build=False)
     except CtpadError as error:
         return f"the kernel cannot be used: {error}"
     return None
@@ -141,7 +143,7 @@ def _equals_plain_runs(case: Case, model: onnx.ModelProto, results: list[list[Ar
 def _placement_faults(case: Case, model: OnnxFile, mode: Mode, actual: Array) -> list[str]:
     feed = case.calls[0][0]
     nodes = sessions.real_placement(model, sessions.SessionSettings(mode.device), feed)
-    wanted = sessions.CUDA if mode.device == "cuda" else sessions.CPU
+    wanted = availability.CUDA if mode.device == "cuda" else availability.CPU
     strays = [node.op for node in nodes if node.provider != wanted and node.op in _LAYER_OPS]
     strays += [node.op for node in nodes if case.all_on_gpu and node.op.startswith("Memcpy")]
     faults = [f"off the device: {', '.join(strays)}"] if strays else []

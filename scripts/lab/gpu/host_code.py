@@ -23,8 +23,8 @@ from lab.gpu.gpu_report import Entry, Status
 from lab.gpu.supervisor import Job, supervised
 from tf2onnx_ctpad.errors import require
 from tf2onnx_ctpad.graph.nodes import all_nodes, is_op
+from tf2onnx_ctpad.runtime.availability import CUDA
 from tf2onnx_ctpad.runtime.cuda_graphs import SIZED_BY_VALUES
-from tf2onnx_ctpad.runtime.sessions import CUDA
 
 _install_once = cache(pretend.install)
 

@@ -12,13 +12,13 @@ import sys
 from pathlib import Path
 
 from tf2onnx_ctpad.placement import null_cuda
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability
 
 NAME = "a pretend GPU"
 _PROLOGUE = """
 import sys
 from lab.gpu import pretend
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, serving, sessions
 pretend.install()
 """
 
@@ -28,7 +28,7 @@ def install() -> None:
     for library in null_cuda.libraries([Path(__file__).with_name("pretend_cudnn.c")]).iterdir():
         ctypes.CDLL(str(library))
     # The product refuses a provider that does not compute, so that one test is switched off.
-    vars(sessions).update(cuda_problem=lambda: None, gpu_name=lambda: NAME)
+    vars(availability).update(cuda_problem=lambda: None, gpu_name=lambda: NAME)
 
 
 def run(code: str, folder: Path, *arguments: str) -> tuple[subprocess.CompletedProcess[str], list[str]]:

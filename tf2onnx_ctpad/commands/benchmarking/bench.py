@@ -25,7 +25,7 @@ from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.placement.auditing import audit
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 from tf2onnx_ctpad.runtime.timing import Timing
 
@@ -123,7 +123,7 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     report = BenchReport(
         truth.engine.replace("(cpu)", f"({settings.provider})"),
         settings.provider,
-        sessions.gpu_name() if is_cuda else None,
+        availability.gpu_name() if is_cuda else None,
         trial.shapes,
         tuple(_variant(name, rewrite, plain[rewrite.same_as or name]) for name, rewrite in variants.items()),
         first[0].variant,

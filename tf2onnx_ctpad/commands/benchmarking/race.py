@@ -12,7 +12,7 @@ from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, Launch
 from tf2onnx_ctpad.runtime.option_problems import option_problems
 from tf2onnx_ctpad.runtime.options import FUSED_BIAS, Options, RefusedOption, is_on
@@ -101,7 +101,7 @@ class Race:
         settings = with_options(self.settings, candidate.options)
         model = candidate.model
         if candidate.variant != AS_IT_IS and uses_kernel(model.model):  # Without the library, this is `crop` again.
-            sessions.usable_kernel(settings.provider, may_build=False)
+            availability.usable_kernel(settings.provider, may_build=False)
         if settings.provider == "cuda" and is_on(settings.options, FUSED_BIAS):
             for problem in option_problems(ModelEditor(model.model).root, {FUSED_BIAS: "1"}, has_kernel_library=True):
                 raise CtpadError(problem.message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import state_of
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, KEEP_INT8, is_on, without
 
@@ -21,7 +21,7 @@ def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettin
             f"runner = tf2onnx_ctpad.Runner({path!r}, 'cuda', reproducible=False, options=options)",
         ]
     lines = ["import onnxruntime"]
-    if sessions.release() >= (1, 21):
+    if availability.release() >= (1, 21):
         lines.append("onnxruntime.preload_dlls()")
     lines.append("options = onnxruntime.SessionOptions()")
     lines += [f"options.add_session_config_entry({name!r}, {value!r})" for name, value in entries.items()]
@@ -30,7 +30,7 @@ def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettin
         lines.append("options.register_custom_ops_library(str(tf2onnx_ctpad.kernel_library()))")
     return [
         *lines,
-        f"providers = [({sessions.CUDA!r}, {provider!r})]",
+        f"providers = [({availability.CUDA!r}, {provider!r})]",
         f"session = onnxruntime.InferenceSession({path!r}, options, providers=providers)",
-        f"assert session.get_providers()[0] == {sessions.CUDA!r}",
+        f"assert session.get_providers()[0] == {availability.CUDA!r}",
     ]

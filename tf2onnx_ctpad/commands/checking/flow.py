@@ -35,7 +35,7 @@ from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Trial, make_trials
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, serving, sessions
 from tf2onnx_ctpad.runtime.options import KEEP_INT8, GivenOptions, RefusedOption, describe, provider_options
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
@@ -98,7 +98,7 @@ def check(
     with an input signature, or a ModelProto. `before=False` leaves out stock's row. The other arguments are the
     command's flags: see docs/checking.md.
     """
-    settings = sessions.choose_settings(provider, tf32=tf32, options=options)
+    settings = serving.choose_settings(provider, tf32=tf32, options=options)
     check_options = CheckOptions(
         settings,
         InputOptions(shapes or {}, ranges or {}, values or {}, data, seed),
@@ -171,7 +171,7 @@ def run_check(
         reference=f"{truth.engine} (stored)" if isinstance(truth, ReferenceBundle) else truth.engine,
         engine=model.engine,
         provider=options.settings.provider,
-        gpu=sessions.gpu_name() if options.settings.provider == "cuda" else None,
+        gpu=availability.gpu_name() if options.settings.provider == "cuda" else None,
         trials=tuple(trial.shapes for trial in trials),
         before=before and replace(before, latency_ms=medians.get("before")),
         after=replace(after, latency_ms=medians.get("after")),
@@ -187,7 +187,7 @@ def run_check(
 
 
 def _warnings(loaded: OnnxFile, model: Runnable, trials: Sequence[Trial], options: CheckOptions) -> Iterator[str]:
-    yield from sessions.cuda_warnings(loaded, options.settings)
+    yield from serving.cuda_warnings(loaded, options.settings)
     for name in model.outputs:
         if (
             all(is_nearly_constant(trial.expected[name]) for trial in trials if name not in trial.draws)
@@ -230,7 +230,7 @@ def _row(label: str, judge: Judge, repeat: int) -> ModelRow:
         row = replace(row, bits_repeat=len(results) == 1)
     if judge.settings.provider == "cuda":
         nodes = judge.model.placement(feed)
-        dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != sessions.CUDA for node in nodes)
+        dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != availability.CUDA for node in nodes)
         row = replace(
             row,
             placement=tuple(nodes),

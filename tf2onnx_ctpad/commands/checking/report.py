@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 
 from tf2onnx_ctpad.measuring.blame import OpError
 from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.runtime.availability import CUDA
 from tf2onnx_ctpad.runtime.options import describe
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
-from tf2onnx_ctpad.runtime.sessions import CUDA
 
 FORMAT_VERSION = 1
 _MOST_ADVISED = 0.1  # of an output's range

@@ -31,7 +31,7 @@ from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of, onnx_runnable
 from tf2onnx_ctpad.measuring.policies import CLEAR
 from tf2onnx_ctpad.measuring.trials import Effort, NoUsableInput, make_trials
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def _verify(
 
 def _require_small_inputs(loaded: OnnxFile) -> None:
     try:
-        sessions.version()
+        availability.version()
         inputs = inputs_of(loaded.model)
     except CtpadError as error:
         raise _CannotTry(error) from error
@@ -139,7 +139,7 @@ def _opened_without_optimiser(loaded: OnnxFile, error: CtpadError) -> tuple[Runn
 def _raise_for(error: CtpadError, fault: str) -> NoReturn:
     if _BEYOND_THE_RUNTIME.search(str(error.__cause__)):
         raise _CannotTry(
-            f"onnxruntime {sessions.version()} cannot run it on the CPU ({summary(error.__cause__ or error)})"
+            f"onnxruntime {availability.version()} cannot run it on the CPU ({summary(error.__cause__ or error)})"
         )
     raise CtpadError(f"the new model {fault}, so it was not written (--no-verify writes it anyway): {error}") from error
 

@@ -22,7 +22,7 @@ typedef struct CtpadProblem {
 } CtpadProblem;
 
 /* A JSON object: the library's `version`, the `op_version` that it knows, the `cpu` path that it takes on this
- * processor, and for the CUDA half the `cuda` release and the `architectures` (null and empty without one). */
+ * processor, and for the CUDA back end the `cuda` release and the `architectures` (null and empty without one). */
 CTPAD_EXPORT const char* ctpad_describe(void);
 
 /* On the calling thread. A nonzero `portable` rules out the vector instructions, which give the same bits. */
