@@ -1,9 +1,9 @@
-"""Running tf2onnx for our own calls: with our opset, one at a time, and with every failure surfaced."""
+"""Calling tf2onnx from our own functions: with our opset, one call at a time, and with every failure raised."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,20 +15,18 @@ from onnx import ModelProto, numpy_helper
 from tf2onnx import constants
 
 from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION, STATE_SUFFIX
-from tf2onnx_ctpad.common.files import PathLike
-from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.errors import CtpadError, LayerError, UnsupportedOps, summary, warn, warn_no_effect
-from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Shape, all_nodes, all_tensors, standard_opset
-from tf2onnx_ctpad.graph.storage import OnnxFile, save
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.graph.weights import WeightStore
-from tf2onnx_ctpad_handlers import large_model, refusals, state
+from tf2onnx_ctpad_handlers import refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
 from tf2onnx_ctpad_handlers.freezing.functions import warn_of_frozen_state
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.freezing.pinning import pinned
 from tf2onnx_ctpad_handlers.logs import warnings_passed_on
 from tf2onnx_ctpad_handlers.lowering.complex_numbers import without_complex_numbers
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
+from tf2onnx_ctpad_handlers.patches.building import clean_up
 from tf2onnx_ctpad_handlers.patches.installing import during_our_call
 
 _MOST_BYTES_FOR_STOCK = 1 << 29
@@ -36,42 +34,19 @@ _ADVISED_OPSETS = (13, 15, 18)
 
 
 @dataclass(frozen=True)
-class ConvertedModel:
-    model: ModelProto
-    storage: Any  # tf2onnx's table of weights with `large_model`, else None
-    outcomes: list[LayerOutcome]
-    weight_bytes: int
-
-    def embedded(self) -> ModelProto:
-        """The model with all of its weights inside."""
-        return self.model if self.storage is None else large_model.embedded(self.model, self.storage)
-
-    def save(self, path: PathLike) -> None:
-        if self.storage is None:
-            save(OnnxFile(self.model), path)
-        else:
-            large_model.save_zip(self.model, self.storage, path)
-
-
-@dataclass(frozen=True)
 class Draft:
-    """A converted model whose large weights are still beside it."""
+    """tf2onnx's model before our passes. It only refers to its large weights, which are in `weights`."""
 
     model: ModelProto
     weights: WeightStore
-    outcomes: list[LayerOutcome]
-
-    def finished(self, large: bool) -> ConvertedModel:
-        size = sum(map(external.byte_count, all_tensors(self.model)))
-        if large:
-            return ConvertedModel(self.model, large_model.from_store(self.model, self.weights), self.outcomes, size)
-        self.weights.embed(self.model)
-        return ConvertedModel(self.model, None, self.outcomes, size)
+    frozen: FrozenGraph
+    options: Tf2onnxOptions
+    conversion: state.Conversion
 
 
 @contextmanager
 def calling_tf2onnx(doing: str) -> Iterator[None]:
-    """tf2onnx and TensorFlow raise anything at all on a model that they cannot take."""
+    """Patch tf2onnx for our call, and turn whatever it or TensorFlow raises into a `CtpadError`."""
     with during_our_call():
         try:
             yield
@@ -81,111 +56,122 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def run(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> Draft:
-    """Convert with our handlers on. `arguments` are tf2onnx's. Nothing is written."""
-    conversion = replace(conversion, is_strict=not arguments.get("continue_on_error"), weights=WeightStore())
-    assert conversion.weights is not None
+def translate(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
+    """Lower the graph's complex numbers, match its idioms, and turn each of its ops into ONNX nodes."""
     try:
-        model = _convert(frozen, arguments, conversion)
+        return _translate(frozen, options, state_as_io)
     except LayerError as error:
         sentences = [error.reason]
         if layer := refusals.keras_layer_of(error.layer, frozen):
             sentences.append(f"It is in {layer}")
-        if advice := _better_opset(frozen, arguments, conversion):
+        if advice := _better_opset(frozen, options, state_as_io):
             sentences.append(advice)
         raise LayerError(error.layer, ". ".join(sentences)) from error
-    if unknown := refusals.unsupported_ops(model):
-        problem = refusals.describe(unknown, standard_opset(model), frozen)
-        if conversion.is_strict:
-            raise UnsupportedOps(
-                f"{problem}. {_better_opset(frozen, arguments, conversion) or refusals.way_out(unknown)}"
-            )
+
+
+def refuse_unsupported_ops(draft: Draft) -> None:
+    """Raise if an op was not converted. This comes after the passes, which drop such an op if nothing needs it."""
+    unknown = refusals.unsupported_ops(draft.model)
+    if not unknown:
+        return
+    problem = refusals.describe(unknown, standard_opset(draft.model), draft.frozen)
+    if draft.options.continue_on_error:
         warn(f"{problem}. The file will not load")
-    _import_custom_domains(model)
-    _warn_of_idle_names(frozen, model, arguments)
-    _settle_state(model, conversion)
-
-    return Draft(model, conversion.weights, conversion.outcomes or [])
+        return
+    advice = _better_opset(draft.frozen, draft.options, draft.conversion.state_as_io) or refusals.way_out(unknown)
+    raise UnsupportedOps(f"{problem}. {advice}")
 
 
-def _convert(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> ModelProto:
-    opsets = list(arguments.get("extra_opset") or ())
+def add_state_defaults(draft: Draft) -> None:
+    """Give each state input its first value. At the oldest opsets, a pass would have taken that for a constant."""
+    values = draft.conversion.frozen
+    if not values.state_io:
+        warn_of_frozen_state(values.state)
+        if draft.conversion.state_as_io and not values.state:
+            warn_no_effect("--state-as-io", "on a model whose outputs depend on no variable that it assigns")
+    elif draft.model.ir_version < 4:
+        raise CtpadError("--state-as-io needs opset 9 or later, since an input cannot have a default before that")
+    draft.model.graph.initializer.extend(
+        numpy_helper.from_array(item.first_value, item.name) for item in values.state_io
+    )
+
+
+def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
+    with calling_tf2onnx("pin the shapes"):
+        frozen, shapes = pinned(source, options.shape_override or {})
+    frozen = _with_state_io(_without_complex_numbers(frozen, options))
+    weights = WeightStore()
+    conversion = state.Conversion(
+        is_strict=not options.continue_on_error,
+        state_as_io=state_as_io,
+        pinned_shapes=shapes,
+        frozen=frozen.values,
+        weights=weights,
+    )
+    opsets = list(options.extra_opset or ())
     if all(opset.domain != DOMAIN for opset in opsets):
         opsets.append(onnx.helper.make_opsetid(DOMAIN, PLUGIN_VERSION))
-    with calling_tf2onnx("pin the shapes"):
-        frozen, conversion.pinned_shapes = pinned(frozen, arguments.get("shape_override") or {})
-    frozen = _without_complex_numbers(frozen, arguments)
-    conversion.frozen = frozen.values
-    ends = frozen.values.state_ends
-    if ends:
-        names = {item.input: item.name for item in ends} | {item.output: item.name + STATE_SUFFIX for item in ends}
-        frozen = replace(
-            frozen,
-            inputs=[*(frozen.inputs or ()), *(item.input for item in ends)],
-            outputs=[*(frozen.outputs or ()), *(item.output for item in ends)],
-            renames=frozen.renames | names,
-        )
-    # As in stock's Python API, a rewriter that fails is passed over. A handler that fails is ours to judge.
-    ours = {"extra_opset": opsets, "continue_on_error": True, "shape_override": _as_lists(conversion.pinned_shapes)}
+    # As in stock's Python API, a rewriter that fails is passed over. `is_strict` decides on a handler that fails.
+    ours = replace(options, extra_opset=opsets, continue_on_error=True, shape_override=shapes)
     with state.our_call(conversion), warnings_passed_on():
-        model = _call_stock(frozen, frozen.graph_def, arguments | ours)
-    if conversion.outcomes is None:
-        raise moved("it built the model without running our passes")
-    return model
+        model = _call_stock(frozen, frozen.graph_def, ours)
+    if not conversion.has_matched_idioms:
+        raise moved("it converted the graph without our handlers")
+    clean_up(model)
+    _import_custom_domains(model)
+    _warn_of_idle_names(source, model, options)
+    return Draft(model, weights, source, options, conversion)
 
 
-def _without_complex_numbers(frozen: FrozenGraph, arguments: dict[str, Any]) -> FrozenGraph:
+def _without_complex_numbers(frozen: FrozenGraph, options: Tf2onnxOptions) -> FrozenGraph:
     if frozen.graph_def is None:
         return frozen
-    own = [*(arguments.get("custom_ops") or ()), *(arguments.get("custom_op_handlers") or ())]
     weights = dict(frozen.values.weights)
     with calling_tf2onnx("convert its complex numbers"):
-        graph_def = without_complex_numbers(frozen.graph_def, weights, frozen.ends, own)
+        graph_def = without_complex_numbers(frozen.graph_def, weights, frozen.io_tensors, options.ops_of_the_user)
     return replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights))
 
 
-def _as_lists(shapes: Mapping[str, Shape]) -> dict[str, list[int | None]]:
-    return {name: list(shape) for name, shape in shapes.items()}
+def _with_state_io(frozen: FrozenGraph) -> FrozenGraph:
+    """Return the graph with one more input and one more output for each variable that carries state."""
+    variables = frozen.values.state_io
+    if not variables:
+        return frozen
+    names = {item.input: item.name for item in variables}
+    names |= {item.output: item.name + STATE_SUFFIX for item in variables}
+    return replace(
+        frozen,
+        inputs=[*(frozen.inputs or ()), *(item.input for item in variables)],
+        outputs=[*(frozen.outputs or ()), *(item.output for item in variables)],
+        renames=frozen.renames | names,
+    )
 
 
-def _better_opset(frozen: FrozenGraph, arguments: dict[str, Any], conversion: state.Conversion) -> str | None:
-    """Advice that has been tried."""
-    given = arguments.get("opset") or constants.PREFERRED_OPSET
+def _better_opset(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> str | None:
+    """Return the advice to use a later opset, if the model has been seen to convert at one."""
+    given = options.opset or constants.PREFERRED_OPSET
     for opset in (opset for opset in _ADVISED_OPSETS if opset > given):
-        attempt = replace(conversion, weights=WeightStore(), runs_passes=False)
         with suppress(CtpadError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if not refusals.unsupported_ops(_convert(frozen, arguments | {"opset": opset}, attempt)):
+            if not refusals.unsupported_ops(_translate(frozen, replace(options, opset=opset), state_as_io).model):
                 return f"The model converts with --opset {opset}"
     return None
 
 
-def _settle_state(model: ModelProto, conversion: state.Conversion) -> None:
-    """The first values come only now, since a pass would take them for constants at the oldest opsets."""
-    ends = conversion.frozen.state_ends
-    if not ends:
-        warn_of_frozen_state(conversion.frozen.state)
-        if conversion.state_as_io and not conversion.frozen.state:
-            warn_no_effect("--state-as-io", "on a model whose outputs depend on no variable that it assigns")
-    elif model.ir_version < 4:
-        raise CtpadError("--state-as-io needs opset 9 or later, since an input cannot have a default before that")
-    model.graph.initializer.extend(numpy_helper.from_array(item.first_value, item.name) for item in ends)
-
-
-def run_stock(frozen: FrozenGraph, arguments: dict[str, Any]) -> ModelProto:
-    """What stock's handlers make of the same frozen graph."""
-    opsets = [opset for opset in arguments.get("extra_opset") or () if opset.domain != DOMAIN]
+def run_stock(frozen: FrozenGraph, options: Tf2onnxOptions) -> ModelProto:
+    """Return what stock's handlers make of the same frozen graph."""
+    opsets = [opset for opset in options.extra_opset or () if opset.domain != DOMAIN]
     if sum(value.nbytes for value in frozen.values.weights.values()) > _MOST_BYTES_FOR_STOCK:
         raise CtpadError("not tried: stock needs some 35 times the weights in memory")
-    frozen, shapes = pinned(frozen, arguments.get("shape_override") or {})
-    stocks = {"extra_opset": opsets, "shape_override": _as_lists(shapes)}
-    return _call_stock(frozen, frozen.whole_graph_def(), arguments | stocks)
+    frozen, shapes = pinned(frozen, options.shape_override or {})
+    return _call_stock(frozen, frozen.whole_graph_def(), replace(options, extra_opset=opsets, shape_override=shapes))
 
 
-def _call_stock(frozen: FrozenGraph, graph_def: Any, arguments: dict[str, Any]) -> ModelProto:
+def _call_stock(frozen: FrozenGraph, graph_def: Any, options: Tf2onnxOptions) -> ModelProto:
     common = internal(tf2onnx.convert, "_convert_common", "frozen_graph", "large_model")
-    arguments = frozen.arguments | arguments | {"large_model": False}
-    arguments["custom_op_handlers"] = dict(arguments.get("custom_op_handlers") or {})  # stock adds to this dictionary
+    arguments = frozen.arguments | vars(options) | {"large_model": False}
+    arguments["shape_override"] = {name: list(shape) for name, shape in (options.shape_override or {}).items()}
+    arguments["custom_op_handlers"] = dict(options.custom_op_handlers or {})  # Stock adds to this dictionary.
     with calling_tf2onnx("convert the model"), tf.device("/cpu:0"):
         model: ModelProto = common(
             graph_def,
@@ -198,14 +184,14 @@ def _call_stock(frozen: FrozenGraph, graph_def: Any, arguments: dict[str, Any]) 
     return model
 
 
-def _warn_of_idle_names(frozen: FrozenGraph, model: ModelProto, arguments: dict[str, Any]) -> None:
-    for op_type in set(arguments.get("custom_ops") or ()) - {node.op_type for node in all_nodes(model)}:
+def _warn_of_idle_names(frozen: FrozenGraph, model: ModelProto, options: Tf2onnxOptions) -> None:
+    for op_type in set(options.custom_ops or ()) - {node.op_type for node in all_nodes(model)}:
         warn_no_effect("--custom-ops", f"on {op_type}, which the model does not hold")
     if frozen.graph_def is not None:
         optional = [node.name for node in frozen.graph_def.node if node.op == "PlaceholderWithDefault"]
         inputs = [name.partition(":")[0] for name in frozen.inputs or ()]
-        for flag in ("ignore_default", "use_default"):
-            for name in set(arguments.get(flag) or ()) - {*optional, *inputs}:
+        for flag, names in (("ignore_default", options.ignore_default), ("use_default", options.use_default)):
+            for name in set(names or ()) - {*optional, *inputs}:
                 warn_no_effect(f"--{flag}", f"on {name!r}. The optional inputs are: {', '.join(optional) or 'none'}")
 
 

@@ -11,8 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
 from tf2onnx_ctpad.graph.nodes import Shape
 from tf2onnx_ctpad.graph.weights import WeightStore
 from tf2onnx_ctpad_handlers import Node
@@ -26,9 +24,7 @@ if TYPE_CHECKING:
 @dataclass
 class Conversion:
     is_our_call: bool = False  # and not a stock call, which at most has our opset
-    strategy: str = DEFAULT
     is_strict: bool = False  # a node that fails to convert is an error, where stock's Python API carries on
-    runs_passes: bool = True
     state_as_io: bool = False
     pinned_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of a TFLite model's inputs
     frozen: FrozenValues = field(default_factory=FrozenValues)
@@ -38,7 +34,7 @@ class Conversion:
     bfloat16_layers: set[str] = field(default_factory=set)
     plans: WeakKeyDictionary[Node, LayerPlan] = field(default_factory=WeakKeyDictionary)
     subgraph_seeds: Iterator[int] = field(default_factory=lambda: iter(partial(random.Random(0).getrandbits, 24), None))
-    outcomes: list[LayerOutcome] | None = None  # set once our passes have run
+    has_matched_idioms: bool = False
 
 
 running: ContextVar[Conversion | None] = ContextVar("ctpad_conversion", default=None)

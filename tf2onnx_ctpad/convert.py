@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnx import ModelProto
 
@@ -22,26 +22,12 @@ from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.measuring.inputs import Data
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
 
 _Names = list[str] | None
 _Result = tuple[ModelProto, Any]
-
-
-class _StockArguments(NamedTuple):
-    """Those that all the functions share, in the order of their signatures."""
-
-    opset: int | None
-    custom_ops: Any
-    custom_op_handlers: Any
-    custom_rewriter: Any
-    inputs_as_nchw: _Names
-    outputs_as_nchw: _Names
-    extra_opset: Any
-    shape_override: Any
-    target: Any
-    large_model: bool
 
 
 # fmt: off
@@ -55,13 +41,12 @@ def from_keras(
     verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names."""
-    arguments = _StockArguments(
+    stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
-        shape_override, target, large_model,
-    )._asdict()
+        shape_override, target, large_model, optimizers,
+    )
     source = SourceObject("keras object", model, SourceOptions(state_as_io=state_as_io), input_signature)
-    arguments["optimizers"] = optimizers
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
+    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
 
 
 def from_function(
@@ -72,12 +57,12 @@ def from_function(
     verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `tf.function`."""
-    arguments = _StockArguments(
+    stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
-    )._asdict()
+    )
     source = SourceObject("function", function, SourceOptions(state_as_io=state_as_io), input_signature)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
+    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
 
 
 def from_graph_def(
@@ -89,15 +74,15 @@ def from_graph_def(
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
 ) -> _Result:
     """Convert a frozen GraphDef."""
-    arguments = _StockArguments(
+    stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
-    )._asdict()
+    )
     if not input_names or not output_names:
         raise CtpadError("from_graph_def needs input_names and output_names")
     source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
     renames = tensors_to_rename or {}
-    options = ConvertOptions(arguments, strategy, output_path, renames=renames, verify=verify)
+    options = ConvertOptions(stock, strategy, output_path, renames=renames, verify=verify)
     return _convert(source, options, float16, float16_data)
 
 
@@ -109,13 +94,13 @@ def from_tflite(
     verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `.tflite` file."""
-    arguments = _StockArguments(
+    stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
-    )._asdict()
+    )
     choice = SourceOptions(input_names, output_names, state_as_io=state_as_io)
     source = SourceFile(*locate(tflite_path, "tflite"), choice)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
+    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
 
 
 def from_saved_model(
@@ -127,13 +112,13 @@ def from_saved_model(
     verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
-    arguments = _StockArguments(
+    stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
-    )._asdict()
+    )
     choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
-    return _convert(source, ConvertOptions(arguments, strategy, output_path, verify=verify), float16, float16_data)
+    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
 
 
 # fmt: on

@@ -21,7 +21,7 @@ from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
 
 
 @dataclass(frozen=True)
-class StateEnds:
+class StateIO:
     """A variable as one more input and one more output."""
 
     name: str  # of the ONNX input
@@ -34,10 +34,10 @@ class StateEnds:
 class FrozenValues:
     """What freezing took out of a graph, or fixed in it."""
 
-    weights: Weights = field(default_factory=dict)  # of the stand-ins, and the first values of `state_ends`
+    weights: Weights = field(default_factory=dict)  # of the stand-ins, and the first values of `state_io`
     assigned: list[Any] = field(default_factory=list)  # the tf.Variables that running the source changes
     state: list[str] = field(default_factory=list)  # the names of those that a later call's outputs depend on
-    state_ends: list[StateEnds] = field(default_factory=list)
+    state_io: list[StateIO] = field(default_factory=list)
 
 
 def warn_of_frozen_state(names: list[str]) -> None:
@@ -79,18 +79,18 @@ def freeze(
         weight_placeholders.hold(
             nodes[name], np.asarray(value), weights
         )  # no copy: a later assignment gets a buffer of its own
-    random_seeds.draw_anew(graph_def, [item.first for item in assigned], outputs)
+    random_seeds.replace_seeded_ops(graph_def, [item.first for item in assigned], outputs)
     state = variables.carrying_state(graph_def, assigned, outputs)
-    state_ends = _as_ends(graph_def, state, weights) if state_as_io else []
+    state_io = _as_ends(graph_def, state, weights) if state_as_io else []
 
     if captured_variables:
         graph_def = _freeze_into_functions(graph_def, captured_variables)
-    ends = [*inputs, *outputs, *(tensor for item in state_ends for tensor in (item.input, item.output))]
-    frozen = FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state], state_ends)
+    ends = [*inputs, *outputs, *(tensor for item in state_io for tensor in (item.input, item.output))]
+    frozen = FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state], state_io)
     return grappler.simplified(graph_def, weights, ends), frozen
 
 
-def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weights: Weights) -> list[StateEnds]:
+def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weights: Weights) -> list[StateIO]:
     nodes = graph_defs.by_name(graph_def)
     names = UniqueNames(set())
     ends = []
@@ -102,7 +102,7 @@ def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weigh
         weights[item.first] = value
         last = graph_def.node.add(name=f"{item.first}/next")
         graph_defs.become(last, "Identity", [item.last], T=dtype)
-        ends.append(StateEnds(names.fresh(STATE_PREFIX + item.name), f"{item.first}:0", f"{last.name}:0", value))
+        ends.append(StateIO(names.fresh(STATE_PREFIX + item.name), f"{item.first}:0", f"{last.name}:0", value))
     return ends
 
 

@@ -43,9 +43,9 @@ class FrozenGraph:
     values: FrozenValues = field(default_factory=FrozenValues)
 
     @property
-    def ends(self) -> list[str]:
+    def io_tensors(self) -> list[str]:
         """The tensors of its inputs, outputs and state."""
-        state = [tensor for item in self.values.state_ends for tensor in (item.input, item.output)]
+        state = [tensor for item in self.values.state_io for tensor in (item.input, item.output)]
         return [*(self.inputs or ()), *(self.outputs or ()), *state]
 
     def input_named(self, name: str) -> str:

@@ -54,7 +54,7 @@ def _as_shape(sizes: Sequence[int | None]) -> Shape:
     return tuple(None if size is None or size < 0 else int(size) for size in sizes)
 
 
-def narrowed(name: str, declared: Any, sizes: Sequence[int | None]) -> Any:
+def pinned_shape(name: str, declared: Any, sizes: Sequence[int | None]) -> Any:
     """The TensorShape of an input that is `declared` so, once it is pinned."""
     shape = _as_shape(sizes)
     if not declared.is_compatible_with(shape):
@@ -67,12 +67,12 @@ def pinned(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> tu
     shapes = _by_tensor(frozen, given)
     if frozen.graph_def is None or not shapes:
         return frozen, shapes
-    ends = frozen.ends
+    ends = frozen.io_tensors
     graph_def = graph_defs.pruned(frozen.graph_def, ends)
     for node in graph_def.node:
         if node.op == "Placeholder" and (tensor := f"{node.name}:0") in shapes:
             declared = tf.TensorShape(node.attr["shape"].shape if "shape" in node.attr else None)
-            shape = narrowed(frozen.renames.get(tensor, tensor), declared, shapes.pop(tensor))
+            shape = pinned_shape(frozen.renames.get(tensor, tensor), declared, shapes.pop(tensor))
             graph_defs.become_placeholder(node, node.attr["dtype"].type, shape)
     try:
         with tf.Graph().as_default() as graph:
@@ -104,7 +104,7 @@ def pin_tflite(graph: Graph, path: str, shapes: Mapping[str, Shape]) -> None:
         shape = tf.TensorShape(shapes.get(name, declared))
         is_as_declared &= declared.is_compatible_with(shape)
         # TFLite can resize an input that is declared fixed, and many models are meant to be used so.
-        merged[name] = shape if shape.is_fully_defined() else narrowed(name, declared, tuple(shape))
+        merged[name] = shape if shape.is_fully_defined() else pinned_shape(name, declared, tuple(shape))
         graph.set_shape(name, [-1 if size is None else size for size in merged[name]])
     if not all(shape.is_fully_defined() for shape in merged.values()):
         return

@@ -30,11 +30,11 @@ _FLOAT32, _INT32 = tf.float32.as_datatype_enum, tf.int32.as_datatype_enum
 _STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 
 
-def is_draw(op_type: str) -> bool:
+def is_random_op(op_type: str) -> bool:
     return op_type.startswith(_STATEFUL)
 
 
-def draw_anew(graph_def: GraphDef, changing: Collection[str], outputs: list[str]) -> None:
+def replace_seeded_ops(graph_def: GraphDef, changing: Collection[str], outputs: list[str]) -> None:
     """`changing` are the nodes whose values differ from call to call."""
     nodes = graph_defs.by_name(graph_def)
     varying = set(changing)
@@ -44,7 +44,7 @@ def draw_anew(graph_def: GraphDef, changing: Collection[str], outputs: list[str]
     earlier: dict[tuple[int, ...], tuple[NodeDef, int]] = {}  # the first draw from each seed, and its number
     for node in graph_defs.in_running_order(graph_def):
         numbers.add(node)
-        if is_draw(node.op) or any(node_of(name) in varying for name in _value_inputs(node)):
+        if is_random_op(node.op) or any(node_of(name) in varying for name in _value_inputs(node)):
             varying.add(node.name)
         if node.op not in _TWINS or not any(node_of(node.input[index]) in varying for index in _TWINS[node.op][1]):
             continue

@@ -15,7 +15,7 @@ from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, StateEnds
+from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, StateIO
 
 _OPS = schema.BuiltinOperator
 _VARIABLE_OPS = (_OPS.VAR_HANDLE, _OPS.READ_VARIABLE, _OPS.ASSIGN_VARIABLE, _OPS.CALL_ONCE)
@@ -60,12 +60,12 @@ def without_variables(content: bytes, state_as_io: bool) -> tuple[bytes, FrozenV
             result = _add_tensor(main, variable.first, name + STATE_SUFFIX)
             main.operators.append(_copying(model, variable.latest, result))
             main.inputs, main.outputs = [*main.inputs, variable.first], [*main.outputs, result]
-            ends.append(StateEnds(name, name, name + STATE_SUFFIX, value))
+            ends.append(StateIO(name, name, name + STATE_SUFFIX, value))
         else:
             tensor.buffer = _add_buffer(model, value)
     builder = flatbuffers.Builder(len(content))
     builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output()), FrozenValues(state=state, state_ends=ends)
+    return bytes(builder.Output()), FrozenValues(state=state, state_io=ends)
 
 
 def _take_first_values(model: Any) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""Running our passes on the model that tf2onnx has built."""
+"""The end of a conversion through the plugin, where our passes run on the model that tf2onnx has built."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tf2onnx_ctpad.graph.nodes import all_nodes, is_op, keep_only, label
 from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
-from tf2onnx_ctpad_handlers import Graph, large_model, state
+from tf2onnx_ctpad_handlers import Graph, converted_model, state
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.patches.patch import argument
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
@@ -25,28 +25,32 @@ _logger = logging.getLogger("tf2onnx.ctpad")
 
 
 def make_model(original: Any, graph: Graph, *args: Any, **kwargs: Any) -> ModelProto:
-    storage = argument("external_tensor_storage", original, graph, *args, **kwargs)
+    """Build the model. A stock function returns it from here, so for those our passes must run here too."""
     with numpy_product():
         model: ModelProto = original(graph, *args, **kwargs)
-    keep_only(model.opset_import, lambda item: item.domain != DOMAIN)  # it has the plugin's version, not our op's
+    if not state.of_our_call():
+        clean_up(model)
+        _run_passes(model, argument("external_tensor_storage", original, graph, *args, **kwargs))
+    return model
+
+
+def clean_up(model: ModelProto) -> None:
+    """Remove what tf2onnx leaves for its own optimisers, and refuse a transposed convolution that it has skipped."""
+    keep_only(model.opset_import, lambda item: item.domain != DOMAIN)  # It has the plugin's version, not our op's.
     for node in all_nodes(model):
         if is_op(node, "Identity"):
-            del node.input[1:]  # some handlers leave the others, and count on an optimiser to drop the node
+            del node.input[1:]  # Some handlers leave the other inputs in place.
         if is_op(node, *SPATIAL_RANKS):
             raise LayerError(label(node), "tf2onnx left it unconverted: its log has the reason")
 
-    conversion = state.running.get() or state.Conversion()  # a stock user may build the model on another thread
-    options = RewriteOptions(Goal.CONVERT if conversion.runs_passes else Goal.FIX, conversion.strategy)
-    if conversion.weights:
-        conversion.outcomes = run_passes(model, options, conversion.weights.read, conversion.weights.tensor)
-    else:
-        conversion.outcomes = run_passes(model, options, large_model.reader(storage))
-    if not conversion.is_our_call and (notice := tf32_notice(ModelEditor(model, large_model.reader(storage)).root)):
+
+def _run_passes(model: ModelProto, storage: Any) -> None:
+    outcomes = run_passes(model, RewriteOptions(Goal.CONVERT), converted_model.reader(storage))
+    if notice := tf32_notice(ModelEditor(model, converted_model.reader(storage)).root):
         _logger.warning("%s", printable(notice))
     if storage is not None:
-        large_model.update_storage(model, storage)
-    _logger.info("tf2onnx-ctpad %s converted %d transposed convolution(s)", __version__, len(conversion.outcomes))
-    for item in conversion.outcomes:
+        converted_model.update_storage(model, storage)
+    _logger.info("tf2onnx-ctpad %s converted %d transposed convolution(s)", __version__, len(outcomes))
+    for item in outcomes:
         line = f"  {layer_text(item.name, item.place)}: pads {pads_text(item.pads)}; {action_text(item)}"
         _logger.info("%s", printable(line))
-    return model

@@ -22,6 +22,7 @@ def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, 
         _run_patterns(TFLITE_PATTERNS, g)
     else:
         ops_mapping, conversion.ops_of_the_user = chosen_handlers(ops_mapping, g.opset)
+        conversion.has_matched_idioms = True
         if _run_patterns(PATTERNS, g):
             g.delete_unused_nodes(g.outputs)  # dead shape arithmetic could still fail to convert
             tfonnx.topological_sort(g, True)  # deleting loses the order that the handlers count on

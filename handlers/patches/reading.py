@@ -16,7 +16,7 @@ from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 from tf2onnx_ctpad_handlers.lowering import complex_numbers
 from tf2onnx_ctpad_handlers.patches.patch import stock_argument
-from tf2onnx_ctpad_handlers.patches.weights import replace_stand_ins
+from tf2onnx_ctpad_handlers.patches.weights import replace_weight_placeholders
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
 
 
@@ -48,7 +48,7 @@ def _for_stock(graph_def: Any, weights: weight_placeholders.Weights, ends: list[
 
 
 def fold_no_draws(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    operations = [op for op in graph.get_operations() if not random_seeds.is_draw(op.type)]
+    operations = [op for op in graph.get_operations() if not random_seeds.is_random_op(op.type)]
     return original(SimpleNamespace(get_operations=lambda: operations), *args, **kwargs)
 
 
@@ -68,7 +68,7 @@ def read_tensorflow(
             example = f'--inputs "{unknown[0]}[-1,-1,-1,3]"'
             raise CtpadError(f"input {unknown[0]!r} has an unknown rank. Give its shape, as in {example}") from error
         raise
-    replace_stand_ins(main, conversion)
+    replace_weight_placeholders(main, conversion)
     return main, others
 
 
@@ -81,7 +81,7 @@ def read_tflite(original: Any, tflite_path: str, input_names: Any = None, output
             content, conversion.frozen = tflite_variables.without_variables(content, conversion.state_as_io)
             tflite_path = str(Path(folder, "plain.tflite"))
             Path(tflite_path).write_bytes(content)
-            ends = conversion.frozen.state_ends
+            ends = conversion.frozen.state_io
             input_names = input_names and [*input_names, *(item.input for item in ends)]
             output_names = output_names and [*output_names, *(item.output for item in ends)]
             if not conversion.is_our_call:

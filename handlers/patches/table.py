@@ -70,6 +70,6 @@ PATCHES = [
           "It copies every constant into a message that is never read, and never freed"),
     Patch(graph.Graph, "make_model", ("external_tensor_storage",),
           Guard.OUR_OPSET, building.make_model,
-          "Our passes run on the finished model"),
+          "The plugin has no later chance to run our passes"),
 ]
 # fmt: on

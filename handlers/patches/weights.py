@@ -32,7 +32,7 @@ def write(original: Any, node: Node, new_val: Array) -> None:
     node.graph.set_shape(node.output[0], list(new_val.shape))
 
 
-def replace_stand_ins(graph: Graph, conversion: state.Conversion) -> None:
+def replace_weight_placeholders(graph: Graph, conversion: state.Conversion) -> None:
     """tf2onnx's handlers and rewriters must see the weights as constants."""
     for name, value in conversion.frozen.weights.items():
         node = graph.get_node_by_name(name)

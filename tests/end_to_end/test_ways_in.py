@@ -178,11 +178,13 @@ def test_moved_internals_are_an_error_and_never_a_silent_no_op(monkeypatch):
         patch.delattr(tf2onnx.tfonnx, "rewrite_biasadd_with_conv2d")
         with pytest.raises(CtpadError, match=r"have moved: .*rewrite_biasadd_with_conv2d is gone"):
             installing._install_once.__wrapped__()
-    for owner, name in ((tf2onnx.graph.Graph, "make_model"), (tf2onnx.tfonnx, "tensorflow_onnx_mapping")):
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, getattr(owner, name).__wrapped__)
-            with pytest.raises(CtpadError, match=r"have moved|left it unconverted"):
-                convert.from_function(layer(), SIGNATURE)
+    with monkeypatch.context() as patch:
+        patch.setattr(tf2onnx.tfonnx, "tensorflow_onnx_mapping", tf2onnx.tfonnx.tensorflow_onnx_mapping.__wrapped__)
+        with pytest.raises(CtpadError, match=r"have moved|left it unconverted"):
+            convert.from_function(layer(), SIGNATURE)
+    with monkeypatch.context() as patch:  # Our own functions run the passes themselves, so they can do without this.
+        patch.setattr(tf2onnx.graph.Graph, "make_model", tf2onnx.graph.Graph.make_model.__wrapped__)
+        assert_safe_for_cuda(convert.from_function(layer(), SIGNATURE)[0])
     monkeypatch.setitem(tf2onnx.handler.tf_op.get_opsets(), "ctpad", [])
     with pytest.raises(CtpadError, match="does not choose our handler"):
         tf2onnx.convert.from_function(layer(), SIGNATURE, extra_opset=[opset])

@@ -16,6 +16,7 @@ from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions
 from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _INPUT = re.compile(r"\s*([^,\[\]]+?)\s*(?:\[([-\d,\s]*)\])?\s*(?:,|$)")
 
@@ -68,15 +69,15 @@ def _inputs(args: argparse.Namespace) -> dict[str, list[int | None] | None]:
         raise CtpadError(f"--inputs must look like x:0[1,64,64,3],training:0, not {text!r}") from None
 
 
-def graph_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    """The tf2onnx arguments that shape a model's inputs and outputs, for our conversion and for stock's row."""
-    return {
-        "shape_override": {name: shape for name, shape in _inputs(args).items() if shape is not None} or None,
-        "ignore_default": args.ignore_default,
-        "use_default": args.use_default,
-        "inputs_as_nchw": args.inputs_as_nchw,
-        "outputs_as_nchw": args.outputs_as_nchw,
-    }
+def graph_options(args: argparse.Namespace) -> Tf2onnxOptions:
+    """Return the options that shape a model's inputs and outputs, for our conversion and for stock's row."""
+    return Tf2onnxOptions(
+        shape_override={name: shape for name, shape in _inputs(args).items() if shape is not None} or None,
+        ignore_default=args.ignore_default,
+        use_default=args.use_default,
+        inputs_as_nchw=args.inputs_as_nchw,
+        outputs_as_nchw=args.outputs_as_nchw,
+    )
 
 
 def input_options(args: argparse.Namespace) -> InputOptions:
@@ -113,7 +114,7 @@ def check_options(args: argparse.Namespace) -> CheckOptions:
         Tolerance(args.atol, args.rtol, settings.tf32),
         repeat=1 if args.repeat is None else args.repeat,
         before=not args.no_before,
-        arguments=graph_arguments(args),
+        tf2onnx=graph_options(args),
         save_reference=args.save_reference,
         reports=report_files(args),
     )

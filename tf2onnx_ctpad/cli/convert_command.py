@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from onnx import helper
 
@@ -20,6 +20,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.sources.spec import SourceFile, locate
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _DEFAULT_CUSTOM_DOMAIN = "ai.onnx.converters.tensorflow"
 
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     kind, path = given
     source = SourceFile(*locate(path, kind), arguments.source_options(args))
     options = ConvertOptions(
-        _tf2onnx_arguments(args),
+        _tf2onnx_options(args),
         args.strategy,
         args.output,
         args.output_frozen_graph,
@@ -58,23 +59,24 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if check_options is None:
         return int(differs)
     model = OnnxFile(result.converted.embedded(), Path(args.output) if args.output else None)
-    reference = references.from_opened(result.source, model.model, options.arguments)
+    reference = references.from_opened(result.source, model.model, options.tf2onnx)
     terminal.say()
     report = run_check(model, reference, check_options, terminal.step)
     return max(check_command.deliver(args, terminal, report), int(differs))
 
 
-def _tf2onnx_arguments(args: argparse.Namespace) -> dict[str, Any]:
+def _tf2onnx_options(args: argparse.Namespace) -> Tf2onnxOptions:
     custom_ops = {
         op: domain or _DEFAULT_CUSTOM_DOMAIN
         for op, _, domain in (item.partition(":") for item in args.custom_ops or ())
     }
-    return arguments.graph_arguments(args) | {
-        "opset": args.opset,
-        "extra_opset": [helper.make_opsetid(*opset) for opset in args.extra_opset or ()],
-        "custom_ops": custom_ops,
-        "target": [args.target] if args.target else None,
-        "large_model": args.large_model,
-        "dequantize": args.dequantize,
-        "continue_on_error": args.continue_on_error,
-    }
+    return replace(
+        arguments.graph_options(args),
+        opset=args.opset,
+        extra_opset=[helper.make_opsetid(*opset) for opset in args.extra_opset or ()],
+        custom_ops=custom_ops,
+        target=[args.target] if args.target else None,
+        large_model=args.large_model,
+        dequantize=args.dequantize,
+        continue_on_error=args.continue_on_error,
+    )

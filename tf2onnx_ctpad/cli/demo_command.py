@@ -20,6 +20,7 @@ from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.sources.spec import SourceObject
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _COLUMNS = ("model", "converted by", "layers off GPU", "copies", "max error", "nodes", "time", "result")
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         terminal.step(f"Converting {network.name}")
         result = convert_source(SourceObject("keras object", network), ConvertOptions(verify=False))
         ours = result.converted.model
-        reference = references.from_opened(result.source, ours, {})
+        reference = references.from_opened(result.source, ours, Tf2onnxOptions())
         assert reference.before is not None
         before = replace(reference.before, make=functools.cache(reference.before.make))
         stock = before.make()

@@ -19,6 +19,7 @@ from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
 from tf2onnx_ctpad.passes.job import fix_options
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         )
     if not given:
         arguments.warn_if_given(args, flags.SOURCE_FLAGS, "without a source to --check against")
-        check_options = check_options and replace(check_options, arguments={})
+        check_options = check_options and replace(check_options, tf2onnx=Tf2onnxOptions())
     terminal.step(f"Repairing {args.model}")
     loaded = load(args.model)
     # Opened before anything is written, since OUT may be IN.
@@ -61,7 +62,7 @@ def _reference(args: argparse.Namespace, original: OnnxFile, options: CheckOptio
     refuse_overwrites([args.output], options.inputs.files())
     if given := arguments.given_source(args):
         source = arguments.reference_source(args, *given)
-        reference = open_reference(source, original.model, options.arguments, [args.output, *options.outputs])
+        reference = open_reference(source, original.model, options.tf2onnx, [args.output, *options.outputs])
     else:
         reference = from_onnx(original)
     refuse_to_replace_models(options.outputs)

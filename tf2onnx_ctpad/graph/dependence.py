@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.nodes import is_op, reads
+from tf2onnx_ctpad.graph.nodes import is_kind, reads
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.symbolic.traits import MEASURING
 
 
 def upstream(scope: Scope, name: str) -> list[NodeProto]:
@@ -18,7 +19,7 @@ def upstream(scope: Scope, name: str) -> list[NodeProto]:
         node = scope.producer(pending.pop())
         if node is not None and id(node) not in found:
             found[id(node)] = node
-            pending += () if is_op(node, "Shape", "Size") else reads(node)
+            pending += () if is_kind(node, *MEASURING) else reads(node)
     return list(found.values())
 
 
@@ -26,6 +27,6 @@ def computed_from(scope: Scope, inputs: Iterable[str]) -> Iterator[NodeProto]:
     """Yield the nodes that depend on the values of `inputs`, and not just on their shapes."""
     varying = set(inputs)
     for node in scope.nodes:
-        if not is_op(node, "Shape", "Size") and not varying.isdisjoint(reads(node)):
+        if not is_kind(node, *MEASURING) and not varying.isdisjoint(reads(node)):
             varying.update(node.output)
             yield node

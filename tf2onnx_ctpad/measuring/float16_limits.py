@@ -56,7 +56,7 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
         return vetoes
     for _ in range(_ROUNDS):
         editor = ModelEditor(copied(model))
-        halves = float16.narrow(editor.root, vetoes).halves
+        halves = float16.compute_in_float16(editor.root, vetoes).float16_names
         editor.commit()
         further = _behind_jumps(scope, _errors(model, editor.model, halves, groups, feeds, peaks), halves)
         if not further:

@@ -6,35 +6,34 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.graph.dependence import upstream
-from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_op, subgraphs
+from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_kind, is_op, subgraphs, traits_of
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.runtime.runnable import OutputTraits
+from tf2onnx_ctpad.symbolic.traits import PRODUCTS, SELECTING
 
-_MOVING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "DepthToSpace", "Gather")
 _AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool", "AveragePool", "ReduceMean", "Clip")
 _NARROW = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
-_DRAWS = ("Random", "Multinomial", "Bernoulli")
 _APPROXIMATION = 1e-6  # runtimes compute Sigmoid and Tanh to about this, however small the result
 
 
-def traits_of(scope: Scope, output: str) -> OutputTraits:
+def output_traits(scope: Scope, output: str) -> OutputTraits:
     nodes = upstream(scope, output)
     inner = [item for node in nodes for _, graph in subgraphs(node) for body in bodies(graph) for item in body.node]
     op_types = {node.op_type for node in (*nodes, *inner)}
     is_training = any(is_op(node, "Dropout") and len(node.input) > 2 for node in nodes)
-    halves = [node.op_type for node in nodes if scope.dtype(node.output[0]) == TensorProto.FLOAT16]
-    layers = sum("Conv" in op_type or op_type in ("MatMul", "Gemm") for op_type in halves)
+    in_float16 = [node for node in nodes if scope.dtype(node.output[0]) == TensorProto.FLOAT16]
+    layers = sum(is_kind(node, *PRODUCTS) for node in in_float16)
     return OutputTraits(
-        is_random=is_training or any(op_type.startswith(_DRAWS) for op_type in op_types),
+        is_random=is_training or any(traits_of(node).is_random for node in (*nodes, *inner)),
         is_quantized=any(word in op_type for op_type in op_types for word in ("uantize", "QLinear", "Integer")),
         narrows=any(is_op(node, "Cast") and attribute(node, "to") in _NARROW for node in nodes),
-        float16_layers=max(layers, bool(halves)),
+        float16_layers=max(layers, bool(in_float16)),
     )
 
 
 def _origin(scope: Scope, name: str) -> NodeProto | None:
     node = scope.producer(name)
-    while node is not None and is_op(node, *_MOVING):
+    while node is not None and (is_op(node, "Identity") or is_kind(node, *SELECTING)):
         node = scope.producer(node.input[0])
     return node
 

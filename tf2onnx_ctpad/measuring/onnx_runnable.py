@@ -15,7 +15,7 @@ from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.shapes import infer, shape_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import inner_values
-from tf2onnx_ctpad.measuring.onnx_outputs import traits_of
+from tf2onnx_ctpad.measuring.onnx_outputs import output_traits
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, state_of
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
@@ -50,7 +50,7 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
     state = state_of(loaded.model)
     every_output = [value.name for value in loaded.model.graph.output]
     outputs = [name for name in every_output if name not in state.values()]
-    traits = {name: traits_of(scope, name) for name in outputs}
+    traits = {name: output_traits(scope, name) for name in outputs}
     if settings.provider == "cpu" and any(item.float16_layers for item in traits.values()):
         settings = replace(settings, rounds_float16=True)
     wants_graphs = settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH)

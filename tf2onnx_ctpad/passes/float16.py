@@ -52,10 +52,10 @@ class Vetoes:
 
 
 @dataclass
-class Narrowing:
-    narrowed: int = 0  # nodes
+class Float16Edits:
+    float16_nodes: int = 0
     kept: list[KeptNode] = field(default_factory=list)  # where a run of float16 could not start or go on
-    halves: dict[str, str] = field(default_factory=dict)  # the float16 name of each value that is now computed so
+    float16_names: dict[str, str] = field(default_factory=dict)  # for each value that is now computed in float16
 
 
 def peak_of(value: Array) -> float:
@@ -66,23 +66,23 @@ def starts_a_run(node: NodeProto) -> bool:
     return is_transposed_convolution(node) or is_op(node, "Conv", "MatMul", "Gemm")
 
 
-def narrow(root: Scope, vetoes: Vetoes) -> Narrowing:
+def compute_in_float16(root: Scope, vetoes: Vetoes) -> Float16Edits:
     """Queue the edits. Each float32 value keeps its name."""
-    result = Narrowing()
+    result = Float16Edits()
     cast: dict[str, str] = {}
     spectral = spectral_nodes(root)
     for scope, node in root.walk():
-        follows = scope is root and any(name in result.halves for name in reads(node))
+        follows = scope is root and any(name in result.float16_names for name in reads(node))
         if follows and _is_transposed_operand(scope, node):
             continue
         if follows and is_op(node, "Shape", "Size"):
-            root.replace(node, [edited(node, [result.halves[node.input[0]]])])
+            root.replace(node, [edited(node, [result.float16_names[node.input[0]]])])
         elif follows or (starts_a_run(node) and _operands(scope, node)):
-            if reason := _SPECTRAL if id(node) in spectral else _why_kept(scope, node, result.halves, vetoes):
+            if reason := _SPECTRAL if id(node) in spectral else _why_kept(scope, node, result.float16_names, vetoes):
                 result.kept.append(KeptNode(scope.name_of(node), node.op_type, reason))
             else:
-                _rewrite(root, node, result.halves, cast)
-                result.narrowed += 1
+                _rewrite(root, node, result.float16_names, cast)
+                result.float16_nodes += 1
     return result
 
 
@@ -97,7 +97,7 @@ def _operands(scope: Scope, node: NodeProto) -> list[str]:
     return [name for name in names if name and scope.dtype(name) == TensorProto.FLOAT]
 
 
-def _why_kept(scope: Scope, node: NodeProto, halves: Mapping[str, str], vetoes: Vetoes) -> str | None:
+def _why_kept(scope: Scope, node: NodeProto, float16_names: Mapping[str, str], vetoes: Vetoes) -> str | None:
     operands = _operands(scope, node)
     if not scope.is_main_graph:
         return "it is inside a loop, a branch or a function, where its values cannot be measured"
@@ -107,7 +107,7 @@ def _why_kept(scope: Scope, node: NodeProto, halves: Mapping[str, str], vetoes: 
         return veto
     if not vetoes.inaccurate.isdisjoint(node.output):
         return "its result, or what is computed from it, would lose its accuracy"
-    if not starts_a_run(node) and (reason := _why_no_follower(scope, node, halves)):
+    if not starts_a_run(node) and (reason := _why_no_follower(scope, node, float16_names)):
         return reason
     for value in (scope.constant(name) for name in operands):
         peak = 0 if value is None else peak_of(value)
@@ -116,7 +116,7 @@ def _why_kept(scope: Scope, node: NodeProto, halves: Mapping[str, str], vetoes: 
     return None
 
 
-def _why_no_follower(scope: Scope, node: NodeProto, halves: Mapping[str, str]) -> str | None:
+def _why_no_follower(scope: Scope, node: NodeProto, float16_names: Mapping[str, str]) -> str | None:
     operands = _operands(scope, node)
     is_square = is_op(node, "Mul") and node.input[0] == node.input[1]
     if node.op_type.startswith("Reduce") or ((is_square or is_op(node, "Pow")) and not _ends_in_tanh(scope, node)):
@@ -127,7 +127,7 @@ def _why_no_follower(scope: Scope, node: NodeProto, halves: Mapping[str, str]) -
         return "this op is not known to be accurate and on the GPU in float16"
     if scope.opset < FOLLOWERS[node.op_type]:
         return f"it would leave the GPU before opset {FOLLOWERS[node.op_type]}"
-    if any(name not in halves and scope.constant(name) is None for name in operands):
+    if any(name not in float16_names and scope.constant(name) is None for name in operands):
         return "another of its inputs is float32"
     return None
 
@@ -148,30 +148,30 @@ def _ends_in_tanh(scope: Scope, node: NodeProto, steps: int = 5) -> bool:
     return is_op(reader, "Tanh") or (is_op(reader, "Mul", "Add") and _ends_in_tanh(scope, reader, steps - 1))
 
 
-def _rewrite(scope: Scope, node: NodeProto, halves: dict[str, str], cast: dict[str, str]) -> None:
+def _rewrite(scope: Scope, node: NodeProto, float16_names: dict[str, str], cast: dict[str, str]) -> None:
     build = scope.builder(label(node))
     operands = _operands(scope, node)
     for name in operands:
-        if name not in halves and name not in cast:
-            cast[name] = _as_float16(scope, build, name, halves)
-    inputs = [(halves.get(name) or cast[name]) if name in operands else name for name in node.input]
+        if name not in float16_names and name not in cast:
+            cast[name] = _as_float16(scope, build, name, float16_names)
+    inputs = [(float16_names.get(name) or cast[name]) if name in operands else name for name in node.input]
     results = list(node.output if is_op(node, "Split") else node.output[:1])
-    halves.update((name, build.name("half")) for name in results)
-    rewritten = edited(node, inputs, [halves.get(name, name) for name in node.output])
+    float16_names.update((name, build.name("half")) for name in results)
+    rewritten = edited(node, inputs, [float16_names.get(name, name) for name in node.output])
     rewritten.name = scope.name_of(node)
     build.nodes.append(rewritten)
     for name in results:  # those that nothing reads are dropped
-        build.cast(halves[name], TensorProto.FLOAT)
+        build.cast(float16_names[name], TensorProto.FLOAT)
         build.finish(name)
         if node.domain == DOMAIN:  # onnxruntime infers no type for our op
-            scope.declare(halves[name], helper.make_tensor_type_proto(TensorProto.FLOAT16, scope.shape(name)))
+            scope.declare(float16_names[name], helper.make_tensor_type_proto(TensorProto.FLOAT16, scope.shape(name)))
     scope.replace(node, build.nodes)
 
 
-def _as_float16(scope: Scope, build: Builder, name: str, halves: Mapping[str, str]) -> str:
+def _as_float16(scope: Scope, build: Builder, name: str, float16_names: Mapping[str, str]) -> str:
     producer = scope.producer(name)
     if producer is not None and _is_transposed_operand(scope, producer):
-        source = halves.get(producer.input[0]) or _as_float16(scope, build, producer.input[0], halves)
+        source = float16_names.get(producer.input[0]) or _as_float16(scope, build, producer.input[0], float16_names)
         return build.op("Transpose", source, perm=attribute(producer, "perm"))
     value = scope.constant(name)
     return (

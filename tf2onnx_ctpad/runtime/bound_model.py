@@ -72,7 +72,7 @@ class BoundModel:
             raise CtpadError("onnxruntime before 1.23 does not tell which inputs and outputs it keeps on the host")
         root = ModelEditor(self._loaded.model).root
         obstacles = cuda_graphs.obstacles_in_nodes(root)
-        obstacles += cuda_graphs.obstacles_on_the_host(placing.ends_on_the_host(self.session), root)
+        obstacles += cuda_graphs.obstacles_on_the_host(placing.io_on_the_host(self.session), root)
         if obstacles or not self._is_bindable:
             raise CtpadError("; ".join(obstacles) or "strings and sequences cannot be bound to the GPU")
         try:

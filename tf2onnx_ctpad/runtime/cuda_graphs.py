@@ -9,10 +9,9 @@ from collections.abc import Iterable
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.nodes import is_op, optional_input
+from tf2onnx_ctpad.graph.nodes import is_op, optional_input, traits_of
 from tf2onnx_ctpad.graph.scope import Scope
 
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 
 
@@ -24,7 +23,7 @@ def obstacles_in_nodes(root: Scope) -> list[str]:
 def _obstacle(scope: Scope, node: NodeProto) -> str | None:
     if is_op(node, "If", "Loop", "Scan"):
         return "is control flow, which the host must steer"
-    if is_op(node, *_RANDOM) or _drops_at_random(scope, node):
+    if traits_of(node).is_random or _drops_at_random(scope, node):
         return "is random, and every replay would repeat the same numbers"
     if is_op(node, *SIZED_BY_VALUES):
         return "has a size that depends on values, which the host must read"

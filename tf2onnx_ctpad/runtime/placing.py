@@ -18,7 +18,7 @@ from typing import Any
 CUDA = "CUDAExecutionProvider"
 
 
-def ends_on_the_host(session: Any) -> list[str]:
+def io_on_the_host(session: Any) -> list[str]:
     """Return the inputs and outputs that the provider keeps in the host's memory."""
     inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
     ends = zip(
@@ -49,7 +49,7 @@ def place(ort: Any, model: Path, kernel_library: str) -> None:
         )
         if CUDA not in session.get_providers():
             raise RuntimeError("the CUDA provider did not load")
-        on_host = ends_on_the_host(session) if hasattr(session, "get_input_memory_infos") else []  # from 1.23
+        on_host = io_on_the_host(session) if hasattr(session, "get_input_memory_infos") else []  # from 1.23
         model.with_suffix(".done").write_text(json.dumps(on_host))
     except Exception as error:  # onnxruntime's errors share no other base class
         model.with_suffix(".error").write_text(str(error), encoding="utf-8")

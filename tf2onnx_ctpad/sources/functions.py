@@ -16,7 +16,7 @@ from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
 from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions
 from tf2onnx_ctpad.sources.time_distributed import steps_in_the_batch
 from tf2onnx_ctpad_handlers.freezing.loaders import freeze_function, freeze_saved_model
-from tf2onnx_ctpad_handlers.freezing.pinning import narrowed
+from tf2onnx_ctpad_handlers.freezing.pinning import pinned_shape
 
 
 def open_saved_model(source: SourceFile) -> OpenedSource:
@@ -120,7 +120,7 @@ def _trace_keras(
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
     pins = {name.removesuffix(":0"): shape for name, shape in (options.shapes or {}).items()}
     specs = [
-        tf.TensorSpec(narrowed(name, spec.shape, pins[name]) if name in pins else spec.shape, spec.dtype)
+        tf.TensorSpec(pinned_shape(name, spec.shape, pins[name]) if name in pins else spec.shape, spec.dtype)
         for name, spec in zip(input_names, tf.nest.flatten(signature), strict=True)
     ]
     try:

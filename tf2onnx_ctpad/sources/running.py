@@ -144,7 +144,7 @@ def _traits(graph_def: Any, tensor: str) -> OutputTraits:
     halves = [node.op for node in used if "T" in node.attr and node.attr["T"].type == tf.float16]
     layers = sum("Conv" in op or "MatMul" in op for op in halves)
     return OutputTraits(
-        is_random=any(random_seeds.is_draw(node.op) for node in used),
+        is_random=any(random_seeds.is_random_op(node.op) for node in used),
         is_quantized=any("Quant" in node.op for node in used),
         narrows=any(node.op == "Cast" and node.attr["DstT"].type in _NARROW for node in used),
         float16_layers=max(layers, bool(halves)),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
+from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.errors import warn_no_effect
 from tf2onnx_ctpad.sources.spec import KINDS, Source
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _GRAPHS = {"saved-model", "graphdef", "checkpoint"}
 _TENSORFLOW = {*_GRAPHS, "keras", "keras object", "function"}
@@ -37,9 +38,9 @@ _OPTIONS = {
 }
 
 
-def warn_of_unused_options(source: Source, arguments: Mapping[str, Any]) -> None:
-    """`arguments` are those of tf2onnx that go with the source."""
-    given = {name for name, value in {**vars(source.options), **arguments}.items() if _is_given(value)}
+def warn_of_unused_options(source: Source, options: Tf2onnxOptions, frozen_graph_file: PathLike | None = None) -> None:
+    values = vars(source.options) | vars(options) | {"output_frozen_graph": frozen_graph_file}
+    given = {name for name, value in values.items() if _is_given(value)}
     if "shape_override" in given and source.kind in _TENSORFLOW:
         given.discard("inputs")  # the names are there to carry the shapes
     for name, (flag, kinds) in _OPTIONS.items():

@@ -71,7 +71,7 @@ def describe(mode: Mode) -> Iterator[Entry]:
     message = (
         f"release {availability.version()} on {device}. On a GPU, each strategy is raced with these options: {listed}"
     )
-    figures = {"version": version, "device": device, "options_raced_on_a_gpu": raced}
+    figures = {"version": availability.version(), "device": device, "options_raced_on_a_gpu": raced}
     yield Entry("onnxruntime", Status.MEASURED, message, figures)
 
 
@@ -166,7 +166,7 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
             expected[name] = sessions.run(sessions.open_session(model, sessions.SessionSettings()), {"x": x[:1]})[0]
     if dtype == "float16":  # by the rules alone, since measuring at this size would take minutes
         editor = ModelEditor(ours.model)
-        float16.narrow(editor.root, float16.Vetoes())
+        float16.compute_in_float16(editor.root, float16.Vetoes())
         editor.commit()
 
     def compare(candidate: candidates.Candidate, model: BoundModel) -> tuple[bool, float | None]:

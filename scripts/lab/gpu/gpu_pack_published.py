@@ -19,6 +19,7 @@ from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.runtime.options import CUDA_GRAPH
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions, locate
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _LIMIT = 1e-3
 _MOST_STORED = 50_000  # elements of one output
@@ -28,7 +29,7 @@ _MOST_STORED = 50_000  # elements of one output
 class Published:
     shape: tuple[int, ...]  # of the first input
     source: SourceOptions = field(default_factory=SourceOptions)
-    arguments: dict[str, Any] = field(default_factory=dict)  # tf2onnx's
+    tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)
     is_quantized: bool = False
 
 
@@ -42,7 +43,7 @@ PUBLISHED = {
     "deepbrain/graph_v2.pb": Published(
         (1, 128, 128, 128, 1),
         SourceOptions(["img:0", "training:0"], ["prob:0"]),
-        {"ignore_default": ["img", "training"]},
+        Tf2onnxOptions(ignore_default=["img", "training"]),
     ),
 }
 
@@ -57,9 +58,7 @@ def published_cases(folder: Path) -> list[Case]:
 
 
 def _case(name: str, path: Path, model: Published) -> Case:
-    result = convert_source(
-        SourceFile(*locate(path, None), model.source), ConvertOptions(model.arguments, verify=False)
-    )
+    result = convert_source(SourceFile(*locate(path, None), model.source), ConvertOptions(model.tf2onnx, verify=False))
     converted = result.converted.model
     ours = onnx_runnable(OnnxFile(converted), SessionSettings())
     reference = align(result.source.runnable(), ours.inputs, ours.outputs, (), [])

@@ -41,6 +41,7 @@ from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
 from tf2onnx_ctpad.sources.spec import Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import leave_gpu_memory_free
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class CheckOptions:
     tolerance: Tolerance = field(default_factory=Tolerance)
     repeat: int = 1
     before: bool = True
-    arguments: dict[str, Any] = field(default_factory=dict)  # those of tf2onnx that shaped the model's ends
+    tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)  # These shaped the model's inputs and outputs.
     save_reference: PathLike | None = None
     reports: Sequence[PathLike] = ()  # the files that the caller will write afterwards
 
@@ -62,10 +63,6 @@ class CheckOptions:
     @property
     def outputs(self) -> list[PathLike | None]:
         return [self.save_reference, *self.reports]
-
-    @property
-    def as_nchw(self) -> list[str]:
-        return [*(self.arguments.get("inputs_as_nchw") or ()), *(self.arguments.get("outputs_as_nchw") or ())]
 
 
 def check(
@@ -105,7 +102,7 @@ def check(
         Tolerance(atol, rtol, settings.tf32),
         repeat,
         before,
-        {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw},
+        Tf2onnxOptions(inputs_as_nchw=inputs_as_nchw, outputs_as_nchw=outputs_as_nchw),
         save_reference,
     )
     choice = SourceOptions(inputs, outputs, signature_def=signature_def, trust_model=trust_model)
@@ -118,7 +115,7 @@ def check(
 def check_against(loaded: OnnxFile, source: Source, options: CheckOptions, progress: Progress = quietly) -> CheckReport:
     refuse_overwrites(options.outputs, loaded.files())
     progress(f"Loading {source.name}")
-    reference = open_reference(source, loaded.model, options.arguments, options.outputs)
+    reference = open_reference(source, loaded.model, options.tf2onnx, options.outputs)
     return run_check(loaded, reference, options, progress)
 
 
@@ -144,7 +141,7 @@ def run_check(
         stored = truth.for_model(model, notes)
         evidence = Evidence(stored.trials, stored.traits, is_tensorflow=is_from_tensorflow(stored.engine))
     else:
-        as_nchw = [reference.renames.get(name, name) for name in options.as_nchw]
+        as_nchw = [reference.renames.get(name, name) for name in options.tf2onnx.as_nchw]
         warn_of_idle_names(as_nchw, _ends(model), _ends(truth))
         truth = align(truth, model.inputs, model.outputs, as_nchw, notes)
         evidence = Evidence.of(truth, make_trials(truth, options.inputs, notes))

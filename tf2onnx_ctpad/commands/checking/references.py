@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
@@ -46,12 +47,12 @@ def from_onnx(loaded: OnnxFile) -> Reference:
     return Reference(onnx_runnable(loaded, sessions.SessionSettings("cpu")), BeforeModel("before", lambda: loaded))
 
 
-def from_opened(opened: OpenedSource, model: ModelProto, arguments: dict[str, Any]) -> Reference:
-    """`arguments` are tf2onnx's, for the stock conversion in the `before` row."""
+def from_opened(opened: OpenedSource, model: ModelProto, options: Tf2onnxOptions) -> Reference:
+    """`options` are for the stock conversion in the `before` row."""
     from tf2onnx_ctpad_handlers import driver
 
     def stock() -> OnnxFile:
-        return OnnxFile(driver.run_stock(opened.frozen, arguments | {"opset": standard_opset(model)}))
+        return OnnxFile(driver.run_stock(opened.frozen, replace(options, opset=standard_opset(model))))
 
     with driver.calling_tf2onnx(f"run {opened.frozen.name}"):
         return Reference(opened.runnable(), BeforeModel("stock tf2onnx", stock), opened.frozen.renames)
@@ -78,11 +79,11 @@ def needs_tensorflow(source: Source) -> bool:
 
 
 def open_reference(
-    source: Source, model: ModelProto, arguments: dict[str, Any], outputs: Sequence[PathLike | None]
+    source: Source, model: ModelProto, options: Tf2onnxOptions, outputs: Sequence[PathLike | None]
 ) -> Reference:
-    """`arguments` are tf2onnx's. `outputs` are about to be written, and must not be among the source's files."""
+    """`outputs` are about to be written, and must not be among the source's files."""
     refuse_overwrites(outputs, source.files())
-    warn_of_unused_options(source, arguments)
+    warn_of_unused_options(source, options)
     if source.kind == "onnx":
         other = load(source.path if isinstance(source, SourceFile) else source.model)
         refuse_overwrites(outputs, other.files())
@@ -90,4 +91,4 @@ def open_reference(
     if source.kind == "reference":
         return Reference(load_bundle(source.name))
     hints = [item.name for item in inputs_of(model)], [value.name for value in model.graph.output]
-    return from_opened(open_source(source, hints, arguments.get("shape_override")), model, arguments)
+    return from_opened(open_source(source, hints, options.shape_override), model, options)

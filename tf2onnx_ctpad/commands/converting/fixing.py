@@ -80,7 +80,8 @@ def repair(
         result = replace(result, float16=to_float16(loaded.model, inputs, loaded.read_external))
     if verify and loaded.model != original.model:
         reference, label = reference_for(original, options.match)
-        label = "the float32 model" if result.float16 and result.float16.narrowed and reference is original else label
+        if result.float16 and result.float16.float16_nodes and reference is original:
+            label = "the float32 model"
         result = replace(result, verification=verify_rewrite(reference, label, loaded, inputs))
     if output:
         result = replace(result, kept_original=keep_original(original, output, options.match))

@@ -7,7 +7,7 @@ import importlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome, to_float16
 from tf2onnx_ctpad.commands.converting.verdicts import Verification, not_tried
@@ -20,19 +20,21 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
+from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
+from tf2onnx_ctpad.passes.pipeline import run_passes
 from tf2onnx_ctpad.sources.spec import Source
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
+from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
-    from tf2onnx_ctpad_handlers.driver import ConvertedModel
-    from tf2onnx_ctpad_handlers.state import Conversion
+    from tf2onnx_ctpad_handlers.converted_model import ConvertedModel
 
 
 @dataclass(frozen=True)
 class ConvertOptions:
-    arguments: dict[str, Any] = field(default_factory=dict)  # tf2onnx's own
+    tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)
     strategy: str = DEFAULT
     output: PathLike | None = None
     output_frozen_graph: PathLike | None = None
@@ -60,57 +62,73 @@ class ConversionResult:
 
 
 def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
-    if options.arguments.get("dequantize") and source.kind != "tflite":
-        raise CtpadError("--dequantize is only for TFLite models")
-    inputs = options.float16_inputs or InputOptions()
-    refuse_overwrites(options.outputs, [*source.files(), *inputs.files()])
-    warn_of_unused_options(source, options.arguments | {"output_frozen_graph": options.output_frozen_graph})
-
+    """Load and freeze the source, translate it, run the passes, compute in float16, verify, and write the file."""
     progress(f"Loading {source.name}")
-    if any(opset.domain == "ai.onnx.contrib" for opset in options.arguments.get("extra_opset") or ()):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("tensorflow_text")  # as stock does: it registers the text ops
-    opened = _renamed(open_source(source, shapes=options.arguments.get("shape_override")), options)
-    from tf2onnx_ctpad_handlers import driver, state  # TensorFlow is known to be there by now
+    opened = _load(source, options)
+    from tf2onnx_ctpad_handlers import converted_model, driver  # TensorFlow is known to be there by now.
 
     progress("Converting")
-    wishes = state.Conversion(strategy=options.strategy, state_as_io=source.options.state_as_io)
-    draft = driver.run(opened.frozen, options.arguments, wishes)
+    draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io)
+    model, weights = draft.model, draft.weights
+    outcomes = run_passes(model, RewriteOptions(Goal.CONVERT, options.strategy), weights.read, weights.tensor)
+    driver.refuse_unsupported_ops(draft)
+    driver.add_state_defaults(draft)
+
     float16 = None
     if options.float16_inputs is not None:
         progress("Measuring for float16")
-        float16 = to_float16(draft.model, inputs, draft.weights.read, draft.weights.tensor)
-    notice = tf32_notice(ModelEditor(draft.model, draft.weights.read).root)
-    converted = draft.finished(options.arguments.get("large_model", False))
+        float16 = to_float16(model, options.float16_inputs, weights.read, weights.tensor)
+    notice = tf32_notice(ModelEditor(model, weights.read).root)
+    converted = converted_model.with_weights(model, weights, outcomes, options.tf2onnx.large_model)
+
     verification = None
     if options.verify:
         progress("Verifying")
-        verification = _verified(opened, converted, options, wishes, inputs)
-    if options.output:
-        converted.save(options.output)
-    if options.output_frozen_graph and opened.frozen.graph_def is not None:
-        write_atomically(options.output_frozen_graph, opened.frozen.whole_graph_def().SerializeToString())
+        verification = _verify(opened, converted, options, source.options.state_as_io)
+    _write(opened, converted, options)
     return ConversionResult(opened, converted, verification, float16, notice)
 
 
-def _verified(
-    opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions, wishes: Conversion, inputs: InputOptions
+def _load(source: Source, options: ConvertOptions) -> OpenedSource:
+    if options.tf2onnx.dequantize and source.kind != "tflite":
+        raise CtpadError("--dequantize is only for TFLite models")
+    refuse_overwrites(options.outputs, [*source.files(), *(options.float16_inputs or InputOptions()).files()])
+    warn_of_unused_options(source, options.tf2onnx, options.output_frozen_graph)
+    if any(opset.domain == "ai.onnx.contrib" for opset in options.tf2onnx.extra_opset or ()):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("tensorflow_text")  # Stock does the same, since this registers the text ops.
+    return _renamed(open_source(source, shapes=options.tf2onnx.shape_override), options)
+
+
+def _verify(
+    opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions, state_as_io: bool
 ) -> Verification:
     from tf2onnx_ctpad_handlers import driver
 
     def unfused() -> OnnxFile:
+        """Convert again without folding, so that a diagnosis finds each of TensorFlow's tensors."""
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CtpadWarning)  # they have been given once
-            plain = replace(wishes, strategy=DEFAULT, runs_passes=False)
-            return OnnxFile(driver.run(opened.frozen, options.arguments, plain).finished(large=False).model)
+            warnings.simplefilter("ignore", CtpadWarning)  # They have been given once.
+            draft = driver.translate(opened.frozen, options.tf2onnx, state_as_io)
+            run_passes(draft.model, RewriteOptions(Goal.FIX), draft.weights.read, draft.weights.tensor)
+            driver.add_state_defaults(draft)
+        draft.weights.embed(draft.model)
+        return OnnxFile(draft.model)
 
-    as_nchw = [name for key in ("inputs_as_nchw", "outputs_as_nchw") for name in options.arguments.get(key) or ()]
+    as_nchw = [opened.frozen.renames.get(name, name) for name in options.tf2onnx.as_nchw]
     try:
-        return verify(opened, converted, [opened.frozen.renames.get(name, name) for name in as_nchw], unfused, inputs)
+        return verify(opened, converted, as_nchw, unfused, options.float16_inputs or InputOptions())
     except CtpadError as error:
-        if not options.arguments.get("continue_on_error"):
+        if not options.tf2onnx.continue_on_error:
             raise
         return not_tried(error.__cause__)
+
+
+def _write(opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions) -> None:
+    if options.output:
+        converted.save(options.output)
+    if options.output_frozen_graph and opened.frozen.graph_def is not None:
+        write_atomically(options.output_frozen_graph, opened.frozen.whole_graph_def().SerializeToString())
 
 
 def _renamed(opened: OpenedSource, options: ConvertOptions) -> OpenedSource:

@@ -24,7 +24,7 @@ from tf2onnx_ctpad.runtime.float16 import has_float16_convolution
 
 @dataclass(frozen=True)
 class Float16Outcome:
-    narrowed: int
+    float16_nodes: int
     kept: Sequence[float16.KeptNode]
     measured_on: str | None
 
@@ -34,7 +34,7 @@ class Float16Outcome:
         for node in self.kept:
             kept[node.reason].append(f"{node.name} ({node.op})")
         reasons = [f"  float32, since {reason}: {', '.join(names)}" for reason, names in kept.items()]
-        return [f"{self.narrowed} node(s) compute in float16{measured}.", *reasons]
+        return [f"{self.float16_nodes} node(s) compute in float16{measured}.", *reasons]
 
 
 def float16_inputs(float16: bool, data: Data | None) -> InputOptions | None:
@@ -64,11 +64,11 @@ def to_float16(
         vetoes = float16.Vetoes()
         measured_on = None
     editor = ModelEditor(model, read_external, make_tensor)
-    narrowing = float16.narrow(editor.root, vetoes)
+    edits = float16.compute_in_float16(editor.root, vetoes)
     editor.commit()
-    if not narrowing.narrowed:
+    if not edits.float16_nodes:
         warn_no_effect("--float16", "here: no convolution or matrix product of this model can take it")
-    outcome = Float16Outcome(narrowing.narrowed, narrowing.kept, measured_on)
+    outcome = Float16Outcome(edits.float16_nodes, edits.kept, measured_on)
     for line in outcome.lines():
         logging.getLogger("tf2onnx_ctpad").info("%s", printable(line))
     return outcome

@@ -36,7 +36,7 @@ from tf2onnx_ctpad.runtime.runnable import Runnable
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
-    from tf2onnx_ctpad_handlers.driver import ConvertedModel
+    from tf2onnx_ctpad_handlers.converted_model import ConvertedModel
 
 _EFFORT = Effort(seconds=3)
 _SETTINGS = sessions.SessionSettings("cpu", uses_library=False)

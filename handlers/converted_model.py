@@ -1,22 +1,54 @@
-"""tf2onnx's `large_model` format, which keeps weights in a table beside the model and saves both as a zip."""
+"""A converted model and its weights. With tf2onnx's `large_model`, they stay in a table and are saved as a zip."""
 
 from __future__ import annotations
 
 import zipfile
+from dataclasses import dataclass
 from typing import Any
 
 from onnx import ModelProto, TensorProto
 from tf2onnx.graph import ExternalTensorStorage
 
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
+from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied
 from tf2onnx_ctpad.graph.scope import ReadExternal
+from tf2onnx_ctpad.graph.storage import OnnxFile, save
 from tf2onnx_ctpad.graph.weights import WeightStore
 
 MODEL_ENTRY = "__MODEL_PROTO.onnx"
 _INLINE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class ConvertedModel:
+    model: ModelProto
+    storage: Any  # With `large_model` this is tf2onnx's table of weights, and otherwise it is None.
+    outcomes: list[LayerOutcome]
+    weight_bytes: int
+
+    def embedded(self) -> ModelProto:
+        """Return the model with all of its weights inside."""
+        return self.model if self.storage is None else _embedded(self.model, self.storage)
+
+    def save(self, path: PathLike) -> None:
+        if self.storage is None:
+            save(OnnxFile(self.model), path)
+        else:
+            _save_zip(self.model, self.storage, path)
+
+
+def with_weights(
+    model: ModelProto, weights: WeightStore, outcomes: list[LayerOutcome], is_large: bool
+) -> ConvertedModel:
+    """Move the weights that `model` refers to into it, or into a table beside it if it `is_large`."""
+    size = sum(map(external.byte_count, all_tensors(model)))
+    if is_large:
+        return ConvertedModel(model, _from_store(model, weights), outcomes, size)
+    weights.embed(model)
+    return ConvertedModel(model, None, outcomes, size)
 
 
 def reader(storage: Any) -> ReadExternal | None:
@@ -39,7 +71,7 @@ def update_storage(model: ModelProto, storage: Any) -> None:
         del table[unused]
 
 
-def from_store(model: ModelProto, weights: WeightStore) -> Any:
+def _from_store(model: ModelProto, weights: WeightStore) -> Any:
     storage = ExternalTensorStorage()
     for tensor, content in weights.release(model):
         storage.name_to_tensor_data[external.location_of(tensor)] = content
@@ -47,14 +79,14 @@ def from_store(model: ModelProto, weights: WeightStore) -> Any:
     return storage
 
 
-def embedded(model: ModelProto, storage: Any) -> ModelProto:
+def _embedded(model: ModelProto, storage: Any) -> ModelProto:
     result = copied(model)
     for tensor in external.external_tensors(result):
         external.inline(tensor, storage.name_to_tensor_data[external.location_of(tensor)])
     return result
 
 
-def save_zip(model: ModelProto, storage: Any, path: PathLike) -> None:
+def _save_zip(model: ModelProto, storage: Any, path: PathLike) -> None:
     with atomic_writer(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(MODEL_ENTRY, model.SerializeToString())
         for name, content in storage.name_to_tensor_data.items():
