@@ -1,4 +1,4 @@
-"""What one conversion's patches, patterns and handlers tell each other."""
+"""What one conversion's patches, idioms and handlers tell each other."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ from tf2onnx_ctpad_handlers.compatibility import moved
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues
 
 if TYPE_CHECKING:
-    from tf2onnx_ctpad_handlers.idioms.conv_transpose import LayerPlan
+    from tf2onnx_ctpad_handlers.matching.context import Match
 
 
 @dataclass
 class Conversion:
-    is_our_call: bool = False  # and not a stock call, which at most has our opset
-    is_strict: bool = False  # a node that fails to convert is an error, where stock's Python API carries on
+    is_our_call: bool = False  # Otherwise it is a call of stock's that has our opset.
+    is_strict: bool = False  # A node that fails to convert is then an error. Stock's Python API would carry on.
     state_as_io: bool = False
-    pinned_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of a TFLite model's inputs
+    pinned_shapes: Mapping[str, Shape] = field(default_factory=dict)  # These are for a TFLite model's inputs.
     frozen: FrozenValues = field(default_factory=FrozenValues)
-    weights: WeightStore | None = None  # only in our own calls, since a stock caller may look at its graph's tensors
+    weights: WeightStore | None = None  # Only our calls have one, since a caller of stock may read its graph.
     tflite_path: str | None = None
-    ops_of_the_user: set[str] = field(default_factory=set)  # their own handlers convert these, so patterns keep off
+    ops_of_the_user: set[str] = field(default_factory=set)  # The user's own handlers convert these.
     bfloat16_layers: set[str] = field(default_factory=set)
-    plans: WeakKeyDictionary[Node, LayerPlan] = field(default_factory=WeakKeyDictionary)
+    matches: WeakKeyDictionary[Node, Match] = field(default_factory=WeakKeyDictionary)
     subgraph_seeds: Iterator[int] = field(default_factory=lambda: iter(partial(random.Random(0).getrandbits, 24), None))
     has_matched_idioms: bool = False
 
@@ -56,7 +56,7 @@ def of_our_call() -> Conversion | None:
 
 
 def begin_reading() -> Conversion:
-    """Our own calls bring their state. A stock call gets its own here, where we first see it."""
+    """Return the conversion's state. Our own calls bring theirs, and a call of stock's gets a new one here."""
     conversion = of_our_call() or Conversion()
     running.set(conversion)
     return conversion

@@ -1,1 +1,1 @@
-"""Idioms that are recognised while the graph is still TensorFlow's, one a file. `registry` lists them."""
+"""Groups of TensorFlow ops that are converted as a whole, one in each file. `registry.py` lists them."""

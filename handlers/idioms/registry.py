@@ -1,51 +1,23 @@
-"""Every pattern, in order. Each edits one of tf2onnx's graphs, and returns whether it changed anything."""
+"""Every idiom, in the order in which they are matched. That is after stock's rewriters, and before any handler."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
 
-from tf2onnx_ctpad_handlers import Graph
-from tf2onnx_ctpad_handlers.idioms import (
-    conv_transpose,
-    dense,
-    dilated,
-    gelu,
-    loop_limits,
-    normalisation,
-    proved_constants,
-    repeats,
-    reshape,
-    scaled_resize,
-    sign_bit,
-    trims,
-    unit_axes,
-)
-from tf2onnx_ctpad_handlers.patches import tflite_ops
-from tf2onnx_ctpad_handlers.state import Conversion
+from tf2onnx_ctpad_handlers.matching.context import Idiom
 
-Pattern = Callable[[Graph, Conversion], bool]
-
-# Before TFLite's ops become TensorFlow's.
-TFLITE_PATTERNS: list[Pattern] = [
-    tflite_ops.respell_layers,
-    tflite_ops.separate_unit_clips,
-    tflite_ops.flatten_before_dense,
-    tflite_ops.respell_gelu,
+_FILES = [
+    "proved_constants",
+    "loop_limits",
+    "unit_axes",
+    "gelu",
+    "sign_bit",
+    "trims",
+    "conv_transpose",
+    "dilated",
+    "scaled_resize",
+    "dense",
+    "normalisation",
+    "repeats",
 ]
-
-# After stock's own rewriters, and before any node is converted.
-PATTERNS: list[Pattern] = [
-    proved_constants.fold_proved_sizes,
-    loop_limits.separate_loop_limits,
-    unit_axes.respell_unit_axes,
-    gelu.find_gelu,
-    sign_bit.find_sign_bits,
-    trims.find_trims,  # while the layers before them still have their sizes
-    conv_transpose.plan_layers,
-    dilated.collapse_dilations,
-    scaled_resize.prove_resize_factors,
-    dense.drop_flattening,
-    normalisation.find_normalisations,
-    repeats.find_repeats,
-    reshape.fix_reshape_targets,  # last, since it leaves targets in the spelling of ONNX
-]
+IDIOMS: list[Idiom] = [importlib.import_module(f"{__package__}.{name}").IDIOM for name in _FILES]

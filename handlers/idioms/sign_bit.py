@@ -1,27 +1,33 @@
-"""Keras 3's signbit, which its argmax and argmin use. It reads a float's bits, and ONNX cannot."""
+"""Keras 3's signbit, which its argmax and argmin use. It reads a float's bits, and ONNX cannot.
+
+(Bitcast(x, int32) & 0x80000000) < 0  ->  x + 1 / x < 0, in which the reciprocal tells -0 from 0
+"""
 
 from __future__ import annotations
 
 import numpy as np
 from onnx import TensorProto
 
-from tf2onnx_ctpad_handlers import Graph
-from tf2onnx_ctpad_handlers.editing import become, constant, producer
-from tf2onnx_ctpad_handlers.state import Conversion
-
-SIGN_BIT = "CtpadSignBit"
+from tf2onnx_ctpad_handlers import Node
+from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
+from tf2onnx_ctpad_handlers.ops.op import Op
 
 
-def find_sign_bits(graph: Graph, conversion: Conversion) -> bool:
-    changed = False
-    for node in graph.get_nodes() if "Bitcast" not in conversion.ops_of_the_user else ():
-        masked = producer(graph, node.input[0]) if node.type == "Less" else None
-        if masked is None or masked.type != "BitwiseAnd":
-            continue
-        bits = producer(graph, masked.input[0])
-        mask, limit = constant(graph, masked.input[1]), constant(graph, node.input[1])
-        is_sign = np.array_equal(np.asarray(mask), np.iinfo(np.int32).min) and np.array_equal(np.asarray(limit), 0)
-        if is_sign and bits.type == "Bitcast" and graph.get_dtype(bits.input[0]) == TensorProto.FLOAT:
-            become(graph, node, SIGN_BIT, bits.input[:1])
-            changed = True
-    return changed
+def _pattern(context: Context, less: Node) -> None:
+    masked = context.producer(less.input[0], "BitwiseAnd")
+    bits = None if masked is None else context.producer(masked.input[0], "Bitcast")
+    if bits is None:
+        return
+    mask, limit = (np.asarray(context.constant(node.input[1])) for node in (masked, less))
+    is_sign = np.array_equal(mask, np.iinfo(np.int32).min) and np.array_equal(limit, 0)
+    if not is_sign or context.graph.get_dtype(bits.input[0]) != TensorProto.FLOAT:
+        raise NearMiss("it does not test the highest bit of a float32")
+    context.replace(less, bits.input[:1])
+
+
+def _emit(op: Op, found: None) -> None:
+    build, x = op.build, op.inputs[0]
+    op.finish(op.main("Less", build.op("Add", x, build.op("Reciprocal", x)), build.number(0, op.dtype())))
+
+
+IDIOM = Idiom("sign bit", ("Less",), _pattern, _emit)

@@ -1,55 +1,41 @@
-"""The symbolic sizes of `patterns/sizes.py` for a tf.Graph, whose ops are shown to it as tf2onnx's nodes would be."""
+"""Symbolic sizes for a tf.Graph."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 from onnx import TensorProto
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
+from tf2onnx_ctpad.symbolic.engine import SymbolicSizes
+from tf2onnx_ctpad.symbolic.tensorflow_operation import TensorFlowOperation
+from tf2onnx_ctpad.symbolic.traits import TENSORFLOW_OPS, UNKNOWN_OP
 
 _ONNX_TYPES = {tf.int32: TensorProto.INT32, tf.int64: TensorProto.INT64, tf.float32: TensorProto.FLOAT}
 
 
-def symbolic_sizes(graph: Any) -> SymbolicSizes:
-    return SymbolicSizes(_GraphView(graph))
+class TensorSizes(SymbolicSizes):
+    def __init__(self, graph: Any) -> None:
+        super().__init__()
+        self._tensor = graph.get_tensor_by_name
 
+    def producer(self, tensor: str) -> TensorFlowOperation:
+        op = self._tensor(tensor).op
 
-@dataclass(frozen=True)
-class _GraphView:
-    graph: Any
+        def attribute(name: str, default: Any) -> Any:
+            return op.get_attr(name) if name in op.node_def.attr else default
 
-    def get_shape(self, tensor: str) -> list[int] | None:
-        shape = self.graph.get_tensor_by_name(tensor).shape
-        return None if shape.rank is None else [-1 if size is None else size for size in shape]
+        inputs, outputs = ([item.name for item in tensors] for tensors in (op.inputs, op.outputs))
+        return TensorFlowOperation(self, op.type, TENSORFLOW_OPS.get(op.type, UNKNOWN_OP), inputs, outputs, attribute)
 
-    def get_dtype(self, tensor: str) -> int | None:
-        return _ONNX_TYPES.get(self.graph.get_tensor_by_name(tensor).dtype)
+    def declared_shape(self, tensor: str) -> list[int | None] | None:
+        shape = self._tensor(tensor).shape
+        return None if shape.rank is None else list(shape)
 
-    def get_node_by_output(self, tensor: str) -> _NodeView:
-        return _NodeView(self.graph.get_tensor_by_name(tensor).op)
+    def dtype(self, tensor: str) -> int | None:
+        return _ONNX_TYPES.get(self._tensor(tensor).dtype)
 
-
-class _NodeView:
-    def __init__(self, op: Any) -> None:
-        self._op = op
-        self.type = op.type
-        self.input = [tensor.name for tensor in op.inputs]
-        self.output = [tensor.name for tensor in op.outputs]
-        self.data_format = self.get_attr_value("data_format", b"NHWC").decode()
-
-    def is_const(self) -> bool:
-        return bool(self.type == "Const")
-
-    def need_skip(self) -> bool:
-        return False
-
-    def get_tensor_value(self, as_list: bool) -> Array:
-        value: Array = tf.make_ndarray(self._op.get_attr("value"))
-        return value
-
-    def get_attr_value(self, name: str, default: Any = None) -> Any:
-        return self._op.get_attr(name) if name in self._op.node_def.attr else default
+    def constant(self, tensor: str) -> Array | None:
+        op = self._tensor(tensor).op
+        return tf.make_ndarray(op.get_attr("value")) if op.type == "Const" else None

@@ -9,27 +9,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.expressions import Linear, product_of
-from tf2onnx_ctpad_handlers.matching.shape_rules import ONE
+from tf2onnx_ctpad.symbolic.expressions import ONE, Size, product_of
 
-Runs = list[tuple[bool, Linear]]  # along the flat tensor: whether each stretch is reduced, and its length
+# Each run is a stretch of the flat tensor's axes: whether it is reduced, and its length.
+Runs = list[tuple[bool, Size]]
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """The scale and the shift vary along the axes `first` to `last`."""
+    """A kind of normalisation for a tensor of `shape`. Its scale and shift vary along the axes `first` to `last`."""
 
-    shape: Sequence[Linear]
+    shape: Sequence[Size]
     first: int
     last: int
-    groups: int  # of the channels; 0 for a layer normalisation
+    groups: int  # This counts the groups of channels, and is 0 for a layer normalisation.
 
     @property
     def sizes(self) -> list[int]:
         return [size.constant for size in self.shape[self.first : self.last + 1]]
 
-    def as_parameter(self, constant: Array, shape: Sequence[Linear]) -> Array | None:
-        """`constant` broadcasts against our tensor in the shape `shape`. None if it varies along other axes."""
+    def as_parameter(self, constant: Array, shape: Sequence[Size]) -> Array | None:
+        """Return a constant that broadcasts against `shape` as a scale or shift, unless it varies along other axes."""
         if constant.ndim > len(shape):
             return None
         if constant.size == 1:
@@ -50,8 +50,8 @@ def _merged(runs: Runs) -> Runs:
     return [(is_reduced, product_of(size for _, size in stretch)) for is_reduced, stretch in stretches]
 
 
-def groupings(shape: Sequence[Linear], reshaped: Sequence[Linear], axes: set[int]) -> Iterator[Grouping]:
-    """The ways to normalise a tensor of `shape` that equal normalising it over `axes` once it is `reshaped`."""
+def groupings(shape: Sequence[Size], reshaped: Sequence[Size], axes: set[int]) -> Iterator[Grouping]:
+    """Yield the ways to normalise a tensor of `shape` that equal normalising it over `axes` once it is `reshaped`."""
     wanted = _merged([(axis in axes, size) for axis, size in enumerate(reshaped)])
     rank = len(shape)
     if not any(is_reduced for is_reduced, _ in wanted):
@@ -62,15 +62,17 @@ def groupings(shape: Sequence[Linear], reshaped: Sequence[Linear], axes: set[int
     yield from (grouping for grouping, runs in candidates if _merged(runs) == wanted)
 
 
-def _by_layer(shape: Sequence[Linear], first: int, last: int) -> Iterator[tuple[Grouping, Runs]]:
+def _by_layer(shape: Sequence[Size], first: int, last: int) -> Iterator[tuple[Grouping, Runs]]:
     if all(size.value for size in shape[first : last + 1]):
         yield Grouping(shape, first, last, 0), [(first <= axis <= last, size) for axis, size in enumerate(shape)]
 
 
-def _by_groups(shape: Sequence[Linear]) -> Iterator[tuple[Grouping, Runs]]:
-    for axis in (len(shape) - 1, 1) if len(shape) > 2 else ():
+def _by_groups(shape: Sequence[Size]) -> Iterator[tuple[Grouping, Runs]]:
+    if len(shape) < 3:
+        return
+    for axis in (len(shape) - 1, 1):
         channels = shape[axis].value or 0
         for groups in (count for count in range(channels, 0, -1) if channels % count == 0):
             runs = [(index > 0, size) for index, size in enumerate(shape)]
-            runs[axis : axis + 1] = [(False, Linear(groups)), (True, Linear(channels // groups))]
+            runs[axis : axis + 1] = [(False, Size(groups)), (True, Size(channels // groups))]
             yield Grouping(shape, axis, axis, groups), runs

@@ -1,4 +1,4 @@
-"""What a tensor is in terms of another one, its mean and its variance.
+"""Expressing a tensor in terms of another one, and of that one's mean and variance.
 
 Each Keras, TFLite and hand-written layer spells a normalisation in its own way. Multiplied out, they are all the same
 polynomial, so we compute that and need no list of spellings.
@@ -7,19 +7,18 @@ polynomial, so we compute that and need no list of spellings.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.expressions import Linear, product_of
-from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.editing import float_constant, is_reshaping
-from tf2onnx_ctpad_handlers.matching.shape_rules import ONE
-from tf2onnx_ctpad_handlers.matching.sizes import SymbolicSizes
+from tf2onnx_ctpad.symbolic.expressions import ONE, Size, product_of
+from tf2onnx_ctpad.symbolic.operation import Unproved
+from tf2onnx_ctpad_handlers import Node
+from tf2onnx_ctpad_handlers.matching.context import Context, is_reshaping
 
-_ROUNDING = 1e-6  # of constants that an optimiser has folded in float32
+_ROUNDING = 1e-6  # Constants may be this far off after an optimiser has folded them in float32.
 _MAX_DEPTH = 40
 
 
@@ -27,26 +26,22 @@ class Powers(NamedTuple):
     x: int = 0
     mean: int = 0
     mean_square: int = 0
-    deviation: int = 0  # the root of the variance plus epsilon
-    elements: int = 0  # how many the mean is over, where that is dynamic
+    deviation: int = 0  # This is the square root of the variance plus epsilon.
+    elements: int = 0  # This is the number of elements under the mean, where that is dynamic.
 
     def times(self, other: Powers) -> Powers:
         return Powers(*(left + right for left, right in zip(self, other, strict=True)))
 
 
-Polynomial = dict[Powers, Array]  # the coefficients broadcast against x
+Polynomial = dict[Powers, Array]  # The coefficients broadcast against x.
 _CONSTANT = Powers()
 _VARIANCE = {Powers(mean_square=1): np.array(1.0), Powers(mean=2): np.array(-1.0)}
-
-
-class _Unproved(Exception):
-    """This tensor is not something that we can follow."""
 
 
 def _number(value: float | Array, powers: Powers = _CONSTANT) -> Polynomial:
     array = np.asarray(value, np.float64)
     if not array.size or not np.isfinite(array).all():
-        raise _Unproved
+        raise Unproved
     is_uniform = (array == array.flat[0]).all()
     return {powers: np.array(array.flat[0]) if is_uniform else array} if array.any() else {}
 
@@ -76,12 +71,12 @@ def _squared(value: Polynomial) -> Polynomial:
 
 
 def _inverse(value: Polynomial) -> Polynomial:
-    """Only of what cannot be zero."""
+    """Return 1 / value, if that value cannot be zero."""
     if len(value) != 1:
-        raise _Unproved
+        raise Unproved
     ((powers, factor),) = value.items()
     if powers.x or powers.mean or powers.mean_square or not factor.all():
-        raise _Unproved
+        raise Unproved
     return {Powers(*(-power for power in powers)): 1 / factor}
 
 
@@ -89,16 +84,16 @@ def _mean(value: Polynomial) -> Polynomial:
     result: Polynomial = {}
     for powers, factor in value.items():
         if factor.ndim or powers.x > 2:
-            raise _Unproved
+            raise Unproved
         averaged = Powers(x=-powers.x, mean=int(powers.x == 1), mean_square=int(powers.x == 2))
         result = _plus(result, {powers.times(averaged): factor})
     return result
 
 
 def _at_least(left: Polynomial, right: Polynomial) -> Polynomial:
-    """A variance is never below zero but by rounding."""
+    """Follow max(variance, 0), which changes nothing since only rounding makes a variance negative."""
     if (left and right) or _minus(left or right, _VARIANCE):
-        raise _Unproved
+        raise Unproved
     return _VARIANCE
 
 
@@ -119,15 +114,14 @@ FOLLOWED = {*_ARITHMETIC, *ROOTS, "Pow", "Mean", "Sum"}
 
 
 class Moments:
-    """Follows tensors that are computed from `x`, and from its mean and variance over `axes`."""
+    """It follows the tensors that are computed from `x`, and from its mean and variance over `axes`."""
 
-    def __init__(self, graph: Graph, sizes: SymbolicSizes, x: str, axes: set[int], barred: Collection[str]) -> None:
+    def __init__(self, context: Context, x: str, axes: set[int]) -> None:
         self.epsilon: float | None = None
-        self._graph = graph
-        self._sizes = sizes
+        self._context = context
+        self._sizes = context.sizes
         self._axes = axes
-        self._barred = barred
-        self._shape = sizes.shape(x) or []
+        self._shape = context.sizes.shape(x) or []
         self._reduced = [ONE if axis in axes else size for axis, size in enumerate(self._shape)]
         self._count = product_of(self._shape[axis] for axis in axes)
         self._known: dict[str, Polynomial | None] = {x: _number(1, Powers(x=1))}
@@ -136,12 +130,12 @@ class Moments:
         if tensor not in self._known:
             try:
                 self._known[tensor] = self._follow(tensor, depth + 1)
-            except (_Unproved, ValueError):
+            except (Unproved, ValueError):
                 self._known[tensor] = None
         return self._known[tensor]
 
     def as_normalised(self, tensor: str) -> tuple[Array, Array] | None:
-        """The scale and the shift, if `tensor` is (x - mean) / deviation * scale + shift."""
+        """Return the scale and the shift, if `tensor` is (x - mean) / deviation * scale + shift."""
         value = self.value(tensor) or {}
         scale = value.get(Powers(x=1, deviation=-1))
         shift = value.get(_CONSTANT, np.array(0.0))
@@ -153,15 +147,15 @@ class Moments:
     def _operand(self, tensor: str, depth: int) -> Polynomial:
         value = self.value(tensor, depth)
         if value is None:
-            raise _Unproved
+            raise Unproved
         return value
 
     def _follow(self, tensor: str, depth: int) -> Polynomial:
-        node = self._graph.get_node_by_output(tensor)
-        if (constant := float_constant(self._graph, tensor)) is not None:
+        node = self._context.node(tensor)
+        if (constant := self._context.float_constant(tensor)) is not None:
             return _number(constant)
-        if node is None or node.graph is not self._graph or node.type in self._barred or depth > _MAX_DEPTH:
-            raise _Unproved
+        if node is None or depth > _MAX_DEPTH:
+            raise Unproved
         if node.type in ("OnesLike", "ZerosLike"):
             return _number(node.type == "OnesLike")
         if node.type == "Cast" and self._is_count(node.input[0]):
@@ -171,7 +165,7 @@ class Moments:
         if node.type in ("Mean", "Sum"):
             return self._reduction(node, self._operand(node.input[0], depth))
         if node.type not in FOLLOWED:
-            raise _Unproved
+            raise Unproved
         operands = [self._operand(name, depth) for name in node.input]
         self._require_aligned(node, operands)
         if node.type in _ARITHMETIC:
@@ -183,33 +177,33 @@ class Moments:
         return self._root(operands[0], next((n for n in (1, -1) if not _minus(operands[1], _number(n / 2))), 0))
 
     def _is_count(self, tensor: str) -> bool:
-        values = self._sizes.evaluate(tensor)
+        values = self._sizes.values(tensor)
         return values is not None and list(values.ravel()) == [self._count]
 
     def _elements(self) -> Polynomial:
         return _number(1, Powers(elements=1)) if self._count.value is None else _number(self._count.value)
 
     def _rearranged(self, node: Node, value: Polynomial) -> Polynomial:
-        """Statistics keep their order in any shape. Whether that shape fits x is asked where they meet."""
+        """Follow a reshape of statistics. Whether their new shape fits x is checked where they meet x."""
         if node.type in ("Identity", "StopGradient"):
             return value
         is_plain = not any(powers.x or factor.ndim for powers, factor in value.items())
         if not is_plain or (node.type in ("Fill", "BroadcastTo") and set(value) - {_CONSTANT}):
-            raise _Unproved
+            raise Unproved
         return value
 
     def _reduction(self, node: Node, value: Polynomial) -> Polynomial:
-        axes = reduced_axes(node, self._sizes)
+        axes = reduced_axes(self._context, node)
         if (
             axes != self._axes
             or self._sizes.shape(node.input[0]) != self._shape
             or not self._fits(node.input[0], value)
         ):
-            raise _Unproved
+            raise Unproved
         return _mean(value) if node.type == "Mean" else _times(_mean(value), self._elements())
 
     def _fits(self, tensor: str, value: Polynomial) -> bool:
-        """Whether each element lines up with the elements of x that it belongs to."""
+        """Return whether each element lines up with the elements of x that it belongs to."""
         shape = self._sizes.shape(tensor)
         if shape is None or len(shape) > len(self._shape):
             return False
@@ -219,28 +213,27 @@ class Moments:
         return all(size in allowed for size, *allowed in zip(shape, self._shape, least, strict=True))
 
     def _require_aligned(self, node: Node, operands: list[Polynomial]) -> None:
-        """Statistics that have lost their axes may still meet a scalar, or their like."""
+        """Raise unless the operands line up. Statistics without their axes may still meet a scalar or each other."""
         if all(map(self._fits, node.input, operands)):
             return
         shapes = [self._sizes.shape(name) for name in node.input]
         others = [shape for shape in shapes if shape != []]
         is_plain = not any(powers.x or factor.ndim for value in operands for powers, factor in value.items())
         if not is_plain or any(shape is None or shape != others[0] or self._is_enlarged(shape) for shape in others):
-            raise _Unproved
+            raise Unproved
 
-    def _is_enlarged(self, shape: list[Linear]) -> bool:
+    def _is_enlarged(self, shape: list[Size]) -> bool:
         return product_of(shape) != product_of(self._reduced)
 
     def _root(self, value: Polynomial, power: int) -> Polynomial:
         rest = _minus(value, _VARIANCE)
         epsilon = rest.pop(_CONSTANT, np.array(0.0))
         if not power or rest or epsilon.ndim or epsilon <= 0 or self.epsilon not in (None, float(epsilon)):
-            raise _Unproved
+            raise Unproved
         self.epsilon = float(epsilon)
         return _number(1, Powers(deviation=power))
 
 
-def reduced_axes(node: Node, sizes: SymbolicSizes) -> set[int] | None:
-    shape = sizes.shape(node.input[0])
-    axes = None if node.need_skip() else sizes.integers(node.input[1])
+def reduced_axes(context: Context, node: Node) -> set[int] | None:
+    shape, axes = context.sizes.shape(node.input[0]), context.sizes.integers(node.input[1])
     return {axis % len(shape) for axis in axes} if shape and axes else None

@@ -12,7 +12,9 @@ from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import Array, Shape, channels_first, channels_last
-from tf2onnx_ctpad_handlers import Graph, Node, editing, state
+from tf2onnx_ctpad_handlers import Graph, Node, state
+from tf2onnx_ctpad_handlers.matching import graphs
+from tf2onnx_ctpad_handlers.matching.context import OP_PREFIX
 
 
 class Op:
@@ -44,7 +46,7 @@ class Op:
         return int(self.graph.get_dtype(self.node.output[0]))
 
     def constant(self, index: int) -> Array | None:
-        return editing.constant(self.graph, self.inputs[index])
+        return graphs.constant(self.graph, self.inputs[index])
 
     def cast(self, index: int, dtype: int) -> str:
         return self.inputs[index] if self.dtype(index) == dtype else self.build.cast(self.inputs[index], dtype)
@@ -54,7 +56,7 @@ class Op:
         return not self.attribute("data_format", "NHWC").startswith("NC")
 
     def spatial(self, values: Any) -> list[Any]:
-        """The entries for the spatial axes, of a list that has one for every axis."""
+        """Return the spatial entries of a list that has one for every axis."""
         return list(values[1:-1] if self.has_channels_last else values[2:])
 
     def to_onnx_layout(self, value: str, rank: int) -> str:
@@ -97,11 +99,11 @@ class Op:
                 graph.set_shape(name, shape)
 
     def refuse(self, reason: str) -> NoReturn:
-        raise LayerError(self.node.name, f"this {self.type.removeprefix('Ctpad')} {reason}")
+        raise LayerError(self.node.name, f"this {self.type.removeprefix(OP_PREFIX)} {reason}")
 
     def leave_to_stock(self) -> None:
-        """For a case that stock gets right, and that we have no reason to spell another way."""
-        found = handler.tf_op.find_effective_op(self.type, DOMAIN)  # what was mapped before our domain
+        """Call stock's handler, for a case that it gets right and that we have no reason to spell another way."""
+        found = handler.tf_op.find_effective_op(self.type, DOMAIN)  # This is what was mapped before our domain.
         if found is None:
             self.refuse(f"cannot be converted at opset {self.graph.opset}")
         convert, options = found

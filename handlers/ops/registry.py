@@ -8,23 +8,18 @@ from typing import Any
 
 from tf2onnx import constants, handler, onnx_opset, tflite_handlers
 
+from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.compatibility import moved
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
-from tf2onnx_ctpad_handlers.idioms.gelu import GELU
-from tf2onnx_ctpad_handlers.idioms.normalisation import NORMALISE
-from tf2onnx_ctpad_handlers.idioms.repeats import REPEAT
-from tf2onnx_ctpad_handlers.idioms.sign_bit import SIGN_BIT
-from tf2onnx_ctpad_handlers.idioms.trims import TRIM
+from tf2onnx_ctpad_handlers.idioms.registry import IDIOMS
 from tf2onnx_ctpad_handlers.ops import (
     activations,
     batch_norm,
-    conv_transpose,
     convolution,
     crop_and_resize,
     diagonal,
     einsum,
     integers,
-    normalisation,
     pooling,
     random_ops,
     resize,
@@ -32,20 +27,29 @@ from tf2onnx_ctpad_handlers.ops import (
     select,
     shape_n,
     split,
-    trim,
 )
 from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
 
+
+def _emit_idiom(op: Op) -> None:
+    match = state.current().matches[op.node]
+    assert match.idiom.emit is not None
+    match.idiom.emit(op, match.found)
+
+
+def _refuse_unmatched(op: Op) -> None:
+    """The idiom takes every transposed convolution. This handler only keeps stock's faulty one from ever running."""
+    op.refuse("was not matched, so the internals of tf2onnx have moved")
+
+
 _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
-    (conv_transpose.conv_transpose, list(SPATIAL_RANKS)),
+    (_emit_idiom, [idiom.op_type for idiom in IDIOMS if idiom.emit]),
+    (_refuse_unmatched, list(SPATIAL_RANKS)),
     (convolution.convolution, ["Conv2D", "Conv3D", "DepthwiseConv2dNative"]),
     (convolution.bias_add, ["BiasAdd"]),
     (convolution.extract_patches, ["ExtractImagePatches"]),
     (pooling.pooling, ["MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D"]),
     (batch_norm.fused_batch_norm, ["FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"]),
-    (normalisation.normalise, [NORMALISE]),
-    (trim.trim, [TRIM]),
-    (resize.repeat, [REPEAT]),
     (resize.nearest, ["ResizeNearestNeighbor"]),
     (resize.interpolate, ["ResizeBilinear", "ResizeBicubic"]),
     (resize.area, ["ResizeArea"]),
@@ -54,11 +58,9 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (random_ops.normal, ["RandomStandardNormal"]),
     (random_ops.truncated_normal, ["TruncatedNormal"]),
     (resize.scale_and_translate, ["ScaleAndTranslate"]),
-    (activations.gelu, [GELU]),
     (activations.erfc, ["Erfc"]),
     (activations.expm1, ["Expm1"]),
     (activations.log1p, ["Log1p"]),
-    (activations.sign_bit, [SIGN_BIT]),
     (integers.floor_mod, ["FloorMod"]),
     (integers.floor_divide, ["FloorDiv"]),
     (integers.one_hot, ["OneHot"]),
@@ -75,7 +77,7 @@ HANDLERS = {op_type: as_stock_handler(convert) for convert, op_types in _FAMILIE
 
 
 def chosen_handlers(ops_mapping: dict[str, Any], opset: int) -> tuple[dict[str, Any], set[str]]:
-    """`ops_mapping` with the user's own handlers ahead of ours, and the ops that have such a handler."""
+    """Return `ops_mapping` with the user's own handlers ahead of ours, and the ops that have such a handler."""
     standard = {}
     for handlers in handler.tf_op.get_opsets()[constants.ONNX_DOMAIN][: opset + 1]:
         standard.update(handlers)

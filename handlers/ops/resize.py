@@ -15,24 +15,25 @@ from tensorflow.python.eager import context
 
 from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
-from tf2onnx_ctpad_handlers.idioms.repeats import RESIZABLE
-from tf2onnx_ctpad_handlers.idioms.scaled_resize import FACTORS
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 FLOAT = TensorProto.FLOAT
+FACTORS = "ctpad_factors"  # An idiom sets this attribute where it has proved whole factors.
+RESIZABLE = (FLOAT, TensorProto.FLOAT16, TensorProto.UINT8, TensorProto.INT32)
 _MODES = {"ResizeBilinear": "linear", "ResizeBicubic": "cubic"}
-_PIXELS_AT_ONCE = 512  # whose weights TensorFlow is asked for in one call
+_PIXELS_AT_ONCE = 512  # TensorFlow is asked for the weights of this many pixels in one call.
 
 
 def nearest(op: Op) -> None:
-    """A position that falls between two pixels goes to the side that TensorFlow's float32 rounding picks.
+    """Convert a nearest resize to Resize at whole factors, and otherwise to a Gather for each axis.
 
-    So, but for whole factors, the pixels are gathered by indices that are computed as TensorFlow computes them.
+    A position between two pixels goes to the side that TensorFlow's float32 rounding picks, so the Gather's indices
+    are computed exactly as TensorFlow computes them.
     """
     factors = op.attribute(FACTORS)
     sizes = op.spatial(op.shape() or [None] * 4)
     if factors and op.dtype() in RESIZABLE and all(map(partial(_repeats_pixels, op), sizes, factors)):
-        repeat(op, [1, *factors, 1])
+        op.finish(repeat(op, op.inputs[0], [1, *factors, 1]))
         return
     value = op.inputs[0]
     wanted = op.constant(1)
@@ -45,22 +46,19 @@ def nearest(op: Op) -> None:
     op.finish(value)
 
 
-def repeat(op: Op, factors: list[int] | None = None) -> None:
-    """Each element several times along the spatial axes. There is a factor for every axis."""
-    factors = factors or op.attribute("factors")
-    rank = len(factors)
-    is_last = factors[-1] == 1
-    build = op.build
-    value = build.unsqueeze(op.inputs[0], [1]) if op.attribute("adds_axis") else op.inputs[0]
-    if max(factors) > 1:
-        value = build.transpose(value, channels_first(rank)) if is_last else value
-        value = _resize(op, value, factors[1:-1] if is_last else factors[2:], "asymmetric", nearest_mode="floor")
-        value = build.transpose(value, channels_last(rank)) if is_last else value
-    op.finish(build.squeeze(value, [1]) if op.attribute("removes_axis") else value)
+def repeat(op: Op, value: str, factors: list[int]) -> str:
+    """Repeat each element of `value` along the spatial axes. `factors` has an entry for every axis."""
+    if max(factors) == 1:
+        return value
+    if factors[-1] != 1:
+        return _resize(op, value, factors[2:], "asymmetric", nearest_mode="floor")
+    value = op.build.transpose(value, channels_first(len(factors)))
+    value = _resize(op, value, factors[1:-1], "asymmetric", nearest_mode="floor")
+    return op.build.transpose(value, channels_last(len(factors)))
 
 
 def _repeats_pixels(op: Op, size: int | None, factor: int) -> bool:
-    """At a fixed size every pixel is compared. Otherwise the pick is floor(position * float32(1 / factor))."""
+    """Return whether TensorFlow's pick, floor(position * float32(1 / factor)), repeats each pixel `factor` times."""
     if size is not None:
         return np.array_equal(_picked_by_tensorflow(op, size, size * factor), np.arange(size * factor) // factor)
     if op.attribute("align_corners"):
@@ -86,14 +84,14 @@ def _run_eagerly(compute: Callable[[], Any]) -> Array:
 
 
 def _axis_sizes(op: Op, axis: int) -> tuple[str, str]:
-    """The input's and the output's size on `axis`, as int64 scalars."""
+    """Return the input's and the output's size on `axis`, as int64 scalars."""
     build = op.build
     wanted = build.op("Gather", op.cast(1, TensorProto.INT64), build.number(axis - 1, TensorProto.INT64))
     return build.size(op.inputs[0], axis), wanted
 
 
 def _step(op: Op, size: str, wanted: str) -> str:
-    """How far the input advances for each output pixel."""
+    """Return how far the input advances for each output pixel."""
     build = op.build
     lengths = [build.cast(name, FLOAT) for name in (size, wanted)]
     step = build.op("Div", *lengths)
@@ -120,7 +118,7 @@ def _nearest_indices(op: Op, axis: int) -> str:
 
 
 def interpolate(op: Op) -> None:
-    """Bilinear and bicubic. Their result is float32 whatever the input."""
+    """Convert a bilinear or bicubic resize. Its result is float32 whatever the input."""
     factors = op.attribute(FACTORS)
     mode = "asymmetric"
     if op.attribute("half_pixel_centers"):
@@ -135,7 +133,7 @@ def interpolate(op: Op) -> None:
         return
     if op.build.opset < (11 if needs_11 else 9):
         op.refuse(f"has sizes that are known only at run time, which needs opset {11 if needs_11 else 9} or later")
-    if op.build.opset == 9 and not factors:  # its Upsample cannot shrink
+    if op.build.opset == 9 and not factors:  # Its Upsample cannot shrink an image.
         _resample(op, _linear_weights(op, 1), op.build.transpose(_linear_weights(op, 2), [1, 0]))
         return
     if not is_exact:
@@ -150,7 +148,7 @@ def interpolate(op: Op) -> None:
 
 
 def _linear_weights(op: Op, axis: int) -> str:
-    """For each output pixel, the weight of each input pixel."""
+    """Return the weight of each input pixel for each output pixel."""
     build = op.build
     size, wanted = _axis_sizes(op, axis)
     positions = build.op("Mul", build.cast(build.count_to(wanted), FLOAT), _step(op, size, wanted))
@@ -160,7 +158,7 @@ def _linear_weights(op: Op, axis: int) -> str:
 
 
 def _resize(op: Op, data: str, factors: list[int] | None, coordinates: str, **attributes: Any) -> str:
-    """To `factors` times the size of `data`, which has channels first, or else to the size that `op` asks for."""
+    """Resize `data`, which has channels first, by `factors` or else to the size that `op` asks for."""
     build = op.build
     mode = _MODES.get(op.type, "nearest")
     scales = build.constant(np.array([1, 1, *factors], np.float32)) if factors else None
@@ -237,7 +235,7 @@ def _resample(op: Op, rows: str, columns: str) -> None:
 
 
 def scale_and_translate(op: Op) -> None:
-    """What tf.image.resize uses for antialiasing, and for the Lanczos, Gaussian and Mitchell kernels."""
+    """Convert the op that tf.image.resize uses for antialiasing and for the Lanczos, Gaussian and Mitchell kernels."""
     sizes = op.spatial(op.shape() or [None] * 4)
     wanted, scales, shifts = (op.constant(index) for index in (1, 2, 3))
     if None in sizes or wanted is None or scales is None or shifts is None:
@@ -260,7 +258,7 @@ def area(op: Op) -> None:
 
 
 def _overlaps(op: Op, axis: int) -> str:
-    """For each output pixel, the share of it that each input pixel covers. Whole numbers keep the edges exact."""
+    """Return the share of each output pixel that each input pixel covers. Whole numbers keep the edges exact."""
     build = op.build
     size, wanted = _axis_sizes(op, axis)
     outer = build.unsqueeze(build.op("Mul", build.count_to(wanted), size), [1])

@@ -18,6 +18,7 @@ from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
 from tf2onnx_ctpad_handlers import Graph, converted_model, state
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
+from tf2onnx_ctpad_handlers.matching.context import OP_PREFIX
 from tf2onnx_ctpad_handlers.patches.patch import argument
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
 
@@ -35,12 +36,12 @@ def make_model(original: Any, graph: Graph, *args: Any, **kwargs: Any) -> ModelP
 
 
 def clean_up(model: ModelProto) -> None:
-    """Remove what tf2onnx leaves for its own optimisers, and refuse a transposed convolution that it has skipped."""
+    """Remove what tf2onnx leaves for its own optimisers, and refuse an idiom that it has skipped."""
     keep_only(model.opset_import, lambda item: item.domain != DOMAIN)  # It has the plugin's version, not our op's.
     for node in all_nodes(model):
         if is_op(node, "Identity"):
             del node.input[1:]  # Some handlers leave the other inputs in place.
-        if is_op(node, *SPATIAL_RANKS):
+        if is_op(node, *SPATIAL_RANKS) or node.op_type.startswith(OP_PREFIX):
             raise LayerError(label(node), "tf2onnx left it unconverted: its log has the reason")
 
 

@@ -1,4 +1,4 @@
-"""Running our patterns just before tf2onnx converts the nodes, and surfacing the failures that it would swallow."""
+"""Matching our idioms just before tf2onnx converts the nodes, and raising the failures that it would swallow."""
 
 from __future__ import annotations
 
@@ -10,22 +10,25 @@ from tf2onnx import tfonnx
 
 from tf2onnx_ctpad.errors import CtpadError, LayerError, summary
 from tf2onnx_ctpad_handlers import Graph, Node, state
-from tf2onnx_ctpad_handlers.editing import graphs_in
-from tf2onnx_ctpad_handlers.idioms.registry import PATTERNS, TFLITE_PATTERNS, Pattern
+from tf2onnx_ctpad_handlers.idioms.registry import IDIOMS
+from tf2onnx_ctpad_handlers.matching.context import Context
+from tf2onnx_ctpad_handlers.matching.graphs import graphs_in
 from tf2onnx_ctpad_handlers.ops.registry import chosen_handlers
+from tf2onnx_ctpad_handlers.patches import tflite_ops
 from tf2onnx_ctpad_handlers.patches.patch import argument
 
 
 def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     conversion = state.current()
     if argument("is_tflite", original, g, ops_mapping, *args, **kwargs):
-        _run_patterns(TFLITE_PATTERNS, g)
+        for graph in list(graphs_in(g)):
+            tflite_ops.respell(graph, conversion)
     else:
         ops_mapping, conversion.ops_of_the_user = chosen_handlers(ops_mapping, g.opset)
         conversion.has_matched_idioms = True
-        if _run_patterns(PATTERNS, g):
-            g.delete_unused_nodes(g.outputs)  # dead shape arithmetic could still fail to convert
-            tfonnx.topological_sort(g, True)  # deleting loses the order that the handlers count on
+        if _match_idioms(g, conversion):
+            g.delete_unused_nodes(g.outputs)  # Unused size arithmetic could still fail to convert.
+            tfonnx.topological_sort(g, True)  # Deleting loses the order that the handlers count on.
     if conversion.is_strict:
         ops_mapping = {op: (_naming_failures(function), options) for op, (function, options) in ops_mapping.items()}
     mapped, unmapped, errors = original(g, ops_mapping, *args, **kwargs)
@@ -36,9 +39,10 @@ def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, 
     return mapped, unmapped, errors
 
 
-def _run_patterns(patterns: list[Pattern], root: Graph) -> bool:
-    """On subgraphs now as well: by their turn, the nodes that they read from `root` are no longer TensorFlow's."""
-    changes = [pattern(graph, state.current()) for pattern in patterns for graph in list(graphs_in(root))]
+def _match_idioms(root: Graph, conversion: state.Conversion) -> bool:
+    """Match the subgraphs now too. By their turn, the nodes that they read from `root` are no longer TensorFlow's."""
+    contexts = [Context(graph, conversion) for graph in graphs_in(root)]
+    changes = [context.match(idiom) for idiom in IDIOMS for context in contexts]
     return any(changes)
 
 

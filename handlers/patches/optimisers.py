@@ -8,7 +8,7 @@ from tf2onnx import optimizer
 
 from tf2onnx_ctpad_handlers import Graph
 from tf2onnx_ctpad_handlers.compatibility import internal
-from tf2onnx_ctpad_handlers.editing import graphs_in
+from tf2onnx_ctpad_handlers.matching.graphs import graphs_in
 
 # Each costs a deep copy of the graph, so it runs only where the graph has this op.
 _WANTED_FOR = {

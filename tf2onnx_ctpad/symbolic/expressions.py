@@ -1,101 +1,234 @@
-"""Sizes that are known only at run time, as expressions that are equal only if the sizes always are."""
+"""Integer expressions for sizes that are known only at run time.
+
+Expressions are kept in a normal form, so two of them compare equal only if they have the same value in every run.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, order=True)
+class Unknown:
+    """A symbol, or a function of two sizes that a polynomial cannot express. Its name identifies it."""
+
+    name: str
+    is_never_negative: bool = field(default=False, compare=False)
+    is_from_shapes: bool = field(default=False, compare=False)  # It does not depend on the values in any tensor.
+    function: str = field(default="", compare=False)
+    operands: tuple[Size, ...] = field(default=(), compare=False)
+
+
+Factors = tuple[Unknown, ...]
 
 
 @dataclass(frozen=True)
-class AxisSize:
-    tensor: str
-    axis: int
-
-
-@dataclass(frozen=True)
-class _Product:
-    powers: frozenset[tuple[Hashable, int]]
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A constant plus whole multiples of unknowns, or of products of unknowns."""
+class Size:
+    """A polynomial with integer coefficients: a constant, plus multiples of products of unknowns."""
 
     constant: int = 0
-    terms: frozenset[tuple[Hashable, int]] = frozenset()
-
-    @staticmethod
-    def unknown(key: Hashable) -> Linear:
-        return Linear(0, frozenset({(key, 1)}))
+    terms: tuple[tuple[Factors, int], ...] = ()
+    # A tensor's size is not negative, even if its expression looks as if it could be, as `height - 2` does.
+    is_length: bool = field(default=False, compare=False)
 
     @property
     def value(self) -> int | None:
+        """The size as a number, or None if it is not constant."""
         return None if self.terms else self.constant
 
-    def times(self, factor: int) -> Linear:
-        return Linear(self.constant * factor, frozenset((key, n * factor) for key, n in self.terms if factor))
+    @property
+    def unknowns(self) -> list[Unknown]:
+        return [unknown for factors, _ in self.terms for unknown in factors]
 
-    def is_multiple_of(self, divisor: int) -> bool:
-        return all(number % divisor == 0 for number in (self.constant, *(count for _, count in self.terms)))
+    @property
+    def is_from_shapes(self) -> bool:
+        return all(unknown.is_from_shapes for unknown in self.unknowns)
 
-    def divided(self, divisor: int) -> Linear:
-        return Linear(self.constant // divisor, frozenset((key, count // divisor) for key, count in self.terms))
+    @property
+    def is_never_negative(self) -> bool:
+        if self.is_length:
+            return True
+        has_no_minus = self.constant >= 0 and all(count > 0 for _, count in self.terms)
+        return has_no_minus and all(unknown.is_never_negative for unknown in self.unknowns)
 
-    def __add__(self, other: Linear) -> Linear:
-        total = dict(self.terms)
-        for key, count in other.terms:
-            total[key] = total.get(key, 0) + count
-        return Linear(self.constant + other.constant, frozenset(term for term in total.items() if term[1]))
+    @property
+    def is_negative(self) -> bool:
+        return (-self - 1).is_never_negative
 
-    def __sub__(self, other: Linear) -> Linear:
-        return self + other.times(-1)
+    def as_length(self, is_length: bool = True) -> Size:
+        """Return this size, marked as never negative."""
+        return Size(self.constant, self.terms, True) if is_length and self.terms else self
 
-    def __mul__(self, other: Linear) -> Linear:
-        result = other.times(self.constant) + Linear(0, self.terms).times(other.constant)
-        for (left, count), (right, other_count) in itertools.product(self.terms, other.terms):
-            result += _term(_factors(left) + _factors(right), count * other_count)
-        return result
+    def __str__(self) -> str:
+        parts = [
+            "*".join([str(count)] * (count != 1) + [item.name for item in factors]) for factors, count in self.terms
+        ]
+        return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
 
-    def over(self, divisor: Linear) -> Linear | None:
-        """The exact quotient, where the divisor is a single term."""
-        parts = [(_factors(key), count) for key, count in divisor.terms] or [(Counter(), divisor.constant)]
-        factors, count = parts[0]
-        if not count or len(parts) > 1 or (divisor.terms and divisor.constant):
+    def __add__(self, other: Size | int) -> Size:
+        other = _as_size(other)
+        total = polynomial([*_all_terms(self), *_all_terms(other)])
+        return total.as_length(self.is_never_negative and other.is_never_negative)
+
+    def __neg__(self) -> Size:
+        return Size(-self.constant, tuple((factors, -count) for factors, count in self.terms))
+
+    def __sub__(self, other: Size | int) -> Size:
+        return self + -other
+
+    def __mul__(self, other: Size | int) -> Size:
+        other = _as_size(other)
+        pairs = itertools.product(_all_terms(self), _all_terms(other))
+        total = polynomial((tuple(sorted(left + right)), a * b) for (left, a), (right, b) in pairs)
+        return total.as_length(self.is_never_negative and other.is_never_negative)
+
+    def __floordiv__(self, other: Size | int) -> Size:
+        other = _as_size(other)
+        if (exact := self.divided_exactly(other)) is not None:
+            quotient = exact
+        elif other.value is not None and other.value > 0:
+            quotient = _floor_divide(self, other.value)
+        elif self.value is not None and other.value:
+            quotient = Size(self.value // other.value)
+        else:
+            quotient = apply("floordiv", self, other, self.is_never_negative and other.is_never_negative)
+        return quotient.as_length(self.is_never_negative and other.is_never_negative)
+
+    def __mod__(self, other: Size | int) -> Size:
+        other = _as_size(other)
+        return (self - self // other * other).as_length(other.is_never_negative)
+
+    def divided_exactly(self, divisor: Size) -> Size | None:
+        """Return the quotient if `divisor` is a single term that divides every term of this size."""
+        if len(_all_terms(divisor)) != 1:
             return None
-        quotient = sum(
-            (_term(_factors(key) - factors, n // count) for key, n in self.terms), Linear(self.constant // count)
+        ((removed, count),) = _all_terms(divisor)
+        quotient = polynomial(
+            (tuple(sorted((Counter(factors) - Counter(removed)).elements())), multiple // count)
+            for factors, multiple in _all_terms(self)
         )
         return quotient if quotient * divisor == self else None
 
-    @property
-    def is_made_of_sizes(self) -> bool:
-        """Then it cannot be the -1 that has a meaning of its own in a Reshape."""
-        unknowns = [unknown for key, _ in self.terms for unknown in _factors(key)]
-        counts = [self.constant, *(count for _, count in self.terms)]
-        return min(counts) >= 0 and all(isinstance(unknown, AxisSize) for unknown in unknowns)
+
+ZERO, ONE = Size(0), Size(1)
 
 
-def _factors(key: Hashable) -> Counter[Hashable]:
-    return Counter(dict(key.powers) if isinstance(key, _Product) else {key: 1})
+def _as_size(value: Size | int) -> Size:
+    return value if isinstance(value, Size) else Size(int(value))
 
 
-def _term(factors: Counter[Hashable], count: int) -> Linear:
-    if not factors:
-        return Linear(count)
-    key = next(iter(factors)) if factors.total() == 1 else _Product(frozenset(factors.items()))
-    return Linear.unknown(key).times(count)
+def _all_terms(size: Size) -> tuple[tuple[Factors, int], ...]:
+    return (*size.terms, ((), size.constant)) if size.constant else size.terms
 
 
-def product_of(sizes: Iterable[Linear]) -> Linear:
-    return math.prod(sizes, start=Linear(1))
+def polynomial(terms: Iterable[tuple[Factors, int]]) -> Size:
+    """Return the sum of `terms`, each of which is its sorted factors and its coefficient."""
+    totals: dict[Factors, int] = {}
+    for factors, count in terms:
+        totals[factors] = totals.get(factors, 0) + count
+    constant = totals.pop((), 0)
+    return Size(constant, tuple(sorted(term for term in totals.items() if term[1])))
 
 
-def whole_factor(size: Linear, multiple: Linear) -> int | None:
-    if size.value:
-        factor = (multiple.value or 0) // size.value
-    else:
-        factor = max((count for _, count in multiple.terms), default=0) // max((n for _, n in size.terms), default=1)
-    return factor if factor > 0 and size.times(factor) == multiple else None
+def symbol(unknown: Unknown) -> Size:
+    return Size(0, (((unknown,), 1),))
+
+
+def axis_size(tensor: str, axis: int) -> Size:
+    return symbol(Unknown(f"shape({tensor!r})[{axis}]", is_never_negative=True, is_from_shapes=True))
+
+
+def element(tensor: str, index: int) -> Size:
+    """Return a symbol for one value in an integer tensor."""
+    return symbol(Unknown(f"{tensor!r}[{index}]"))
+
+
+def apply(function: str, left: Size, right: Size, is_never_negative: bool) -> Size:
+    """Return a symbol for the result of `function`. The same operands always give the same symbol."""
+    is_from_shapes = left.is_from_shapes and right.is_from_shapes
+    return symbol(Unknown(f"{function}({left}, {right})", is_never_negative, is_from_shapes, function, (left, right)))
+
+
+def _floor_divide(size: Size, divisor: int) -> Size:
+    """Take the whole multiples out first, so that `(n - 2) // 2 + 1` and `n // 2` get the same form."""
+    whole = polynomial((factors, count // divisor) for factors, count in _all_terms(size))
+    rest = size - whole * divisor
+    if not rest.terms:
+        return whole
+    common = math.gcd(divisor, *(count for _, count in rest.terms))
+    rest, divisor = polynomial((factors, count // common) for factors, count in _all_terms(rest)), divisor // common
+    inner = rest.unknowns[0]
+    if rest - rest.constant == symbol(inner) and inner.function == "floordiv":
+        dividend, first = inner.operands
+        if first.value is not None and first.value > 0:  # (n // a + c) // b is (n + c * a) // (a * b).
+            return whole + (dividend + first * rest.constant) // (first * divisor)
+    return whole + apply("floordiv", rest, Size(divisor), rest.is_never_negative)
+
+
+def divide_toward_zero(left: Size, right: Size) -> Size:
+    """Divide as ONNX's Div does on integers."""
+    if right.is_never_negative and left.is_never_negative:
+        return left // right
+    if right.is_never_negative and (-left).is_never_negative:
+        return -(-left // right)
+    return left.divided_exactly(right) or apply("truncdiv", left, right, False)
+
+
+def maximum(left: Size, right: Size) -> Size:
+    is_never_negative = left.is_never_negative or right.is_never_negative
+    for larger, smaller in ((left, right), (right, left)):
+        if (larger - smaller).is_never_negative:
+            return larger.as_length(is_never_negative)
+    first, second = sorted((left, right), key=str)
+    return apply("max", first, second, is_never_negative)
+
+
+def minimum(left: Size, right: Size) -> Size:
+    is_never_negative = left.is_never_negative and right.is_never_negative
+    for larger, smaller in ((left, right), (right, left)):
+        if (larger - smaller).is_never_negative:
+            return smaller
+    first, second = sorted((left, right), key=str)
+    return apply("min", first, second, is_never_negative)
+
+
+def broadcast(left: Size, right: Size) -> Size:
+    """Return the size of an elementwise result. Two different sizes must be equal in a run, unless one of them is 1."""
+    if right in (left, ONE):
+        return left
+    if left == ONE:
+        return right
+    if not_one := [size for size in (left, right) if _is_never_one(size)]:
+        return simplest(not_one)
+    for whole, part in ((left, right), (right, left)):
+        for unknown in whole.unknowns:
+            if unknown.function == "broadcast" and whole == symbol(unknown) and part in unknown.operands:
+                return whole
+    first, second = sorted((left, right), key=str)
+    return apply("broadcast", first, second, True)
+
+
+def _is_never_one(size: Size) -> bool:
+    step = math.gcd(*(count for _, count in size.terms))
+    return (size.constant - 1) % step != 0 if step else size.constant != 1
+
+
+def simplest(sizes: Iterable[Size]) -> Size:
+    """Return the simplest of several expressions that must be equal for a run to succeed."""
+    return min(sizes, key=lambda size: (bool(size.terms), sum(bool(item.function) for item in size.unknowns)))
+
+
+def product_of(sizes: Iterable[Size]) -> Size:
+    return math.prod(sizes, start=ONE)
+
+
+def whole_factor(size: Size, multiple: Size) -> int | None:
+    """Return the positive integer by which `size` must be multiplied to give `multiple`, if there is one."""
+    if size == ZERO or multiple == ZERO:
+        return None
+    factor = _all_terms(multiple)[0][1] // _all_terms(size)[0][1]
+    return factor if factor > 0 and size * factor == multiple else None

@@ -1,0 +1,124 @@
+"""Where an ONNX node keeps its operands, at any opset from 7 on."""
+
+from __future__ import annotations
+
+import math
+
+from tf2onnx_ctpad.symbolic.expressions import ZERO, Size
+from tf2onnx_ctpad.symbolic.operation import (
+    OPEN_END,
+    Index,
+    Operation,
+    Sizes,
+    Span,
+    Unproved,
+    Window,
+    constant,
+    lengths,
+)
+from tf2onnx_ctpad.symbolic.traits import Kind
+
+
+class OnnxOperation(Operation):
+    @property
+    def function(self) -> str:
+        return "" if self.attribute("fmod", 0) else self.type
+
+    def axis(self) -> int:
+        return int(self.attribute("axis", {Kind.FLATTEN: 1, Kind.TOP_K: -1}.get(self.traits.kind, 0)))
+
+    def axes(self) -> list[int] | None:
+        axes = self.integers(1, "axes")
+        if not axes and self.traits.kind is Kind.SQUEEZE and self.has_input(1):
+            raise Unproved  # Runtimes disagree on an empty list here.
+        return axes if axes or self.attribute("noop_with_empty_axes", 0) else None
+
+    def keeps_reduced_axes(self) -> bool:
+        return bool(self.attribute("keepdims", 1))
+
+    def channel_axis(self) -> int:
+        return 1
+
+    def concatenated(self) -> range:
+        return range(len(self.inputs))
+
+    def reshape_target(self) -> list[Size]:
+        """A constant 0 keeps the input's size. A computed size that comes out as 0 is taken to mean an empty axis."""
+        keeps_zeros = self.attribute("allowzero", 0)
+        target = self.values(1)
+        return [self.shape()[axis] if size == ZERO and not keeps_zeros else size for axis, size in enumerate(target)]
+
+    def indices(self) -> list[Index]:
+        starts, ends = self.values(1, "starts"), self.values(2, "ends")
+        axes = self.integers(3, "axes") or range(len(starts))
+        steps = self.integers(4) or [1] * len(starts)
+        indices: list[Index] = [Span()] * len(self.shape())
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            size = self.shape()[axis]
+            if step < 0 and start != Size(-1) and not (start.is_never_negative or (size + start).is_never_negative):
+                raise Unproved  # ONNX clamps such a start to the first element, and Python takes nothing.
+            if step < 0 and (end.value or 0) >= OPEN_END:
+                raise Unproved  # onnxruntime departs from the specification here.
+            indices[axis] = Span(start, end, step)
+        return indices
+
+    def pads(self) -> list[Size]:
+        pads = self.values(1, "pads")
+        axes = self.integers(3) or range(len(self.shape()))
+        added = [ZERO] * len(self.shape())
+        for axis, begin, end in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+            added[axis] = begin + end
+        return added
+
+    def windows(self) -> list[Window]:
+        kernel = self.attribute("kernel_shape", None) or list(map(constant, self.shape(1)[2:]))
+        rank = len(kernel)
+        strides, dilations = (self.attribute(name, None) or [1] * rank for name in ("strides", "dilations"))
+        auto_pad = self.attribute("auto_pad", b"NOTSET")
+        pads = (self.attribute("pads", None) if auto_pad != b"VALID" else None) or [0] * 2 * rank
+        is_same = auto_pad.startswith(b"SAME")
+        if self.attribute("ceil_mode", 0) or (is_same and max(dilations) > 1):
+            raise Unproved  # Runtimes and their releases disagree on these sizes.
+        return [
+            Window((size - 1) * dilation + 1, stride, None if is_same else pads[axis] + pads[axis + rank])
+            for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True))
+        ]
+
+    def output_channels(self) -> Size:
+        return self.shape(1)[0]
+
+    def transposed_convolution_shape(self) -> Sizes:
+        """SAME and `output_shape` give no sizes, since `fix --match` decides what they mean."""
+        batch, _, *sizes = self.shape()
+        extras = self.attribute("output_padding", None) or [0] * len(sizes)
+        is_explicit = not self.attribute("output_shape", None)
+        spatial = [
+            (size - 1) * window.stride + window.span - window.padding + extra
+            if is_explicit and window.padding is not None
+            else None
+            for size, window, extra in zip(sizes, self.windows(), extras, strict=True)
+        ]
+        return [batch, self.shape(1)[1] * self.attribute("group", 1), *spatial]
+
+    def resized_shape(self) -> Sizes:
+        is_plain = self.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+        is_crop = self.attribute("coordinate_transformation_mode", b"") == b"tf_crop_and_resize"
+        if self.attribute("axes", None) or is_crop or not is_plain:
+            raise Unproved
+        if self.has_input(3) and self.values(3):
+            return lengths(self.values(3))
+        index = 1 if len(self.inputs) == 2 else 2
+        scales = self.sizes.constant(self.inputs[index]) if self.has_input(index) else self.attribute("scales", None)
+        if scales is None:
+            raise Unproved
+        return [_scaled(size, float(scale)) for size, scale in zip(self.shape(), scales, strict=True)]
+
+    def transposed_operands(self) -> tuple[bool, bool]:
+        return bool(self.attribute("transA", 0)), bool(self.attribute("transB", 0))
+
+
+def _scaled(size: Size, scale: float) -> Size | None:
+    """Return `floor(size * scale)` for the scales at which a runtime's float32 product is exact."""
+    if scale.is_integer():
+        return size * int(scale)
+    return size // int(1 / scale) if math.frexp(scale)[0] == 0.5 else None
