@@ -11,7 +11,10 @@ from lab.cases.onnx_layers import layer_model, random_array
 from support import STRATEGIES, assert_close, assert_safe_for_cuda, nodes, ops, run
 from tf2onnx_ctpad import CtpadWarning, check, fix
 from tf2onnx_ctpad.commands.converting import half_precision
-from tf2onnx_ctpad.passes.float16 import FOLLOWERS, Vetoes
+from tf2onnx_ctpad.passes.float16 import Vetoes
+from tf2onnx_ctpad.symbolic.traits import ONNX_OPS
+
+FOLLOWERS = {op: traits.float16_opset for op, traits in ONNX_OPS.items() if traits.float16_opset}
 
 W, X = random_array([2, 2, 3, 3]), random_array([1, 2, 6, 6])
 

@@ -8,12 +8,11 @@ from onnx import NodeProto
 
 from tf2onnx_ctpad.graph.nodes import attribute, is_op, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
-
-_OPEN_END = 2**31 - 1  # producers write this, or more, for "to the end"
+from tf2onnx_ctpad.symbolic.operation import OPEN_END
 
 
 def integers(scope: Scope, node: NodeProto, name: str, index: int) -> list[int] | None:
-    """The attribute `name` or the constant input `index`. Empty when omitted, and None when computed at run time."""
+    """Return the attribute `name` or the constant input `index`: empty if omitted, and None if it is computed."""
     if not optional_input(node, index):
         return list(attribute(node, name, []))
     value = scope.constant(node.input[index])
@@ -23,11 +22,11 @@ def integers(scope: Scope, node: NodeProto, name: str, index: int) -> list[int] 
 @dataclass(frozen=True)
 class SliceBounds:
     start: int
-    end: int | None  # None runs to the end
+    end: int | None  # None runs to the end.
 
 
 def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, SliceBounds | None] | None:
-    """The axes that a Slice changes, with their bounds where those are constant and the step is 1."""
+    """Return the axes that a Slice changes, with their bounds where those are constant and the step is 1."""
     if not is_op(node, "Slice"):
         return None
     starts, ends = integers(scope, node, "starts", 1), integers(scope, node, "ends", 2)
@@ -40,7 +39,7 @@ def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, SliceBoun
     shape = scope.shape(node.input[0]) or (None,) * rank
     changed: dict[int, SliceBounds | None] = {}
     for axis, start, end in zip(axes, starts, ends, strict=False):
-        bounds = SliceBounds(start, None if end >= (shape[axis % rank] or _OPEN_END) else end)
+        bounds = SliceBounds(start, None if end >= (shape[axis % rank] or OPEN_END) else end)
         if bounds != SliceBounds(0, None):
             changed[axis % rank] = bounds
     return changed

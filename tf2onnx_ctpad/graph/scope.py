@@ -30,11 +30,12 @@ from tf2onnx_ctpad.graph.nodes import (
     standard_opset,
     subgraphs,
 )
+from tf2onnx_ctpad.graph.sizes import ScopeSizes
 from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
 
 ReadExternal = Callable[[TensorProto], Array | None]
 MAIN_GRAPH = "main graph"
-_MAX_CALLS = 20_000  # calls that nest multiply, so a small file could otherwise keep us busy for ever
+_MAX_CALLS = 20_000  # Nested calls multiply, so a small file could otherwise keep us busy for ever.
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Scope:
         self.nodes = list(body.node)
         self.outputs = set(output_names(body))
         self.inputs = {value.name for value in body.input} if isinstance(body, GraphProto) else set(body.input)
-        self._twin = functools.cache(infer)  # inference waits for the first question about a type
+        self._twin = functools.cache(infer)  # Inference waits for the first question about a type.
         self._stored = {tensor.name: tensor for tensor in body.initializer} if isinstance(body, GraphProto) else {}
         self._producers = {name: node for node in self.nodes for name in node.output if name}
         self._node_names = {node.name for node in self.nodes}
@@ -107,15 +108,24 @@ class Scope:
     def _types(self) -> dict[str, TypeProto]:
         return shapes.types_in(self._twin())
 
+    @functools.cached_property
+    def sizes(self) -> ScopeSizes:
+        return ScopeSizes(self)
+
+    @property
+    def has_edits(self) -> bool:
+        """Whether an edit is queued here or in any scope inside."""
+        return any(scope._edits for scope in self.scopes())
+
     def name_of(self, node: NodeProto) -> str:
-        """The node's name. An unnamed node gets one from its output that it can keep when an edit renames that."""
+        """Return the node's name. An unnamed node is called after its output, and keeps that name through edits."""
         name = label(node)
-        while not node.name and name in self._node_names:  # runtimes refuse two nodes of one name
+        while not node.name and name in self._node_names:  # Runtimes refuse two nodes of one name.
             name += "_"
         return name
 
     def walk(self) -> Iterator[tuple[Scope, NodeProto]]:
-        """Every node in running order, through subgraphs and function calls."""
+        """Yield every node in running order, through subgraphs and function calls."""
         for node in self.nodes:
             yield self, node
             for child in self._children.get(id(node), ()):
@@ -147,17 +157,21 @@ class Scope:
         return self._consumers.get(name, ())
 
     def sole_consumer(self, name: str) -> NodeProto | None:
-        """The one node of this body that reads `name`, once, if nothing else can see that value."""
+        """Return the one node of this body that reads `name`, once, if nothing else can see that value."""
         consumers = self.consumers(name)
         private = self._home(name) is self and name not in self.outputs
         return consumers[0] if private and len(consumers) == 1 else None
 
+    def is_stored(self, name: str) -> bool:
+        """Return whether `name` is an initializer or a Constant, without reading its value."""
+        return name in self._home(name)._stored or is_op(self.producer(name), "Constant")
+
     def constant(self, name: str) -> Array | None:
-        """The value of `name`, if it is fixed and we can read it."""
+        """Return the value of `name`, if it is fixed and we can read it."""
         home = self._home(name)
         tensor = home._stored.get(name)
         if name in home.inputs and self.index.model.ir_version >= 4:
-            return None  # from IR 4 on, an initializer that is also an input is only a default
+            return None  # From IR 4 on, an initializer that is also an input is only a default.
         if (node := home._producers.get(name)) is not None and is_op(node, "Constant"):
             if (integers := attribute(node, "value_ints")) is not None:
                 return np.array(integers, np.int64)
@@ -178,12 +192,16 @@ class Scope:
         """Give one consumer `value` in place of the constant `name`, which stays intact if anything else reads it."""
         if name not in self._stored or self.sole_consumer(name) is None:
             return build.constant(value, "weights")
-        if self.shape(name) != value.shape:  # asking also makes sure that inference has seen the old tensor
+        if self.shape(name) != value.shape:  # Asking also makes sure that inference has seen the old tensor.
             if name in self.inputs:
-                return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes
-            self._reshaped.add(name)
+                return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes.
+            self.forget_shape(name)
         self._stored[name].CopyFrom(self.index.make_tensor(value, name))
         return name
+
+    def forget_shape(self, name: str) -> None:
+        """Drop the shape that the file stores for `name`, which an edit is about to change."""
+        self._reshaped.add(name)
 
     def declare(self, name: str, value_type: TypeProto) -> None:
         if isinstance(self.body, GraphProto) and name not in self.outputs:
@@ -243,7 +261,7 @@ class Scope:
             for name, value_type in self._declared.items():
                 if name not in described:
                     body.value_info.add(name=name, type=value_type)
-            if self.index.model.ir_version >= 4:  # before that, an initializer would also have to be an input
+            if self.index.model.ir_version >= 4:  # Before that, an initializer would also have to be an input.
                 new = {id(node): node for node in kept if id(node) not in old and self._is_storable(node)}
                 for node in new.values():
                     body.initializer.append(node.attribute[0].t)

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.graph.dependence import computed_from
 from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import Array, copied, is_op, reads
+from tf2onnx_ctpad.graph.nodes import Array, copied, is_kind, is_op, reads
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.evidence import Evidence
@@ -23,6 +23,7 @@ from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
+from tf2onnx_ctpad.symbolic.traits import PRODUCTS
 
 _HEADROOM = 8  # real inputs will reach further than the few that we try
 _MOST_ERROR = 4e-3  # of a value's peak. One rounding makes 5e-4
@@ -189,5 +190,5 @@ def _behind_jumps(scope: Scope, errors: dict[str, float], halves: dict[str, str]
             pending += producer.input
         elif name in halves and name not in found and producer is not None:
             found.add(name)
-            pending += () if float16.starts_a_run(producer) else producer.input
+            pending += () if is_kind(producer, *PRODUCTS) else producer.input
     return found

@@ -1,4 +1,8 @@
-"""One sweep that computes what is constant, drops what changes nothing, and merges what is computed twice."""
+"""Constant folding. The same sweep drops the nodes that change nothing, and merges those that are computed twice.
+
+Transpose(weights)  ->  a constant
+Pad(x, zeros)       ->  x
+"""
 
 from __future__ import annotations
 
@@ -7,17 +11,29 @@ from collections.abc import Hashable
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute, edited, is_op, label, reads, subgraphs
+from tf2onnx_ctpad.graph.nodes import (
+    STANDARD_DOMAINS,
+    Array,
+    attribute,
+    edited,
+    is_kind,
+    is_op,
+    label,
+    reads,
+    subgraphs,
+    traits_of,
+)
+from tf2onnx_ctpad.graph.operands import integers, sliced_axes
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.weights import LARGE
 from tf2onnx_ctpad.passes.evaluation import can_evaluate, evaluate
 from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.symbolic.traits import Kind
 
-_NEVER_MERGED = ("Random", "Multinomial", "Bernoulli", "Dropout", "Constant", "QuantizeLinear", "DequantizeLinear")
 _LOSSLESS = {(TensorProto.INT32, TensorProto.INT64), (TensorProto.FLOAT16, TensorProto.FLOAT)}
 
 
-def tidy(root: Scope, job: Job) -> None:
+def fold_constants(root: Scope, job: Job) -> None:
     for scope in root.scopes():
         _Sweep(scope).run()
 
@@ -30,7 +46,9 @@ class _Sweep:
         self._seen: dict[Hashable, NodeProto] = {}
         self._producers: dict[str, NodeProto] = {}
         # These names are read where we do not rename, so a node must still produce each.
-        self._pinned = scope.outputs | {name for node in scope.nodes if any(subgraphs(node)) for name in reads(node)}
+        self._fixed_names = scope.outputs | {
+            name for node in scope.nodes if any(subgraphs(node)) for name in reads(node)
+        }
 
     def run(self) -> None:
         results = [(node, self._visit(node)) for node in self._scope.nodes]
@@ -46,7 +64,7 @@ class _Sweep:
                 self._scope.replace(original, [node])
 
     def _visit(self, node: NodeProto) -> NodeProto | None:
-        """What takes the node's place."""
+        """Return the node that takes this one's place, or None if it is dropped."""
         if not self._aliases.keys().isdisjoint(node.input):
             node = edited(node, [self._aliases.get(name, name) for name in node.input])
         if node.domain not in STANDARD_DOMAINS or not node.output or any(subgraphs(node)):
@@ -58,7 +76,7 @@ class _Sweep:
             build.constant(value)
             return build.finish(node.output[0])[0] if len(build.nodes) == 1 else node
         equals = self._equal_values(node)
-        if equals and self._pinned.isdisjoint(node.output):
+        if equals and self._fixed_names.isdisjoint(node.output):
             self._aliases.update(zip(node.output, equals, strict=True))
             return None
         self._producers[node.output[0]] = node
@@ -81,7 +99,7 @@ class _Sweep:
         return evaluate(node, inputs)
 
     def _shortened(self, node: NodeProto) -> NodeProto:
-        """`node` on the input of the node before it, where that one makes no difference."""
+        """Skip the Cast before a Cast, or the Reshape before a Reshape, where that makes no difference."""
         before = self._producers.get(node.input[0]) if node.input else None
         if before is None or before.op_type != node.op_type:
             return node
@@ -92,10 +110,11 @@ class _Sweep:
         return node
 
     def _equal_values(self, node: NodeProto) -> list[str] | None:
-        """Earlier values that are sure to equal the node's outputs."""
+        """Return the earlier values that are sure to equal the node's outputs."""
         if self._changes_nothing(node):
             return [node.input[0]]
-        if node.op_type.startswith(_NEVER_MERGED) and not is_op(node, "ConstantOfShape"):
+        # Runtimes fuse a quantizer only with a single reader.
+        if traits_of(node).is_random or is_kind(node, Kind.QUANTIZER) or is_op(node, "Dropout", "Constant"):
             return None
         settings = sorted(item.SerializeToString() for item in node.attribute)
         key = (node.op_type, len(node.output), *map(self._identity_of, node.input), *settings)
@@ -107,21 +126,25 @@ class _Sweep:
         if is_op(node, "Cast"):
             return bool(scope.dtype(node.input[0]) == attribute(node, "to"))
         if is_op(node, "Reshape", "Expand"):
-            shape = scope.shape(node.input[0])
-            return shape is not None and None not in shape and shape == scope.shape(node.output[0])
+            shape = scope.sizes.shape(node.input[0])
+            return shape is not None and shape == scope.sizes.shape(node.output[0])
+        if is_op(node, "Pad"):
+            return set(integers(scope, node, "pads", 1) or ()) == {0}
+        if is_op(node, "Slice") and (sizes := scope.shape(node.input[0])):
+            return sliced_axes(scope, node, len(sizes)) == {}
         return is_op(node, "Identity") or (is_op(node, "Split") and len(node.output) == 1)
 
     def _identity_of(self, name: str) -> Hashable:
-        """Small constants are told apart by their values, since every handler makes its own."""
+        """Return a key for an operand. A small constant is known by its value, since each handler makes its own."""
         shape = self._computed[name].shape if name in self._computed else self._scope.shape(name)
         is_small = shape is not None and np.prod([size or 0 for size in shape]) <= LARGE
         value = self._constant(name) if is_small else None
         return name if value is None or value.dtype == object else (value.dtype.str, value.shape, value.tobytes())
 
     def _drop_final_identities(self, results: list[tuple[NodeProto, NodeProto | None]]) -> dict[str, str]:
-        """Renames by which the node before an output's Identity gives that output itself."""
+        """Return the renames by which the node before an output's Identity gives that output itself."""
         kept = [node for _, node in results if node is not None]
-        made = {name for node in kept if not is_op(node, "Constant") for name in node.output} - self._pinned
+        made = {name for node in kept if not is_op(node, "Constant") for name in node.output} - self._fixed_names
         renames: dict[str, str] = {}
         for node in kept:
             if self._changes_nothing(node) and node.output[0] in self._scope.outputs and node.input[0] in made:

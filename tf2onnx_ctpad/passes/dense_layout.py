@@ -1,4 +1,7 @@
-"""A generator opens with Dense, Reshape and a Transpose. Reordering the Dense's columns saves the Transpose."""
+"""Saving the Transpose with which a generator opens, by reordering the columns of the Dense before it.
+
+Transpose(Reshape(MatMul(z, w), [-1, h, w, c]))  ->  Reshape(MatMul(z, reordered w), [-1, c, h, w])
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,11 @@ import math
 import numpy as np
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label, optional_input
+from tf2onnx_ctpad.graph.nodes import attribute, edited, is_kind, is_op, label, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.passes.layout import ELEMENTWISE
 from tf2onnx_ctpad.passes.views import View
+from tf2onnx_ctpad.symbolic.traits import Kind
 
 
 def absorb_transposes(root: Scope, job: Job) -> None:
@@ -26,7 +29,7 @@ def _absorb(scope: Scope, transpose: NodeProto) -> None:
     if reshape is None or not is_op(reshape, "Reshape"):
         return
     before, dense = _trace(scope, reshape)
-    if dense is None or not is_op(dense, "MatMul", "Gemm") or attribute(dense, "transB", 0):
+    if dense is None or not is_kind(dense, Kind.MATRIX_PRODUCT) or attribute(dense, "transB", 0):
         return
     weights, target = scope.constant(dense.input[1]), scope.constant(reshape.input[1])
     bias = optional_input(dense, 2)
@@ -43,7 +46,7 @@ def _absorb(scope: Scope, transpose: NodeProto) -> None:
         for name in node.input[1:] if node is dense else node.input:
             if (value := scope.constant(name)) is not None and value.size > 1:
                 moved = permuted.to_base(value) if any(node is other for other in after) else value
-                if moved is None or (moved is value and value.ndim > 2):  # more axes would change the Reshape's input
+                if moved is None or (moved is value and value.ndim > 2):  # More axes would change the Reshape's input.
                     return
                 is_flat = moved is value and value.shape[-1] == len(columns)
                 operands[id(node), name] = value[..., columns] if is_flat else moved
@@ -55,6 +58,7 @@ def _absorb(scope: Scope, transpose: NodeProto) -> None:
         inputs = [scope.store(build, key[1], operands[key]) if key in operands else key[1] for key in keys]
         outputs = transpose.output if node.output[0] == transpose.input[0] else node.output
         scope.replace(node, [*build.nodes, edited(node, inputs, outputs)])
+        scope.forget_shape(node.output[0])
     scope.replace(transpose, [])
 
 
@@ -63,7 +67,7 @@ def _trace(scope: Scope, node: NodeProto) -> tuple[list[NodeProto], NodeProto | 
     passed: list[NodeProto] = []
     value = node.input[0]
     while scope.sole_consumer(value) is not None and (producer := scope.producer(value)) is not None:
-        if not is_op(producer, *ELEMENTWISE):
+        if not is_kind(producer, Kind.ELEMENTWISE):
             return passed, producer
         variable = [name for name in producer.input if name and scope.constant(name) is None]
         if len(variable) != 1:

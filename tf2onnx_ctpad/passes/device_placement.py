@@ -2,6 +2,8 @@
 
 The provider leaves a node on the CPU if each of its inputs is computed from Shape, is a small constant, or is an input
 of the graph. It does not look at that input's size, so a whole layer can end up there.
+
+    Mul(x, f(Shape(x)))  ->  Mul(Concat(x), f(Shape(x))), where x is an input of the graph
 """
 
 from __future__ import annotations
@@ -10,12 +12,12 @@ import math
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.nodes import edited, is_op, is_transposed_convolution, label
+from tf2onnx_ctpad.graph.nodes import edited, is_kind, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.passes.layout import ELEMENTWISE
+from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, Kind
 
-_SMALL = 100  # elements, as the provider has it
+_SMALL = 100  # The provider calls a constant of up to this many elements small.
 
 
 def keep_data_on_the_gpu(root: Scope, job: Job) -> None:
@@ -23,15 +25,15 @@ def keep_data_on_the_gpu(root: Scope, job: Job) -> None:
         on_host: set[str] = set()
         for node in scope.nodes:
             names = list(filter(None, node.input))
-            if is_op(node, "Shape", "Size"):
+            if is_kind(node, *MEASURING):
                 on_host.update(node.output)
             elif not on_host.isdisjoint(names) and all(name in on_host or _is_at_hand(scope, name) for name in names):
                 data = next((name for name in names if _is_fed_data(scope, name)), None)
                 if data is None:
                     on_host.update(node.output)
-                elif is_transposed_convolution(node) or is_op(node, "Conv", "MatMul", "Gemm", *ELEMENTWISE):
+                elif is_kind(node, *PRODUCTS, Kind.ELEMENTWISE):
                     build = scope.builder(label(node))
-                    copy = build.op("Concat", data, axis=0)  # the cheapest node that no optimiser removes
+                    copy = build.op("Concat", data, axis=0)  # This is the cheapest node that no optimiser removes.
                     scope.replace(node, [*build.nodes, edited(node, [copy if n == data else n for n in node.input])])
 
 

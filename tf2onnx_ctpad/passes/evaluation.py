@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute, is_kind
 from tf2onnx_ctpad.graph.weights import LARGE
+from tf2onnx_ctpad.symbolic.operation import OPEN_END
+from tf2onnx_ctpad.symbolic.traits import Kind
 
 _CASTS = {*range(TensorProto.FLOAT, TensorProto.BFLOAT16)} - {TensorProto.STRING}
-_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Equal", "Less", "Greater", "Where")
 
 
 def can_evaluate(node: NodeProto) -> bool:
@@ -21,18 +22,18 @@ def can_evaluate(node: NodeProto) -> bool:
 
 
 def evaluate(node: NodeProto, inputs: Sequence[Array | None]) -> Array | None:
-    """None where that fails, or would make the model larger. An omitted input is None."""
+    """Return the node's result, or None if that fails or would make the model larger. An omitted input is None."""
     given = [value for value in inputs if value is not None]
     if any(value.dtype.kind not in "fiub" for value in given):
         return None
     most = max(LARGE, sum(value.size for value in given))
     try:
-        if node.op_type in _BROADCASTING and np.broadcast(*given).size > most:  # It must not even be allocated.
+        if is_kind(node, Kind.ELEMENTWISE) and np.broadcast(*given).size > most:  # It must not even be allocated.
             return None
         with np.errstate(all="ignore"):
             result = np.asarray(_OPERATIONS[node.op_type](node, *inputs))
     except (ValueError, IndexError, TypeError):
-        return None  # the runtime will say what is wrong, if this node is ever reached
+        return None  # The runtime will say what is wrong, if this node is ever reached.
     return result if result.size <= most else None
 
 
@@ -53,6 +54,8 @@ def _slice(node: NodeProto, value: Array, *bounds: Array | None) -> Array:
     index = [slice(None)] * value.ndim
     axes, steps = lists["axes"] or range(count), lists["steps"] or [1] * count
     for axis, start, end, step in zip(axes, lists["starts"], lists["ends"], steps, strict=True):
+        if step < 0 and (start < -value.shape[axis] or end >= OPEN_END):
+            raise ValueError("onnxruntime clamps these bounds differently from Python")
         index[axis] = slice(start, end, step)
     return value[tuple(index)]
 
@@ -60,7 +63,7 @@ def _slice(node: NodeProto, value: Array, *bounds: Array | None) -> Array:
 def _divide(node: NodeProto, left: Array, right: Array) -> Array:
     if left.dtype.kind == "f":
         return np.asarray(left / right)
-    return np.asarray((left - np.fmod(left, right)) // right)  # toward zero
+    return np.asarray((left - np.fmod(left, right)) // right)  # This rounds toward zero.
 
 
 def _filled(node: NodeProto, shape: Array) -> Array:
@@ -84,6 +87,10 @@ _OPERATIONS: dict[str, Any] = {
     "Equal": _plain(np.equal),
     "Less": _plain(np.less),
     "Greater": _plain(np.greater),
+    "LessOrEqual": _plain(np.less_equal),
+    "GreaterOrEqual": _plain(np.greater_equal),
+    "And": _plain(np.logical_and),
+    "Or": _plain(np.logical_or),
     "Not": _plain(np.logical_not),
     "Where": _plain(np.where),
     "Max": lambda node, *inputs: np.maximum.reduce(np.broadcast_arrays(*inputs)),

@@ -2,6 +2,8 @@
 
 A run of float16 nodes starts at a convolution or a matrix product, where the gain is, and goes on through the ops
 that are safe there. What scales a raw input, or takes statistics, so stays as it is.
+
+    Relu(Conv(x, w))  ->  Cast(Relu(Conv(Cast(x, float16), w in float16)), float32)
 """
 
 from __future__ import annotations
@@ -14,26 +16,24 @@ from onnx import NodeProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, is_transposed_convolution, label, reads
+from tf2onnx_ctpad.graph.nodes import (
+    Array,
+    attribute,
+    edited,
+    is_kind,
+    is_op,
+    label,
+    reads,
+    traits_of,
+)
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import spectral_nodes
+from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, Kind
 
 LARGEST = 65504.0
-SMALLEST_PEAK = 1e-4  # float16 starts to lose digits just below this
+SMALLEST_PEAK = 1e-4  # Just below this, float16 starts to lose digits.
 
-# The first opset from which the CUDA provider has each in float16. A test asks it.
-FOLLOWERS = {
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Neg", "Abs", "Erf", "Tanh", "Sigmoid"), 7),
-    **dict.fromkeys(("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Softplus", "Softsign", "HardSigmoid"), 7),
-    **dict.fromkeys(("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Softmax"), 7),
-    **dict.fromkeys(("BatchNormalization", "LayerNormalization"), 7),
-    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split"), 7),
-    **dict.fromkeys(("Slice", "Pad", "Gather", "Tile", "Expand", "DepthToSpace", "SpaceToDepth"), 7),
-    **dict.fromkeys(("Resize", "Upsample", "Where"), 7),
-    **{"Clip": 12, "Pow": 12, "Gelu": 20},
-}
 _SPECTRAL = "it belongs to a Fourier transform, whose quiet frequencies float16 would lose"
-_ONLY_THE_FIRST_INPUT = ("Resize", "Upsample")  # their scales are float32 always
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class KeptNode:
 
 @dataclass(frozen=True)
 class Vetoes:
-    """What running the model has shown."""
+    """The values that running the model has shown to need float32."""
 
     out_of_range: dict[str, str] = field(default_factory=dict)  # values that float16 cannot hold, and why
     inaccurate: set[str] = field(default_factory=set)  # values that must be computed in float32
@@ -62,10 +62,6 @@ def peak_of(value: Array) -> float:
     return float(np.abs(value[np.isfinite(value)]).max(initial=0))
 
 
-def starts_a_run(node: NodeProto) -> bool:
-    return is_transposed_convolution(node) or is_op(node, "Conv", "MatMul", "Gemm")
-
-
 def compute_in_float16(root: Scope, vetoes: Vetoes) -> Float16Edits:
     """Queue the edits. Each float32 value keeps its name."""
     result = Float16Edits()
@@ -75,9 +71,9 @@ def compute_in_float16(root: Scope, vetoes: Vetoes) -> Float16Edits:
         follows = scope is root and any(name in result.float16_names for name in reads(node))
         if follows and _is_transposed_operand(scope, node):
             continue
-        if follows and is_op(node, "Shape", "Size"):
+        if follows and is_kind(node, *MEASURING):
             root.replace(node, [edited(node, [result.float16_names[node.input[0]]])])
-        elif follows or (starts_a_run(node) and _operands(scope, node)):
+        elif follows or (is_kind(node, *PRODUCTS) and _operands(scope, node)):
             if reason := _SPECTRAL if id(node) in spectral else _why_kept(scope, node, result.float16_names, vetoes):
                 result.kept.append(KeptNode(scope.name_of(node), node.op_type, reason))
             else:
@@ -92,8 +88,8 @@ def _is_transposed_operand(scope: Scope, node: NodeProto) -> bool:
 
 
 def _operands(scope: Scope, node: NodeProto) -> list[str]:
-    """The inputs that have the type of the result, if that is float32."""
-    names = node.input[:1] if is_op(node, *_ONLY_THE_FIRST_INPUT) else node.input
+    """Return the inputs that have the type of the result, if that is float32."""
+    names = node.input[:1] if is_kind(node, Kind.RESIZE) else node.input  # A resize's scales are always float32.
     return [name for name in names if name and scope.dtype(name) == TensorProto.FLOAT]
 
 
@@ -107,7 +103,7 @@ def _why_kept(scope: Scope, node: NodeProto, float16_names: Mapping[str, str], v
         return veto
     if not vetoes.inaccurate.isdisjoint(node.output):
         return "its result, or what is computed from it, would lose its accuracy"
-    if not starts_a_run(node) and (reason := _why_no_follower(scope, node, float16_names)):
+    if not is_kind(node, *PRODUCTS) and (reason := _why_unsafe(scope, node, float16_names)):
         return reason
     for value in (scope.constant(name) for name in operands):
         peak = 0 if value is None else peak_of(value)
@@ -116,24 +112,25 @@ def _why_kept(scope: Scope, node: NodeProto, float16_names: Mapping[str, str], v
     return None
 
 
-def _why_no_follower(scope: Scope, node: NodeProto, float16_names: Mapping[str, str]) -> str | None:
+def _why_unsafe(scope: Scope, node: NodeProto, float16_names: Mapping[str, str]) -> str | None:
     operands = _operands(scope, node)
     is_square = is_op(node, "Mul") and node.input[0] == node.input[1]
-    if node.op_type.startswith("Reduce") or ((is_square or is_op(node, "Pow")) and not _ends_in_tanh(scope, node)):
+    if is_kind(node, Kind.REDUCTION) or ((is_square or is_op(node, "Pow")) and not _ends_in_tanh(scope, node)):
         return "sums and powers overflow early, or lose their accuracy"
     if _has_float16_intermediates(scope, node):
         return "its CUDA kernel holds intermediate results in float16, where they can overflow"
-    if not is_op(node, *FOLLOWERS) or attribute(node, "training_mode", 0) or not operands:
+    first_opset = traits_of(node).float16_opset
+    if first_opset is None or attribute(node, "training_mode", 0) or not operands:
         return "this op is not known to be accurate and on the GPU in float16"
-    if scope.opset < FOLLOWERS[node.op_type]:
-        return f"it would leave the GPU before opset {FOLLOWERS[node.op_type]}"
+    if scope.opset < first_opset:
+        return f"it would leave the GPU before opset {first_opset}"
     if any(name not in float16_names and scope.constant(name) is None for name in operands):
         return "another of its inputs is float32"
     return None
 
 
 def _has_float16_intermediates(scope: Scope, node: NodeProto) -> bool:
-    """These are a variance, or a difference of pixels times the scale, and so far larger than the node's values."""
+    """Return whether the CUDA kernel holds a variance, or another value far above the node's own, in float16."""
     if is_op(node, "LayerNormalization"):  # The provider fuses these two into SkipLayerNormalization.
         return is_op(scope.producer(node.input[0]), "Add") and len(scope.shape(node.input[0]) or ()) <= 3
     is_linear_upsample = is_op(node, "Upsample") and attribute(node, "mode", b"nearest") != b"nearest"
@@ -141,7 +138,7 @@ def _has_float16_intermediates(scope: Scope, node: NodeProto) -> bool:
 
 
 def _ends_in_tanh(scope: Scope, node: NodeProto, steps: int = 5) -> bool:
-    """As the cube in gelu does, for which an overflow gives the right result."""
+    """Return whether the result only feeds a Tanh, as the cube in gelu does. An overflow then does no harm."""
     reader = scope.sole_consumer(node.output[0])
     if reader is None or not steps:
         return False
@@ -160,10 +157,10 @@ def _rewrite(scope: Scope, node: NodeProto, float16_names: dict[str, str], cast:
     rewritten = edited(node, inputs, [float16_names.get(name, name) for name in node.output])
     rewritten.name = scope.name_of(node)
     build.nodes.append(rewritten)
-    for name in results:  # those that nothing reads are dropped
+    for name in results:  # The Casts that nothing reads are dropped.
         build.cast(float16_names[name], TensorProto.FLOAT)
         build.finish(name)
-        if node.domain == DOMAIN:  # onnxruntime infers no type for our op
+        if node.domain == DOMAIN:  # onnxruntime infers no type for our op.
             scope.declare(float16_names[name], helper.make_tensor_type_proto(TensorProto.FLOAT16, scope.shape(name)))
     scope.replace(node, build.nodes)
 

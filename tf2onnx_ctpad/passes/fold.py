@@ -1,5 +1,7 @@
 """Folding per-channel constants and BatchNormalization into the weights and bias of the layer before them.
 
+    Add(Mul(Conv(x, w, b), scale), shift)  ->  Conv(x, w * scale, b * scale + shift)
+
 A step is folded only where that is exact up to rounding: the value has one consumer, the operand is the same at every
 position of a channel, nothing is quantized, and the new weights fit their type.
 """
@@ -62,7 +64,7 @@ def _fold(scope: Scope, node: NodeProto) -> int:
     quantized = is_op(scope.producer(weights_name), "DequantizeLinear")
     # A quantized forward convolution may take a bias, and nothing more: its weights are not constant to us.
     chain = [] if quantized and (is_transposed or bias_name) else _chain(scope, node.output[0], channels, len(shape))
-    weights = scope.constant(weights_name) if any(step for _, step in chain) else None  # read only when needed
+    weights = scope.constant(weights_name) if any(step for _, step in chain) else None  # Reading them takes time.
     by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_transposed)
     chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels) + bias), by_channel, dtype)
 
@@ -71,7 +73,7 @@ def _fold(scope: Scope, node: NodeProto) -> int:
     if weights is not None and by_channel is not None and (total.scale != 1).any():
         scaled = by_channel * total.scale.reshape(len(by_channel), 1, -1, 1)
         inputs[1] = scope.store(build, weights_name, scaled.astype(dtype).reshape(weights.shape))
-    if total.shift.any():  # a zero bias only costs time
+    if total.shift.any():  # A bias of zeros only costs time.
         inputs.append(scope.store(build, bias_name, total.shift.astype(dtype)) if chain else bias_name)
     if not chain and inputs == list(node.input):
         return 0
@@ -90,7 +92,7 @@ def _fold(scope: Scope, node: NodeProto) -> int:
 
 
 def _part_that_fits(chain: Chain, total: Affine, by_channel: Array | None, dtype: Any) -> tuple[Chain, Affine]:
-    """The chain up to the last step that the weights' type can hold, and the effect of those steps after `total`."""
+    """Return the chain up to the last step that the weights' type can hold, and its effect after `total`."""
     peaks = None if by_channel is None else np.abs(by_channel).max(axis=(1, 3)).ravel().astype(np.float64)
     length = 0
     for index, (_, step) in enumerate(chain):
@@ -104,7 +106,7 @@ def _part_that_fits(chain: Chain, total: Affine, by_channel: Array | None, dtype
 
 
 def _by_channel(weights: Array, groups: int, transposed: bool) -> Array:
-    """A view with four axes, of which the first and the third together number the output channels."""
+    """Return a view with four axes, of which the first and the third together number the output channels."""
     if transposed:
         return weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
     return weights.reshape(1, 1, len(weights), -1)
@@ -115,14 +117,14 @@ def _fits(total: Affine, peaks: Array | None, dtype: Any) -> bool:
     if not (np.abs(total.shift) <= limits.max).all():
         return False
     if peaks is None:
-        return bool((total.scale == 1).all())  # computed weights cannot be scaled, but the bias can still shift
+        return bool((total.scale == 1).all())  # Computed weights cannot be scaled, but the bias can still shift.
     scaled = peaks * np.abs(total.scale)
     # Subnormal weights have lost digits, which matters when they are the largest of their channel.
     return bool(((scaled <= limits.max) & ((scaled >= np.minimum(limits.tiny, peaks)) | (scaled == 0))).all())
 
 
 def _chain(scope: Scope, value: str, channels: int, rank: int) -> Chain:
-    """The per-channel steps that follow `value`, and the spatial crops between them, which have no step."""
+    """Return the per-channel steps that follow `value`, and the spatial crops between them, which have no step."""
     chain: Chain = []
     while (node := scope.sole_consumer(value)) is not None:
         sliced = sliced_axes(scope, node, rank)
@@ -137,7 +139,7 @@ def _chain(scope: Scope, value: str, channels: int, rank: int) -> Chain:
 
 
 def affine_step(scope: Scope, node: NodeProto, value: str, channels: int, rank: int, axis: int = 1) -> Affine | None:
-    """What `node` does to `value`, if that is the same at every position of each channel."""
+    """Return what `node` does to `value`, if that is the same at every position of each channel."""
     if is_op(node, "BatchNormalization"):
         return _batch_normalization(scope, node, channels) if node.input[0] == value and axis == 1 else None
     if not is_op(node, "Add", "Sub", "Mul", "Div") or value not in node.input:
@@ -170,6 +172,6 @@ def _batch_normalization(scope: Scope, node: NodeProto, channels: int) -> Affine
     if len(operands) != 4:
         return None
     gamma, beta, mean, variance = operands
-    with np.errstate(all="ignore"):  # a result that is not finite is refused later
+    with np.errstate(all="ignore"):  # A result that is not finite is refused later.
         scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return Affine(scale, beta - mean * scale)

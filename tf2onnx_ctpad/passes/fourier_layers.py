@@ -13,8 +13,9 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.graph.dependence import upstream
-from tf2onnx_ctpad.graph.nodes import Array, is_op, is_transposed_convolution, reads
+from tf2onnx_ctpad.graph.nodes import Array, is_kind, is_op, reads
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, SELECTING, Kind
 
 TF32_ADVICE = (
     "Serve it on CUDA with TF32 off, by the provider option use_tf32=0, or its quiet frequencies will be far off. "
@@ -22,7 +23,6 @@ TF32_ADVICE = (
 )
 _SAMPLED_ROWS = 48
 _ALWAYS_READ = 1 << 22  # elements
-_MOVING = ("Concat", "Cast", "Neg", "Identity", "Unsqueeze", "Squeeze", "Reshape", "Transpose", "Slice", "Gather")
 
 
 def fourier_layers(root: Scope) -> list[tuple[Scope, NodeProto]]:
@@ -42,22 +42,18 @@ def spectral_nodes(root: Scope) -> set[int]:
     found = set(map(id, layers))
     signals = {name for node in forward for name in node.input}
     for node in reversed(root.nodes):
-        if not signals.isdisjoint(node.output) and not is_op(node, "Shape", "Size"):
+        if not signals.isdisjoint(node.output) and not is_kind(node, *MEASURING):
             found.add(id(node))
             signals.update(reads(node))
     spectra = {node.output[0] for node in forward}
     for node in root.nodes:
         if spectra.isdisjoint(node.input) or is_op(node, "Log", "Shape", "Size"):
             continue
-        if not _multiplies(node):
+        if not is_kind(node, *PRODUCTS):
             spectra.update(node.output)
-        elif any(weights.min() >= 0 for weights in _constant_operands(root, node)):  # as a mel filter bank has
+        elif any(weights.min() >= 0 for weights in _constant_operands(root, node)):  # It is a filter bank.
             found.add(id(node))
     return found
-
-
-def _multiplies(node: NodeProto) -> bool:
-    return is_transposed_convolution(node) or is_op(node, "Conv", "MatMul", "Gemm")
 
 
 def _constant_operands(scope: Scope, node: NodeProto) -> list[Array]:
@@ -70,14 +66,14 @@ def _is_forward(scope: Scope, node: NodeProto) -> bool:
     if not constants:  # tf2onnx computes the basis in the graph only for forward transforms.
         return True
     shape = constants[0].shape
-    if is_op(node, "MatMul", "Gemm"):
+    if is_kind(node, Kind.MATRIX_PRODUCT):
         bins = shape[-2] // 2 + 1
         return shape[-1] in (bins, 2 * bins)
     return is_op(node, "Conv") and shape[1] == 1
 
 
 def _is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
-    if not _multiplies(node):
+    if not is_kind(node, *PRODUCTS):
         return False
     for name in node.input[:2]:
         if _is_computed_basis(scope, name):
@@ -103,7 +99,8 @@ def _is_computed_basis(scope: Scope, name: str, depth: int = 8) -> bool:
         return not any(
             scope.inputs.intersection(item.input) for item in upstream(scope, name) if not is_op(item, "Shape")
         )
-    return is_op(node, *_MOVING) and _is_computed_basis(scope, node.input[0], depth - 1)
+    keeps_the_table = is_kind(node, *SELECTING, Kind.CONCAT) or is_op(node, "Cast", "Neg", "Identity")
+    return keeps_the_table and _is_computed_basis(scope, node.input[0], depth - 1)
 
 
 def _holds_sinusoids(weights: Array, axis: int) -> bool:

@@ -14,11 +14,11 @@ from tf2onnx_ctpad.errors import require_choice
 
 
 class Goal(enum.Flag):
-    """It decides how much of the model is ours to change."""
+    """How much of the model may be changed."""
 
-    FIX = enum.auto()  # the layers alone
-    FIX_AND_FOLD = enum.auto()  # also what follows them
-    CONVERT = enum.auto()  # every node, since the model is new
+    FIX = enum.auto()  # Only the transposed convolutions may change.
+    FIX_AND_FOLD = enum.auto()  # Every node may change, and a second run must change nothing.
+    CONVERT = enum.auto()  # Every node may change.
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Job:
 
     options: RewriteOptions
     folded_nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
-    respelled: set[tuple[str, str]] = field(default_factory=set)  # they had `auto_pad` or `output_shape`
-    was_misinferred: bool = False  # one of those had a spelling for which ONNX infers another size than runtimes give
+    respelled: set[tuple[str, str]] = field(default_factory=set)  # These had `auto_pad` or `output_shape`.
+    was_misinferred: bool = False  # For one of those, ONNX infers another size than runtimes give.
     # Named strategies for the layers that must not get the one in `options`.
     special_strategies: dict[tuple[str, str], tuple[str, Strategy]] = field(default_factory=dict)
     outcomes: list[LayerOutcome] = field(default_factory=list)

@@ -31,7 +31,7 @@ def spell_out_pads(root: Scope, job: Job) -> None:
 
 
 def drop_zero_biases_of_our_op(root: Scope, job: Job) -> None:
-    """Our op always has a bias. Under another strategy, one of zeros would cost a pass over the output."""
+    """Drop the bias of zeros that our op carries, since under another strategy it costs a pass over the output."""
     if job.options.strategy == "kernel":
         return
     for layer in read_layers(root):
@@ -59,7 +59,7 @@ def _note_respelling(layer: Layer, job: Job) -> None:
 
 
 def choose_matmul_for_float64(root: Scope, job: Job) -> None:
-    if job.options.strategy == "explicit":  # the user wants the op itself, for a runtime that has it
+    if job.options.strategy == "explicit":  # The user wants the op itself, for a runtime that has it.
         return
     for layer in read_layers(root):
         if layer.dtype == TensorProto.DOUBLE:
@@ -71,7 +71,7 @@ def apply_strategy(root: Scope, job: Job) -> None:
 
 
 def apply_strategy_inside_extensions(root: Scope, job: Job) -> None:
-    """A layer that was refused for its reach now leaves that to a Pad, so a second run would no longer refuse it."""
+    """Try again on a layer that was refused because it extends its output, now that a Pad does that for it."""
     refused = {
         (outcome.place, outcome.name): index
         for index, outcome in enumerate(job.outcomes)
@@ -91,7 +91,7 @@ def _apply(layer: Layer, job: Job) -> LayerOutcome:
     options = job.options
     chosen = options.strategy, STRATEGIES[options.strategy]()
     windows = resolve(layer, options.match)
-    assert windows is not None  # resolve_run_time_windows has respelled the others
+    assert windows is not None  # resolve_run_time_windows has respelled the others.
     tail = read_tail(layer, windows, any_slice=options.goal != Goal.FIX)
     outcome = rewrite(layer, tail, *job.special_strategies.get(layer.identity, chosen))
     was_rewritten = outcome.was_rewritten or layer.identity in job.respelled

@@ -1,5 +1,7 @@
 """Removing the Transposes, and the Unsqueeze and Squeeze of 1D layers, that tf2onnx leaves between layers.
 
+    Conv(Transpose(Relu(Transpose(Conv(x)))))  ->  Conv(Relu(Conv(x)))
+
 Layout nodes become views. Each rule below runs one family of ops on the tensor under its input's view, and returns
 False if it cannot. Views that meet cancel, and the others are built where a node without a rule needs them.
 """
@@ -16,18 +18,19 @@ from tf2onnx_ctpad.graph.nodes import (
     Array,
     attribute,
     edited,
+    is_kind,
     is_op,
     label,
     optional_input,
     reads,
     subgraphs,
+    traits_of,
 )
 from tf2onnx_ctpad.graph.operands import integers
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.passes.views import View, Views
-
-_LAYOUT_OPS = ("Transpose", "Unsqueeze", "Squeeze")
+from tf2onnx_ctpad.symbolic.traits import LAYOUT, Kind
 
 
 def cancel_transposes(root: Scope, job: Job) -> None:
@@ -41,22 +44,29 @@ def _simplify(scope: Scope) -> None:
         if is_op(node, "Constant"):
             continue
         views.begin(node, label(node))
-        rule = _RULES.get(node.op_type) if node.domain in STANDARD_DOMAINS else None
+        rule = _RULES.get(traits_of(node).kind) if node.domain in STANDARD_DOMAINS else None
         if not (rule and rule(views, node)):
-            for name in reads(node) if any(subgraphs(node)) else ():
-                views.publish(name)
+            if any(subgraphs(node)):
+                for name in reads(node):
+                    views.publish(name)
             views.build.nodes.append(edited(node, map(views.actual, list(node.input))))
         for name in node.output:
             if name in scope.outputs:
                 views.publish(name)
     # Moving a view past a fork can multiply it, so the result is kept only if it is no worse.
-    if views.pending and _cost([new for _, build in views.edits for new in build.nodes]) <= _cost(scope.nodes):
+    nodes = [new for _, build in views.edits for new in build.nodes]
+    if _outline(nodes) != _outline(scope.nodes) and _cost(nodes) <= _cost(scope.nodes):
         views.apply()
+
+
+def _outline(nodes: list[NodeProto]) -> list[str]:
+    """Return the ops whose order shows a change. A later pass moves layout nodes back before a DequantizeLinear."""
+    return [node.op_type for node in nodes if not is_op(node, "Constant", "DequantizeLinear")]
 
 
 def _cost(nodes: list[NodeProto]) -> int:
     flat_layers = sum(is_op(node, "ConvTranspose") and len(attribute(node, "strides", ())) == 1 for node in nodes)
-    return sum(is_op(node, *_LAYOUT_OPS) for node in nodes) - flat_layers
+    return sum(is_kind(node, *LAYOUT) for node in nodes) - flat_layers
 
 
 def _transpose(views: Views, node: NodeProto) -> bool:
@@ -97,13 +107,13 @@ def _lead(views: Views, names: list[str]) -> View | None:
 
 
 def _operands_like(views: Views, node: NodeProto, names: list[str], lead: View) -> list[str] | None:
-    """`names` in the layout of `lead`'s base, if that takes no more Transposes than the node's own layout would."""
+    """Return `names` in the layout of `lead`'s base, if that takes no more Transposes than the node's own layout."""
     plans: list[str | View | Array] = []
     moves = 0
     for name in names:
         view = views.view(name) if name else None
         if not name or (view and not view.axes):
-            plans.append(name if view is None else view)  # omitted, or a scalar
+            plans.append(name if view is None else view)  # It is omitted, or a scalar.
         elif (constant := views.scope.constant(name)) is not None and (moved := lead.to_base(constant)) is not None:
             plans.append(moved)
         elif view and len(view.axes) == len(lead.axes) and set(view.units) >= set(lead.units):
@@ -120,7 +130,8 @@ def _operands_like(views: Views, node: NodeProto, names: list[str], lead: View) 
 def _is_transposed_later(scope: Scope, node: NodeProto, steps: int = 4) -> bool:
     readers = scope.consumers(node.output[0]) if steps else ()
     return any(
-        is_op(reader, "Transpose") or (is_op(reader, *ELEMENTWISE) and _is_transposed_later(scope, reader, steps - 1))
+        is_op(reader, "Transpose")
+        or (is_kind(reader, Kind.ELEMENTWISE) and _is_transposed_later(scope, reader, steps - 1))
         for reader in readers
     )
 
@@ -133,7 +144,7 @@ def _realised(views: Views, plan: str | View | Array) -> str:
 
 def _elementwise(views: Views, node: NodeProto) -> bool:
     lead = _lead(views, list(node.input))
-    count = 1 if node.op_type == "Clip" else len(node.input)  # its limits must stay scalars
+    count = 1 if node.op_type == "Clip" else len(node.input)  # Its limits must stay scalars.
     inputs = _operands_like(views, node, list(node.input[:count]), lead) if lead else None
     if lead and inputs:
         views.run_on_base(node, [*inputs, *map(views.actual, node.input[count:])], lead.axes)
@@ -150,10 +161,10 @@ def _concat(views: Views, node: NodeProto) -> bool:
 
 
 def _along_axis(views: Views, node: NodeProto) -> bool:
-    """Ops that keep the rank, and work along the one `axis`."""
+    """Move an op that keeps the rank and works along one axis."""
     view = _lead(views, [node.input[0]])
-    is_softmax = "Softmax" in node.op_type
-    if view is None or (is_softmax and views.scope.opset < 13):  # Softmax flattened its input before opset 13
+    is_softmax = is_kind(node, Kind.SOFTMAX)
+    if view is None or (is_softmax and views.scope.opset < 13):  # Before opset 13, Softmax flattens its input.
         return False
     if node.op_type == "Gather" and len(views.scope.shape(node.input[1]) or ()) != 1:
         return False
@@ -176,7 +187,7 @@ def _with_list(views: Views, node: NodeProto, view: View, name: str, index: int,
     inputs = [view.base, *map(views.actual, node.input[1:])]
     if optional_input(node, index):
         dtype = helper.tensor_dtype_to_np_dtype(views.scope.dtype(node.input[index]) or TensorProto.INT64)
-        inputs[index] = views.build.constant(np.array(values, dtype))  # a Slice's lists must all be of one type
+        inputs[index] = views.build.constant(np.array(values, dtype))  # A Slice's lists must all have one type.
         views.run_on_base(node, inputs, view.axes)
     else:
         views.run_on_base(node, inputs, view.axes, **{name: values})
@@ -188,7 +199,7 @@ def _slice(views: Views, node: NodeProto) -> bool:
     axes = integers(views.scope, node, "axes", 3)
     if view is None or axes is None:
         return False
-    if not axes and len(node.input) > 1:  # then they are the first ones
+    if not axes and len(node.input) > 1:  # Then the first axes are sliced.
         count = (views.scope.shape(node.input[1]) or (None,))[0]
         mapped = view.base_axes(range(count)) if count else None
         dtype = views.scope.dtype(node.input[1])
@@ -212,7 +223,7 @@ def _reduction(views: Views, node: NodeProto) -> bool:
 
 
 def _begins_layer_normalisation(scope: Scope, node: NodeProto, axes: list[int]) -> bool:
-    """Runtimes fuse that only over the last axes."""
+    """Return whether this is a layer normalisation's mean, which runtimes fuse only over the last axes."""
     centring = scope.sole_consumer(node.output[0])
     if centring is None or not is_op(node, "ReduceMean") or not is_op(centring, "Sub") or max(axes) != -1:
         return False
@@ -267,7 +278,7 @@ def _shape(views: Views, node: NodeProto) -> bool:
 
 
 def _drop_unit_axis(views: Views, node: NodeProto) -> bool:
-    """A 2D convolution, pooling or normalisation of an input with an added axis is a 1D one."""
+    """Turn a 2D convolution, pooling or normalisation of an input with an added axis into a 1D one."""
     scope = views.scope
     view = views.pending.get(node.input[0])
     if view is None or len(view.axes) != 4 or view.units not in ([2], [3]) or len(node.output) != 1:
@@ -295,12 +306,13 @@ def _drop_unit_axis(views: Views, node: NodeProto) -> bool:
 
 
 def _resize(views: Views, node: NodeProto) -> bool:
-    """The same for a Resize that leaves the added axis alone."""
+    """Turn a 2D nearest Resize that leaves the added axis alone into a 1D one."""
     view = views.pending.get(node.input[0])
     scales = views.scope.constant(node.input[2]) if len(node.input) == 3 else None
-    if view is None or scales is None or len(view.axes) != 4 or view.units != [2] or scales[2] != 1:
+    if view is None or scales is None or len(view.axes) != 4 or view.units != [2] or attribute(node, "axes"):
         return False
-    if attribute(node, "mode") != b"nearest":
+    has_roi = attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize"
+    if attribute(node, "mode") != b"nearest" or scales[2] != 1 or has_roi:
         return False
     inputs = [views.realise(view.without([2])), node.input[1], views.build.constant(np.delete(scales, 2))]
     views.run_on_base(node, inputs, (0, 1, None, 2))
@@ -315,29 +327,20 @@ def _without_axis(views: Views, name: str, axis: int) -> str:
     return views.build.squeeze(views.actual(name), [axis])
 
 
-ELEMENTWISE = (
-    *("Abs", "Cast", "Ceil", "Celu", "Clip", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish"),
-    *("Identity", "LeakyRelu", "Log", "Mish", "Neg", "Not", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign"),
-    *("Sin", "Softplus", "Softsign", "Sqrt", "Tanh", "ThresholdedRelu", "Add", "And", "Div", "Equal", "Greater"),
-    *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where"),
-    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "IsInf", "IsNaN", "Mod", "Sinh", "Tan", "Xor"),
-)
-_REDUCTIONS = [f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "Prod", "SumSquare", "L1", "L2", "LogSumExp")]
-_RULES: dict[str, Callable[[Views, NodeProto], bool]] = {
-    "Transpose": _transpose,
-    "Unsqueeze": _unsqueeze,
-    "Squeeze": _squeeze,
-    "Resize": _resize,
-    "Concat": _concat,
-    "Pad": _pad,
-    "Shape": _shape,
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(("Split", "Softmax", "LogSoftmax", "Gather"), _along_axis),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantizer),
-    **dict.fromkeys(_REDUCTIONS, _reduction),
-    **dict.fromkeys(("ArgMax", "ArgMin"), _arg_reduction),
-    "Slice": _slice,
-    "Tile": _tile,
-    **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool"), _drop_unit_axis),
-    **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _drop_unit_axis),
+_RULES: dict[Kind, Callable[[Views, NodeProto], bool]] = {
+    Kind.TRANSPOSE: _transpose,
+    Kind.UNSQUEEZE: _unsqueeze,
+    Kind.SQUEEZE: _squeeze,
+    Kind.RESIZE: _resize,
+    Kind.CONCAT: _concat,
+    Kind.PAD: _pad,
+    Kind.SHAPE: _shape,
+    Kind.ELEMENTWISE: _elementwise,
+    Kind.QUANTIZER: _quantizer,
+    Kind.REDUCTION: _reduction,
+    Kind.ARG_REDUCTION: _arg_reduction,
+    Kind.SLICE: _slice,
+    Kind.TILE: _tile,
+    **dict.fromkeys((Kind.SPLIT, Kind.SOFTMAX, Kind.GATHER), _along_axis),
+    **dict.fromkeys((Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION, Kind.POOLING, Kind.NORMALISATION), _drop_unit_axis),
 }

@@ -1,4 +1,7 @@
-"""A zero Pad before a forward convolution joins that convolution's own pads."""
+"""Merging a Pad of zeros into the forward convolution behind it.
+
+Conv(Pad(x, 1), pads=0)  ->  Conv(x, pads=1)
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def fold_pads_into_convolutions(root: Scope, job: Job) -> None:
 
 
 def _spatial_zeros(scope: Scope, pad: NodeProto) -> list[int] | None:
-    """The spatial pads of a node that adds zeros there, and does nothing else."""
+    """Return the spatial pads of a node that adds zeros there, and does nothing else."""
     if not is_op(pad, "Pad") or attribute(pad, "mode", b"constant") != b"constant" or optional_input(pad, 3):
         return None
     filling = scope.constant(pad.input[2]) if optional_input(pad, 2) else attribute(pad, "value", 0)

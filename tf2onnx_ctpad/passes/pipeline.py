@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import ModelProto, numpy_helper
 
@@ -12,8 +12,10 @@ from tf2onnx_ctpad.conv_transpose.layer import validate
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
+    constant_branches,
     constant_folding,
     cuda_faults,
     dense_layout,
@@ -24,6 +26,7 @@ from tf2onnx_ctpad.passes import (
     pads,
     quantized_layout,
     scale_shift,
+    size_arithmetic,
     stored_shapes,
 )
 from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
@@ -31,33 +34,47 @@ from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
 
 @dataclass(frozen=True)
 class Pass:
-    run: Callable[[Scope, Job], None]  # it queues edits on the main graph's scope, or on those inside it
+    run: Callable[[Scope, Job], None]  # It queues edits on the main graph's scope, or on those inside it.
     goals: Goal
-    until_settled: bool = False  # it runs again for as long as it edits
+    until_settled: bool = False  # It then runs again for as long as it edits.
 
 
-ALWAYS = Goal.FIX | Goal.FIX_AND_FOLD | Goal.CONVERT
+def simplify(root: Scope, job: Job) -> None:
+    """Run the first of these passes that finds work. Each can make more work for the others."""
+    for run in (
+        constant_folding.fold_constants,
+        constant_branches.inline_constant_branches,
+        size_arithmetic.simplify_size_arithmetic,
+    ):
+        if not root.has_edits:
+            run(root, job)
+
+
+WHOLE_GRAPH = Goal.FIX_AND_FOLD | Goal.CONVERT
+ALWAYS = Goal.FIX | WHOLE_GRAPH
 
 PASSES = [
-    Pass(constant_folding.tidy, Goal.CONVERT, until_settled=True),
-    Pass(layout.cancel_transposes, Goal.CONVERT),
-    Pass(quantized_layout.transpose_before_dequantizing, Goal.CONVERT),
-    Pass(constant_folding.tidy, Goal.CONVERT),
-    Pass(pads.fold_pads_into_convolutions, Goal.CONVERT),
-    Pass(dense_layout.absorb_transposes, Goal.CONVERT),
-    Pass(fold.fold_into_forward_convolutions, Goal.CONVERT),
     Pass(layers.spell_out_pads, ALWAYS, until_settled=True),
+    Pass(simplify, WHOLE_GRAPH, until_settled=True),
+    Pass(layout.cancel_transposes, WHOLE_GRAPH),
+    Pass(quantized_layout.transpose_before_dequantizing, WHOLE_GRAPH),
+    Pass(simplify, WHOLE_GRAPH, until_settled=True),
+    Pass(pads.fold_pads_into_convolutions, WHOLE_GRAPH),
+    Pass(dense_layout.absorb_transposes, WHOLE_GRAPH),
+    Pass(fold.fold_into_forward_convolutions, WHOLE_GRAPH),
     Pass(layers.drop_zero_biases_of_our_op, ALWAYS),
-    Pass(fold.fold_into_layers, Goal.CONVERT | Goal.FIX_AND_FOLD),
-    Pass(scale_shift.merge_scales_and_shifts, Goal.CONVERT),
+    Pass(fold.fold_into_layers, WHOLE_GRAPH),
+    Pass(scale_shift.merge_scales_and_shifts, WHOLE_GRAPH),
     Pass(layers.resolve_run_time_windows, ALWAYS),
     Pass(stored_shapes.correct_stored_shapes, ALWAYS),
     Pass(layers.choose_matmul_for_float64, Goal.CONVERT),
     Pass(layers.apply_strategy, ALWAYS),
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
     Pass(cuda_faults.replace_faulty_nodes, ALWAYS, until_settled=True),
-    Pass(device_placement.keep_data_on_the_gpu, Goal.CONVERT),
+    Pass(device_placement.keep_data_on_the_gpu, WHOLE_GRAPH),
 ]
+_MOST_ROUNDS = 10
+_OLDEST_OPSET = 7  # Before it, ops broadcast in another way.
 
 
 def run_passes(
@@ -66,14 +83,41 @@ def run_passes(
     read_external: ReadExternal | None = None,
     make_tensor: MakeTensor = numpy_helper.from_array,
 ) -> list[LayerOutcome]:
-    """Rewrite `model` in place."""
+    """Rewrite `model` in place, and return what became of its transposed convolutions."""
     validate(model)
+    if standard_opset(model) < _OLDEST_OPSET and options.goal is Goal.FIX_AND_FOLD:
+        options = replace(options, goal=Goal.FIX)
     editor = ModelEditor(model, read_external, make_tensor)
+    outcomes, was_edited = _run_once(editor, options)
+    # A later pass can make work for an earlier one, and a second `fix` must find none.
+    for _ in range(_MOST_ROUNDS):
+        if not was_edited or options.goal is not Goal.FIX_AND_FOLD:
+            break
+        later, was_edited = _run_once(editor, options)
+        outcomes = _updated(outcomes, later)
+    return outcomes
+
+
+def _run_once(editor: ModelEditor, options: RewriteOptions) -> tuple[list[LayerOutcome], bool]:
     job = Job(options)
+    was_edited = False
     for step in PASSES:
         while options.goal in step.goals:
             step.run(editor.root, job)
-            if not (editor.commit() and step.until_settled):
+            has_edited = editor.commit()
+            was_edited |= has_edited
+            if not (has_edited and step.until_settled):
                 break
-    kernel_op.update_imports(model)
-    return job.outcomes
+    kernel_op.update_imports(editor.model)
+    return job.outcomes, was_edited
+
+
+def _updated(outcomes: list[LayerOutcome], later: list[LayerOutcome]) -> list[LayerOutcome]:
+    """Describe each layer by the last round that rewrote it, with the nodes that all rounds folded into it."""
+    by_layer = {(item.place, item.name): item for item in later}
+    result = []
+    for first in outcomes:
+        second = by_layer.get((first.place, first.name), replace(first, folded_nodes=0))
+        kept = first if first.was_rewritten and not second.was_rewritten else second
+        result.append(replace(kept, folded_nodes=first.folded_nodes + second.folded_nodes))
+    return result

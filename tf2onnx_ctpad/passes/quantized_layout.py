@@ -1,12 +1,14 @@
-"""Runtimes fuse an op only with a DequantizeLinear right before it, so layout nodes go on the integers."""
+"""Moving layout nodes onto the integers, since runtimes fuse an op only with a DequantizeLinear right before it.
+
+Transpose(DequantizeLinear(q))  ->  DequantizeLinear(Transpose(q))
+"""
 
 from __future__ import annotations
 
-from tf2onnx_ctpad.graph.nodes import edited, is_op, label
+from tf2onnx_ctpad.graph.nodes import edited, is_kind, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-
-_LAYOUT_OPS = ("Transpose", "Unsqueeze", "Squeeze")
+from tf2onnx_ctpad.symbolic.traits import LAYOUT
 
 
 def transpose_before_dequantizing(root: Scope, job: Job) -> None:
@@ -15,7 +17,7 @@ def transpose_before_dequantizing(root: Scope, job: Job) -> None:
             if not is_op(node, "DequantizeLinear") or scope.shape(node.input[1]) not in ((), (1,)):
                 continue
             chain = [node]
-            while (follower := scope.sole_consumer(chain[-1].output[0])) is not None and is_op(follower, *_LAYOUT_OPS):
+            while (follower := scope.sole_consumer(chain[-1].output[0])) is not None and is_kind(follower, *LAYOUT):
                 chain.append(follower)
             if len(chain) > 1:
                 build = scope.builder(label(node))

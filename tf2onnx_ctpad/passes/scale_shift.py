@@ -1,4 +1,7 @@
-"""A scale and a shift for each channel that no convolution can take in become one node."""
+"""Merging a scale and a shift for each channel that no convolution can take in.
+
+Add(Mul(x, scale), shift)  ->  BatchNormalization(x, scale, shift)
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ def _merge(scope: Scope, first: NodeProto, source: str, axis: int) -> list[NodeP
         value = node.output[0]
         node = scope.sole_consumer(value)
     if len(chain) < 2 or not channels or (np.ptp(total.scale) == 0 and np.ptp(total.shift) == 0):
-        return []  # with scalars it is part of some activation, which a runtime may know as it is
+        return []  # With scalars it is part of some activation, which a runtime may know as it is.
     build = scope.builder(label(first))
     if axis != 1:
         node = scope.sole_consumer(value)
