@@ -10,7 +10,7 @@ import tf2onnx
 
 from tf2onnx_ctpad.errors import CtpadError, warn
 
-# The releases that CI runs.
+# These are the releases that CI runs.
 TESTED = {"tf2onnx": ("1.16", "1.17"), "tensorflow": ("2.15", "2.22")}
 
 
@@ -29,7 +29,7 @@ def moved(what: str) -> CtpadError:
 
 
 def internal(owner: Any, name: str, *parameters: str) -> Any:
-    """The tf2onnx function `owner.name`, after checking that it still takes `parameters`."""
+    """Return the tf2onnx function `owner.name`, after checking that it still takes `parameters`."""
     function = getattr(owner, name, None)
     if not callable(function):
         raise moved(f"{owner.__name__}.{name} is gone")

@@ -30,7 +30,6 @@ class ConvertedModel:
     weight_bytes: int
 
     def embedded(self) -> ModelProto:
-        """Return the model with all of its weights inside."""
         return self.model if self.storage is None else _embedded(self.model, self.storage)
 
     def save(self, path: PathLike) -> None:

@@ -10,7 +10,7 @@ _POOLS = ("MaxPool3D", "AvgPool3D")
 
 
 def _quirk_of(node: NodeDef, kernel: list[Any] | None = None) -> str | None:
-    """What the plain kernel does differently. `kernel` is a convolution's filter shape, or else taken to be 3 wide."""
+    """Return what the plain kernel does differently. `kernel` is a convolution's filter shape, by default 3 wide."""
     if node.op == "DepthwiseConv2dNativeBackpropInput" and max(node.attr["dilations"].list.i, default=1) > 1:
         return "ignores dilation"
     if node.op in ("Conv3D", *_POOLS) and node.attr["padding"].s == b"SAME":
@@ -22,9 +22,9 @@ def _quirk_of(node: NodeDef, kernel: list[Any] | None = None) -> str | None:
 
 
 def quirks_in(graph: Any) -> dict[str, str]:
-    """By the name of each such op of a tf.Graph, and of its functions."""
+    """Return the quirk of each affected op in a tf.Graph and its functions, keyed by the op's name."""
     found: dict[str, str] = {}
-    with graph.as_default():  # in eager mode, reading a definition registers it, and it may clash with its original
+    with graph.as_default():  # In eager mode, reading a definition registers it, and it may clash with its original.
         for function in graph._functions.values():
             found |= {node.name: quirk for node in function.definition.node_def if (quirk := _quirk_of(node))}
     for op in graph.get_operations():

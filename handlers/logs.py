@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from tf2onnx_ctpad.errors import summary, warn
 
-# What says nothing about the result, or is reported by us in other words.
+# These messages say nothing about the result, or we report them in other words.
 _NOISE = (
     *("not specified", "value is empty string", "Cannot infer shape", "Failed to infer shapes", "missing output shape"),
     *("Replacing scalar output shape", "Error loading model into tflite", "shape mismatch between caller", "SKIP"),
@@ -32,7 +32,7 @@ class _Collector(logging.Handler):
 
 @contextmanager
 def warnings_passed_on() -> Iterator[None]:
-    """They come at the end, since a warning that is set to raise would be swallowed inside tf2onnx."""
+    """Reissue tf2onnx's warnings at the end, since one that is set to raise would be swallowed inside tf2onnx."""
     logger = logging.getLogger("tf2onnx")
     collector = _Collector()
     logger.addHandler(collector)

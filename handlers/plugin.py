@@ -1,4 +1,4 @@
-"""The way in through tf2onnx's own functions. Importing this needs no TensorFlow."""
+"""The plugin for tf2onnx's own conversion functions. Importing this needs no TensorFlow."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What to say of ops that cannot be converted. Advice is given only if it can work."""
+"""Error messages for ops that cannot be converted. Advice is given only if it can work."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 
 
 def unsupported_ops(model: ModelProto) -> dict[str, str]:
-    """The first node of each. Stock copies an op that it does not know into the model, and reports success."""
+    """Return the first node of each non-ONNX op. Stock copies unknown ops into the model, and reports success."""
     users = defaultdict(list)
     for node in all_nodes(model):
         if node.domain in STANDARD_DOMAINS:
@@ -30,7 +30,7 @@ def _is_onnx_op(op_type: str, opset: int) -> bool:
 
 
 def keras_layer_of(node: str, frozen: FrozenGraph) -> str | None:
-    """The innermost layer among the node's scopes. TensorFlow numbers a scope that it enters twice."""
+    """Describe the innermost Keras layer among the node's scopes. TensorFlow numbers a scope that it enters twice."""
     for scope in reversed(node.split("/")[:-1]):
         for name in (scope, re.sub(r"_\d+$", "", scope)):
             if name in frozen.layers:

@@ -22,21 +22,21 @@ from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
 
 @dataclass(frozen=True)
 class StateIO:
-    """A variable as one more input and one more output."""
+    """A variable that is exposed as an extra input and output of the model."""
 
-    name: str  # of the ONNX input
-    input: str  # tensors
+    name: str  # The ONNX input's name.
+    input: str  # `input` and `output` are TensorFlow tensor names.
     output: str
     first_value: Array
 
 
 @dataclass(frozen=True)
 class FrozenValues:
-    """What freezing took out of a graph, or fixed in it."""
+    """The weights that freezing took out of a graph, and the variables that it found to be assigned."""
 
-    weights: Weights = field(default_factory=dict)  # of the stand-ins, and the first values of `state_io`
-    assigned: list[Any] = field(default_factory=list)  # the tf.Variables that running the source changes
-    state: list[str] = field(default_factory=list)  # the names of those that a later call's outputs depend on
+    weights: Weights = field(default_factory=dict)  # Values of weight placeholders, and initial values of `state_io`.
+    assigned: list[Any] = field(default_factory=list)  # The tf.Variables that running the source changes.
+    state: list[str] = field(default_factory=list)  # Names of the variables that affect a later call's outputs.
     state_io: list[StateIO] = field(default_factory=list)
 
 
@@ -50,7 +50,7 @@ def warn_of_frozen_state(names: list[str]) -> None:
 
 
 def can_freeze(function: Any) -> bool:
-    """TensorFlow 1's variables can be read only through a session, which stock's freezing sets up."""
+    """Return False for TensorFlow 1 variables, which can be read only in the session that stock tf2onnx sets up."""
     has_old_variables = any(op.type in ("Variable", "VariableV2") for op in function.graph.get_operations())
     return bool(tf.executing_eagerly()) and not has_old_variables
 
@@ -78,22 +78,22 @@ def freeze(
     for name, value in values.items():
         weight_placeholders.hold(
             nodes[name], np.asarray(value), weights
-        )  # no copy: a later assignment gets a buffer of its own
+        )  # No copy is needed, because a later assignment gets a buffer of its own.
     random_seeds.replace_seeded_ops(graph_def, [item.first for item in assigned], outputs)
     state = variables.carrying_state(graph_def, assigned, outputs)
-    state_io = _as_ends(graph_def, state, weights) if state_as_io else []
+    state_io = _expose_state(graph_def, state, weights) if state_as_io else []
 
     if captured_variables:
         graph_def = _freeze_into_functions(graph_def, captured_variables)
-    ends = [*inputs, *outputs, *(tensor for item in state_io for tensor in (item.input, item.output))]
+    io_tensors = [*inputs, *outputs, *(tensor for item in state_io for tensor in (item.input, item.output))]
     frozen = FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state], state_io)
-    return grappler.simplified(graph_def, weights, ends), frozen
+    return grappler.simplified(graph_def, weights, io_tensors), frozen
 
 
-def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weights: Weights) -> list[StateIO]:
+def _expose_state(graph_def: GraphDef, state: list[variables.AssignedVariable], weights: Weights) -> list[StateIO]:
     nodes = graph_defs.by_name(graph_def)
     names = UniqueNames(set())
-    ends = []
+    exposed = []
     for item in state:
         value = np.asarray(item.variable.numpy())
         dtype = item.variable.dtype.as_datatype_enum
@@ -102,12 +102,12 @@ def _as_ends(graph_def: GraphDef, state: list[variables.AssignedVariable], weigh
         weights[item.first] = value
         last = graph_def.node.add(name=f"{item.first}/next")
         graph_defs.become(last, "Identity", [item.last], T=dtype)
-        ends.append(StateIO(names.fresh(STATE_PREFIX + item.name), f"{item.first}:0", f"{last.name}:0", value))
-    return ends
+        exposed.append(StateIO(names.fresh(STATE_PREFIX + item.name), f"{item.first}:0", f"{last.name}:0", value))
+    return exposed
 
 
 def _freeze_into_functions(graph_def: GraphDef, by_node: dict[str, Any]) -> GraphDef:
-    """For variables that a loop or a branch reads, since its function's signature must change as well."""
+    """Freeze the variables that a loop or a branch reads, which also changes its function's signature."""
     data = convert_to_constants._ConverterData(graph_def)
     for name, variable in by_node.items():
         dtype = variable.dtype.as_datatype_enum
@@ -117,7 +117,7 @@ def _freeze_into_functions(graph_def: GraphDef, by_node: dict[str, Any]) -> Grap
 
 
 def freeze_graph(graph_def: GraphDef, inputs: list[str], outputs: list[str]) -> tuple[GraphDef, Weights]:
-    """The same for a graph whose variables are constants already. `graph_def` is left as it is."""
+    """Simplify a copy of a graph whose variables are already constants, and return it with its large weights."""
     weights: Weights = {}
     graph_def = graph_defs.pruned(graph_def, [*inputs, *outputs])
     set_aside = weight_placeholders.set_constants_aside(graph_def)

@@ -1,4 +1,4 @@
-"""Walks over a GraphDef, and small edits to its nodes."""
+"""Traversals of a GraphDef, and small edits to its nodes."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ def all_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
         yield from function.node_def
 
 
-def in_running_order(graph_def: GraphDef) -> list[NodeDef]:
-    """Control edges count. The back edges of TensorFlow 1's loops do not."""
+def in_topological_order(graph_def: GraphDef) -> list[NodeDef]:
+    """Sort the nodes topologically, following control edges but not the back edges of TensorFlow 1's loops."""
     nodes = by_name(graph_def)
     waiting = {}
     readers = defaultdict(list)
@@ -56,7 +56,7 @@ def in_running_order(graph_def: GraphDef) -> list[NodeDef]:
 def upstream(
     nodes: dict[str, NodeDef], tensors: Iterable[str], inputs_of: Callable[[NodeDef], Iterable[str]] = data_inputs
 ) -> set[str]:
-    """The names of the nodes that `tensors` are computed from, with their own."""
+    """Return the names of the nodes that produce `tensors`, and of all their ancestors."""
     found: set[str] = set()
     pending = [name for name in map(node_of, tensors) if name in nodes]
     while pending:
@@ -72,7 +72,6 @@ def called_functions(node: NodeDef) -> list[str]:
 
 
 def ops_within(graph_def: GraphDef, nodes: Iterable[NodeDef]) -> Iterator[NodeDef]:
-    """`nodes`, and those of every function that they call."""
     library = {function.signature.name: function for function in graph_def.library.function}
     pending = list(nodes)
     while pending:
@@ -84,12 +83,12 @@ def ops_within(graph_def: GraphDef, nodes: Iterable[NodeDef]) -> Iterator[NodeDe
 
 
 def pruned(graph_def: GraphDef, tensors: Iterable[str]) -> GraphDef:
-    """A copy with only what `tensors` need. Copying is also what frees the memory of earlier edits."""
+    """Return a copy with only what `tensors` need. Copying also frees the memory of earlier edits."""
     needed = upstream(by_name(graph_def), tensors, lambda node: node.input)
     result = tf.compat.v1.GraphDef(versions=graph_def.versions)
     result.node.extend(node for node in graph_def.node if node.name in needed)
     for node in result.node:
-        node.attr.pop("_class", None)  # it may name a node that is gone
+        node.attr.pop("_class", None)  # It may name a node that was pruned.
     called = {name for node in ops_within(graph_def, result.node) for name in called_functions(node)}
     result.library.function.extend(item for item in graph_def.library.function if item.signature.name in called)
     return result

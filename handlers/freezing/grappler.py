@@ -1,4 +1,4 @@
-"""The two things that TensorFlow's graph optimiser does for us."""
+"""Function inlining and constant folding with Grappler, TensorFlow's graph optimiser."""
 
 from __future__ import annotations
 
@@ -19,28 +19,28 @@ _MOST_FILLED_ELEMENTS = 1 << 24
 
 
 def inlined(graph_def: GraphDef, kept: Iterable[str]) -> GraphDef:
-    """Without calls, also of jit-compiled functions. Nothing is computed."""
+    """Return the graph with its calls inlined, even those of jit-compiled functions. No constants are folded."""
     for owner in (*graph_defs.all_nodes(graph_def), *graph_def.library.function):
         for name in _OBSTACLES:
             owner.attr.pop(name, None)
     return _run(graph_def, kept, ["function"]) if graph_def.library.function else graph_def
 
 
-def simplified(graph_def: GraphDef, weights: Weights, ends: list[str]) -> GraphDef:
-    """With constants folded, as stock has it. `ends` are the model's inputs and outputs."""
+def simplified(graph_def: GraphDef, weights: Weights, io_tensors: list[str]) -> GraphDef:
+    """Return the graph with its constants folded, as stock tf2onnx does, keeping the inputs and outputs."""
     # Grappler would move constants through these, which renames them and goes wrong where a constant broadcasts.
     in_place = [node.name for node in graph_def.node if node.op in ("BiasAdd", "Conv2D", "Conv3D")]
-    graph_def = _run(graph_def, [*ends, *in_place], ["constfold", "function", "dependency"])
+    graph_def = _run(graph_def, [*io_tensors, *in_place], ["constfold", "function", "dependency"])
     _fill_at_run_time(graph_def)
-    fold_constants(graph_def, weights, set(map(node_of, ends)))
-    graph_def = graph_defs.pruned(graph_def, ends)
+    fold_constants(graph_def, weights, set(map(node_of, io_tensors)))
+    graph_def = graph_defs.pruned(graph_def, io_tensors)
     for name in weights.keys() - {node.name for node in graph_def.node}:
         del weights[name]
     return graph_def
 
 
 def _fill_at_run_time(graph_def: GraphDef) -> None:
-    """Grappler stores a Fill of any size as one repeated value, which tf2onnx would write out in full."""
+    """Const(repeated value) becomes Fill(dims, value) if it is large, or tf2onnx would write it out in full."""
     for node in [node for node in graph_def.node if node.op == "Const"]:
         tensor = node.attr["value"].tensor
         shape = [dim.size for dim in tensor.tensor_shape.dim]
@@ -72,7 +72,7 @@ def _run(graph_def: GraphDef, kept: Iterable[str], optimisers: list[str]) -> Gra
     meta = tf.compat.v1.MetaGraphDef(graph_def=graph_def)
     meta.collection_def["train_op"].node_list.value.extend(kept)
     large = {node.name for node in graph_def.node if _is_large_placeholder(node)}
-    # Grappler fills a tensor for each Placeholder. This other source op has the same attributes, and gets none.
+    # Grappler allocates a tensor for each Placeholder, but not for this source op, which has the same attributes.
     _set_op(meta.graph_def, large, "InfeedDequeue")
     result = tf_optimizer.OptimizeGraph(config, meta)
     _set_op(result, large, "Placeholder")

@@ -1,4 +1,4 @@
-"""Calling tf2onnx's loaders, whose freezing step is patched to be ours."""
+"""Calls to tf2onnx's loaders, whose freezing step is patched to be ours."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, freeze_graph
 
 
 def spellings_of(tensor: str, public: str | None = None) -> list[str]:
-    return [public or tensor, tensor, tensor.removeprefix("serving_default_")]  # TFLite puts that before a name
+    return [public or tensor, tensor, tensor.removeprefix("serving_default_")]  # TFLite adds that prefix.
 
 
 def match_input(name: str, spellings: dict[str, list[str]]) -> str:
-    """`spellings` has the names of each input, beginning with the one that the ONNX model will have."""
+    """Return the input tensor that `name` means. `spellings` lists each input's names, with its ONNX name first."""
     for position in range(max(map(len, spellings.values()), default=0)):
         for tensor, names in spellings.items():
             if name.removesuffix(":0") in [item.removesuffix(":0") for item in names[position : position + 1]]:
@@ -34,12 +34,12 @@ def match_input(name: str, spellings: dict[str, list[str]]) -> str:
 @dataclass(frozen=True)
 class FrozenGraph:
     name: str
-    graph_def: Any  # with stand-ins for its large weights; None for the formats that tf2onnx parses by itself
+    graph_def: Any  # Large weights are placeholders in it. It is None for the formats that tf2onnx parses by itself.
     inputs: list[str] | None
     outputs: list[str] | None
-    renames: dict[str, str] = field(default_factory=dict)  # from tensor names to the names that users know
+    renames: dict[str, str] = field(default_factory=dict)  # Maps tensor names to the names that users know.
     arguments: dict[str, Any] = field(default_factory=dict)
-    layers: dict[str, str] = field(default_factory=dict)  # the class of each Keras layer, by its name
+    layers: dict[str, str] = field(default_factory=dict)  # Maps each Keras layer's name to its class.
     values: FrozenValues = field(default_factory=FrozenValues)
 
     @property
@@ -49,7 +49,6 @@ class FrozenGraph:
         return [*(self.inputs or ()), *(self.outputs or ()), *state]
 
     def input_named(self, name: str) -> str:
-        """The input tensor that a user means by `name`."""
         return match_input(
             name, {tensor: spellings_of(tensor, self.renames.get(tensor)) for tensor in self.inputs or ()}
         )
@@ -61,7 +60,7 @@ class FrozenGraph:
 def freeze_function(
     name: str, owner: Any, function: Any, names: tuple[list[str], list[str]] | None, state_as_io: bool
 ) -> FrozenGraph:
-    """`function` is concrete. `names` are for its inputs and outputs, which otherwise get those that stock gives."""
+    """Freeze a concrete function. `names` are for its inputs and outputs, and default to those of stock tf2onnx."""
     given = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     inputs = [tensor.name for tensor in given if tensor.dtype != tf.resource]
     outputs = [tensor.name for tensor in function.outputs if tensor.dtype != tf.resource]
@@ -80,7 +79,7 @@ def freeze_function(
 def freeze_saved_model(
     path: str, inputs: list[str] | None, outputs: list[str] | None, state_as_io: bool, **choice: Any
 ) -> tuple[FrozenGraph, Any, Any]:
-    """Also return the loaded function, and the object that keeps its variables alive."""
+    """Return the frozen graph, the loaded function, and the object that keeps its variables alive."""
     extras = dict.fromkeys(("return_concrete_func", "return_initialized_tables", "return_tensors_to_rename"), True)
     loader = internal(tf_loader, "from_saved_model", *extras, *choice)
     with state.our_call(state.Conversion(state_as_io=state_as_io)) as conversion:
@@ -93,7 +92,7 @@ def freeze_saved_model(
 
 
 def freeze_session(name: str, session: Any, inputs: list[str], outputs: list[str]) -> tuple[FrozenGraph, Any]:
-    """Also return the graph with nothing changed but its variables."""
+    """Return the frozen graph, and a GraphDef in which nothing but the variables has been changed."""
     carriers = variables.assigned_in_graph(session.graph_def, outputs)
     plain = internal(tf_loader, "freeze_session")(session, input_names=list(inputs), output_names=list(outputs))
     graph_def, weights = freeze_graph(plain, inputs, outputs)
@@ -101,7 +100,7 @@ def freeze_session(name: str, session: Any, inputs: list[str], outputs: list[str
 
 
 def tflite_tensor_names(path: str) -> tuple[list[str], set[str]]:
-    """Of a TFLite model's main graph: its inputs, and all of its other tensors."""
+    """Return the names of the inputs of a TFLite model's main graph, and those of all its other tensors."""
     main = Model.GetRootAsModel(Path(path).read_bytes(), 0).Subgraphs(0)
     names = [main.Tensors(index).Name().decode() for index in range(main.TensorsLength())]
     inputs = [names[main.Inputs(index)] for index in range(main.InputsLength())]
@@ -109,7 +108,7 @@ def tflite_tensor_names(path: str) -> tuple[list[str], set[str]]:
 
 
 def tflite_links(path: str) -> list[tuple[str, list[str], list[str]]]:
-    """Each operator of a TFLite model's main graph, as its type, its inputs and its outputs."""
+    """Return the type, inputs and outputs of each operator in a TFLite model's main graph."""
     graphs, codes, *_ = internal(tflite_utils, "read_tflite_model")(path)
     main = graphs[-1]
 

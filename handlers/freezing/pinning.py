@@ -1,4 +1,4 @@
-"""Giving an input a shape, before the graph is simplified, so that no arithmetic on that shape remains."""
+"""Pinning an input's shape before the graph is simplified, so that no arithmetic on that shape remains."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, match_input, spellings_of, tflite_links
 
 Shapes = dict[str, Shape]
-_MOST_RUN_ELEMENTS = 1 << 20  # of an input
+_MOST_RUN_ELEMENTS = 1 << 20  # This limit and the next apply to one input.
 _MOST_PLANNED_ELEMENTS = 1 << 24  # TFLite reserves memory for every tensor, also where we only ask for their shapes.
-# For each TFLite op, the operands whose values decide its result's shape.
+# For each TFLite op, these are the operands whose values decide its result's shape.
 _SIZE_OPERANDS = {
     **dict.fromkeys(("WHERE", "UNIQUE", "RANGE", "WHILE", "IF", "SEGMENT_SUM", "SPARSE_TO_DENSE"), slice(None)),
     **dict.fromkeys(("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "BROADCAST_ARGS"), slice(None)),
@@ -37,7 +37,7 @@ _SIZE_OPERANDS = {
 
 
 def _by_tensor(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> Shapes:
-    """Stock also takes the name of any inner tensor."""
+    """Key the `given` shapes by tensor name. Like stock tf2onnx, accept the name of an inner tensor too."""
     nodes = {node.name for node in frozen.graph_def.node} if frozen.graph_def else set()
     public = {name.removesuffix(":0") for name in frozen.renames.values()}
     shapes = {}
@@ -55,7 +55,7 @@ def _as_shape(sizes: Sequence[int | None]) -> Shape:
 
 
 def pinned_shape(name: str, declared: Any, sizes: Sequence[int | None]) -> Any:
-    """The TensorShape of an input that is `declared` so, once it is pinned."""
+    """Return the `declared` TensorShape merged with the pinned `sizes`, or raise if they conflict."""
     shape = _as_shape(sizes)
     if not declared.is_compatible_with(shape):
         raise CtpadError(f"the input {name!r} has the shape {declared}, so it cannot be pinned to {list(shape)}")
@@ -63,12 +63,12 @@ def pinned_shape(name: str, declared: Any, sizes: Sequence[int | None]) -> Any:
 
 
 def pinned(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> tuple[FrozenGraph, Shapes]:
-    """The graph with those of the `given` shapes that belong to its placeholders, and the shapes that are left."""
+    """Return the graph with its placeholders pinned to the `given` shapes, and the shapes that name other tensors."""
     shapes = _by_tensor(frozen, given)
     if frozen.graph_def is None or not shapes:
         return frozen, shapes
-    ends = frozen.io_tensors
-    graph_def = graph_defs.pruned(frozen.graph_def, ends)
+    io_tensors = frozen.io_tensors
+    graph_def = graph_defs.pruned(frozen.graph_def, io_tensors)
     for node in graph_def.node:
         if node.op == "Placeholder" and (tensor := f"{node.name}:0") in shapes:
             declared = tf.TensorShape(node.attr["shape"].shape if "shape" in node.attr else None)
@@ -79,13 +79,13 @@ def pinned(frozen: FrozenGraph, given: Mapping[str, Sequence[int | None]]) -> tu
             tf.import_graph_def(graph_def, name="")
     except ValueError as error:
         raise CtpadError(f"the model does not take the pinned shape: {summary(error)}") from error
-    for node in graph_def.node:  # grappler would leave these, and what is computed from them
+    for node in graph_def.node:  # Grappler would fold neither Shape nodes nor what is computed from them.
         shape = graph.get_operation_by_name(node.name).inputs[0].shape if node.op == "Shape" else None
         if shape is not None and shape.is_fully_defined():
             dtype = tf.as_dtype(node.attr["out_type"].type or tf.int32).as_numpy_dtype
             graph_defs.become_constant(node, np.array(shape.as_list(), dtype))
     weights = dict(frozen.values.weights)
-    graph_def = grappler.simplified(graph_def, weights, ends)
+    graph_def = grappler.simplified(graph_def, weights, io_tensors)
     return replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights)), shapes
 
 
@@ -117,7 +117,7 @@ def pin_tflite(graph: Graph, path: str, shapes: Mapping[str, Shape]) -> None:
         raise CtpadError("the pinned shape is too large for TFLite to resize this model to. Export it at dynamic sizes")
     unsure = _sized_by_values(links, set(merged))
     for name, shape in _tflite_shapes(path, merged, must_run).items():
-        for tensor in (name, f"{name}_dequant", f"{name}_prequant"):  # tf2onnx adds these around a quantized one
+        for tensor in (name, f"{name}_dequant", f"{name}_prequant"):  # tf2onnx adds these to quantized tensors.
             node = graph.get_node_by_output(tensor)
             if node is not None and not node.is_const() and name not in unsure:
                 graph.set_shape(tensor, shape)

@@ -1,6 +1,6 @@
-"""Random draws whose seed is a variable, as Keras 3 and tf.random.Generator make them.
+"""Random ops whose seed is a variable, as Keras 3 and tf.random.Generator make them.
 
-Freezing the seed would freeze the draw. So each becomes the op that keeps a state of its own, as ONNX's do.
+Freezing the seed would freeze the random values. So each op becomes its stateful equivalent, like ONNX's random ops.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from tf2onnx_ctpad.errors import LayerError, warn
 from tf2onnx_ctpad_handlers.freezing import graph_defs
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, become, data_inputs, node_of
 
-# For each stateless op: its stateful twin, and the positions of its seed among its inputs.
-_TWINS = {
+# Each stateless op maps to its stateful equivalent, and to the positions of its seed inputs.
+_TO_STATEFUL = {
     "StatelessRandomUniform": ("RandomUniform", (1,)),
     "StatelessRandomUniformV2": ("RandomUniform", (1, 2, 3)),
     "StatelessRandomNormal": ("RandomStandardNormal", (1,)),
@@ -35,20 +35,22 @@ def is_random_op(op_type: str) -> bool:
 
 
 def replace_seeded_ops(graph_def: GraphDef, changing: Collection[str], outputs: list[str]) -> None:
-    """`changing` are the nodes whose values differ from call to call."""
+    """StatelessRandomUniform(shape, seed) becomes RandomUniform(shape) if the seed is random or from `changing`."""
     nodes = graph_defs.by_name(graph_def)
     varying = set(changing)
     if not any(node.op.startswith("Stateless") for node in graph_def.node):
         return
     numbers = _ValueNumbers(set(changing))
-    earlier: dict[tuple[int, ...], tuple[NodeDef, int]] = {}  # the first draw from each seed, and its number
-    for node in graph_defs.in_running_order(graph_def):
+    earlier: dict[tuple[int, ...], tuple[NodeDef, int]] = {}  # Each seed's first op, and its value number.
+    for node in graph_defs.in_topological_order(graph_def):
         numbers.add(node)
         if is_random_op(node.op) or any(node_of(name) in varying for name in _value_inputs(node)):
             varying.add(node.name)
-        if node.op not in _TWINS or not any(node_of(node.input[index]) in varying for index in _TWINS[node.op][1]):
+        if node.op not in _TO_STATEFUL or not any(
+            node_of(node.input[index]) in varying for index in _TO_STATEFUL[node.op][1]
+        ):
             continue
-        seed = tuple(numbers.of(node.input[index]) for index in _TWINS[node.op][1])
+        seed = tuple(numbers.of(node.input[index]) for index in _TO_STATEFUL[node.op][1])
         first, number = earlier.setdefault(seed, (node, numbers.of(node.name)))
         if first is not node and number == numbers.of(node.name):  # One seed gives the same numbers twice.
             become(
@@ -66,13 +68,13 @@ def replace_seeded_ops(graph_def: GraphDef, changing: Collection[str], outputs: 
         _make_stateful(node)
     for name in sorted(graph_defs.upstream(nodes, outputs)):
         node = nodes[name]
-        is_other_draw = node.op.startswith(("StatelessRandom", "StatelessShuffle", "StatelessParameterized"))
-        if is_other_draw and node.op not in _TWINS and "GetKey" not in node.op and name in varying:
+        is_other_random_op = node.op.startswith(("StatelessRandom", "StatelessShuffle", "StatelessParameterized"))
+        if is_other_random_op and node.op not in _TO_STATEFUL and "GetKey" not in node.op and name in varying:
             raise LayerError(name, f"ONNX has no random op like {node.op}. Draw the values outside, and feed them in")
 
 
 class _ValueNumbers:
-    """Gives two tensors one number if the same stateless ops compute them from the same values."""
+    """Value numbering: two tensors get one number if the same stateless ops compute them from the same values."""
 
     def __init__(self, variables: set[str]) -> None:
         self._variables = variables
@@ -99,12 +101,12 @@ def _value_inputs(node: NodeDef) -> list[str]:
 
 
 def _make_stateful(node: NodeDef) -> None:
-    twin, seeds = _TWINS[node.op]
+    stateful_op, seeds = _TO_STATEFUL[node.op]
     inputs = [name for index, name in enumerate(data_inputs(node)) if index not in seeds]
     types = {key: value.type for key, value in node.attr.items() if value.type}
-    if twin == "Multinomial":
-        become(node, twin, inputs, **{key: types[key] for key in ("T", "output_dtype") if key in types})
+    if stateful_op == "Multinomial":
+        become(node, stateful_op, inputs, **{key: types[key] for key in ("T", "output_dtype") if key in types})
         return
     shape_type = types.get("Tshape") or types.get("T") or _INT32
-    result_type = {"Tout" if twin == "RandomUniformInt" else "dtype": types.get("dtype", _FLOAT32)}
-    become(node, twin, inputs, T=shape_type, **result_type)
+    result_type = {"Tout" if stateful_op == "RandomUniformInt" else "dtype": types.get("dtype", _FLOAT32)}
+    become(node, stateful_op, inputs, T=shape_type, **result_type)

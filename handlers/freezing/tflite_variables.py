@@ -1,4 +1,4 @@
-"""A TFLite model's variables as plain tensors. tf2onnx cannot even read a model that has any."""
+"""Rewriting a TFLite model's variables as plain tensors. tf2onnx cannot even read a model that has variables."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def has_variables(content: bytes) -> bool:
 @dataclass
 class _Variable:
     name: str
-    first: int | None = None  # the tensor that the first read gets, if that comes before any assignment
+    first: int | None = None  # The tensor that the first read gets, if that comes before any assignment.
     latest: int | None = None
 
 
@@ -44,7 +44,7 @@ def without_variables(content: bytes, state_as_io: bool) -> tuple[bytes, FrozenV
     variables = _rewire(model)
     names = UniqueNames(set())
     state = []
-    ends = []
+    exposed = []
     for variable in variables:
         if variable.first is None:
             continue
@@ -60,16 +60,16 @@ def without_variables(content: bytes, state_as_io: bool) -> tuple[bytes, FrozenV
             result = _add_tensor(main, variable.first, name + STATE_SUFFIX)
             main.operators.append(_copying(model, variable.latest, result))
             main.inputs, main.outputs = [*main.inputs, variable.first], [*main.outputs, result]
-            ends.append(StateIO(name, name, name + STATE_SUFFIX, value))
+            exposed.append(StateIO(name, name, name + STATE_SUFFIX, value))
         else:
             tensor.buffer = _add_buffer(model, value)
     builder = flatbuffers.Builder(len(content))
     builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output()), FrozenValues(state=state, state_io=ends)
+    return bytes(builder.Output()), FrozenValues(state=state, state_io=exposed)
 
 
 def _take_first_values(model: Any) -> dict[str, Array]:
-    """The bytes that the subgraphs of CALL_ONCE assign. Those subgraphs, which come last, are removed."""
+    """Return the initial values, as bytes, that the subgraphs of CALL_ONCE assign, and remove those final subgraphs."""
     codes = list(map(_code, model.operatorCodes))
     calls = [op for op in model.subgraphs[0].operators if codes[op.opcodeIndex] == _OPS.CALL_ONCE]
     setups = {op.builtinOptions.initSubgraphIndex for op in calls}
@@ -96,7 +96,7 @@ def _take_first_values(model: Any) -> dict[str, Array]:
 
 
 def _rewire(model: Any) -> list[_Variable]:
-    """Make each read a copy of the value that the variable has by then."""
+    """READ_VARIABLE(handle) becomes a copy of the variable's latest value, and the other variable ops are dropped."""
     main = model.subgraphs[0]
     by_name: dict[str, _Variable] = {}
     by_handle = {}
@@ -106,7 +106,7 @@ def _rewire(model: Any) -> list[_Variable]:
         if code == _OPS.VAR_HANDLE:
             name = op.builtinOptions.sharedName.decode()
             by_handle[op.outputs[0]] = by_name.setdefault(name, _Variable(name))
-            main.tensors[op.outputs[0]].type = schema.TensorType.FLOAT32  # unused now, but tf2onnx must know its type
+            main.tensors[op.outputs[0]].type = schema.TensorType.FLOAT32  # tf2onnx needs its type, even unused.
         elif code == _OPS.ASSIGN_VARIABLE:
             by_handle[op.inputs[0]].latest = op.inputs[1]
         elif code == _OPS.READ_VARIABLE:
@@ -134,7 +134,7 @@ def _add_buffer(model: Any, value: Array) -> int:
 
 
 def _copying(model: Any, source: int | None, target: int) -> Any:
-    """A Reshape to the same shape, since TFLite has no Identity."""
+    """Return an op that copies `source` to `target`. It is a Reshape, since TFLite has no Identity."""
     main = model.subgraphs[0]
     if _OPS.RESHAPE not in map(_code, model.operatorCodes):
         model.operatorCodes.append(schema.OperatorCodeT())

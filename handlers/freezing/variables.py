@@ -1,7 +1,7 @@
-"""Variables as plain values.
+"""Rewriting TensorFlow variables as plain values.
 
 A read gets the value that the last assignment before it left, so a single call computes what TensorFlow's first call
-does. Stock drops the assignments instead.
+does. Stock tf2onnx drops the assignments instead.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ _PLAIN_ACCESSES = {"ReadVariableOp", "AssignVariableOp", "RngReadAndSkip", "Reso
 
 @dataclass(frozen=True)
 class AssignedVariable:
-    variable: Any  # the tf.Variable
-    first: str  # the node that holds its value when the call begins
-    last: str  # the tensor that holds it when the call ends
+    variable: Any  # A tf.Variable.
+    first: str  # The node that holds its value when the call begins.
+    last: str  # The tensor that holds its value when the call ends.
 
     @property
     def name(self) -> str:
@@ -71,11 +71,11 @@ def _is_plain(node: NodeDef) -> bool:
 def _accesses(
     graph_def: GraphDef, handles: Iterable[str]
 ) -> tuple[dict[str, list[NodeDef]], dict[str, dict[str, NodeDef]]]:
-    """For each handle: the nodes that use it, in running order, and the Identity nodes that pass it on."""
+    """Return, for each handle, the nodes that use it in topological order, and the Identity nodes that pass it on."""
     owners = {handle: handle for handle in handles}
     accesses = defaultdict(list)
     aliases: dict[str, dict[str, NodeDef]] = defaultdict(dict)
-    for node in graph_defs.in_running_order(graph_def):
+    for node in graph_defs.in_topological_order(graph_def):
         for handle in {owners[name] for name in map(node_of, data_inputs(node)) if name in owners}:
             if node.op == "Identity":
                 owners[node.name] = handle
@@ -86,10 +86,10 @@ def _accesses(
 
 
 def _rewrite(graph_def: GraphDef, node: NodeDef, value: str, dtype: int) -> str:
-    """Make one access work on `value`, and return the variable's value after it."""
+    """ReadVariableOp(handle) becomes Identity(value), and likewise for other accesses. Return the value afterwards."""
     operands = data_inputs(node)[1:]
     if node.op in ("ReadVariableOp", "RngReadAndSkip"):
-        # A generator's draws are made anew elsewhere, which must not take two of its states for the same value.
+        # StopGradient keeps `random_seeds` from taking two states of a random generator for the same value.
         become(node, "Identity" if node.op == "ReadVariableOp" else "StopGradient", [value], T=dtype)
         return value
     if node.op == "ResourceGather":
@@ -108,7 +108,7 @@ def _rewrite(graph_def: GraphDef, node: NodeDef, value: str, dtype: int) -> str:
         for key in node.attr:
             if key in ("T", "Tindices", "Index") or key.endswith("_mask"):
                 result.attr[key].CopyFrom(node.attr[key])
-    become(node, "NoOp")  # control edges still name it
+    become(node, "NoOp")  # Control edges still refer to it.
     return str(result.name)
 
 
@@ -123,23 +123,22 @@ def _refuse_if_written(
 
 
 def _writes(graph_def: GraphDef, node: NodeDef, handles: set[str]) -> bool:
-    """Whether `node`, or a function that it calls, assigns the variable that `handles` stand for."""
     inputs = list(map(node_of, data_inputs(node)))
     if handles.isdisjoint(inputs):
         return False
-    called = graph_defs.called_functions(node)
-    for function in graph_def.library.function if called else ():
-        if function.signature.name in called:
-            arguments = zip(reversed(function.signature.input_arg), reversed(inputs), strict=False)
-            inner = {argument.name for argument, given in arguments if given in handles}
-            inner |= {item.name for item in function.node_def if item.op == "Identity" and item.input[0] in inner}
-            if any(_writes(graph_def, item, inner) for item in function.node_def):
-                return True
+    if called := graph_defs.called_functions(node):
+        for function in graph_def.library.function:
+            if function.signature.name in called:
+                arguments = zip(reversed(function.signature.input_arg), reversed(inputs), strict=False)
+                inner = {argument.name for argument, given in arguments if given in handles}
+                inner |= {item.name for item in function.node_def if item.op == "Identity" and item.input[0] in inner}
+                if any(_writes(graph_def, item, inner) for item in function.node_def):
+                    return True
     return bool(node.op.startswith(_WRITERS))
 
 
 def carrying_state(graph_def: GraphDef, assigned: list[AssignedVariable], outputs: list[str]) -> list[AssignedVariable]:
-    """The variables through which one call changes the outputs of a later one."""
+    """Return the variables through which one call changes the outputs of a later one."""
     nodes = graph_defs.by_name(graph_def)
     carriers: list[AssignedVariable] = []
     while True:
@@ -158,12 +157,12 @@ def carrying_state(graph_def: GraphDef, assigned: list[AssignedVariable], output
 
 def _inputs_that_matter(node: NodeDef) -> list[str]:
     if node.op.startswith("FusedBatchNorm") and ("is_training" not in node.attr or node.attr["is_training"].b):
-        return data_inputs(node)[:3]  # it updates the moving statistics, and normalises without them
+        return data_inputs(node)[:3]  # In training it updates the moving statistics, but normalises without them.
     return [] if node.op == "Shape" else data_inputs(node)
 
 
 def assigned_in_graph(graph_def: GraphDef, outputs: list[str]) -> list[str]:
-    """The names of a TensorFlow 1 graph's variables that computing `outputs` both assigns and reads."""
+    """Return the names of the TensorFlow 1 variables that computing `outputs` both assigns and reads."""
     nodes = graph_defs.by_name(graph_def)
     run = graph_defs.upstream(nodes, outputs, lambda node: node.input)
     written = {node_of(nodes[name].input[0]) for name in run if nodes[name].op.startswith(_WRITERS)}

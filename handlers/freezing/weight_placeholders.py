@@ -1,6 +1,6 @@
 """Keeping large weights out of the graph, which TensorFlow and tf2onnx copy many times over.
 
-Each becomes a Placeholder, a stand-in, whose value waits in a dictionary under the node's name.
+Each becomes a Placeholder, whose value is kept in a dictionary under the node's name.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, data_i
 Weights = dict[str, Array]
 _FLOATS = (tf.float16, tf.float32, tf.float64)
 _SET_ASIDE = "_ctpad_set_aside"
-# As in stock: this quantizer must reach the ONNX model, and control flow has rewriters of its own.
+# As in stock tf2onnx, this quantizer must reach the ONNX model, and control flow has rewriters of its own.
 _NEVER_FOLDED = ("Placeholder", "QuantizeAndDequantize", "Switch", "Merge", "Enter", "Exit", "NextIter")
 
 
 def hold(node: NodeDef, value: Array, weights: Weights) -> None:
-    """Make `node` give `value`: as a stand-in if that is large, or else as a constant."""
+    """Make `node` produce `value`: as a placeholder if it is a large float array, and otherwise as a constant."""
     dtype = tf.as_dtype(value.dtype)
     if value.size > LARGE and dtype in _FLOATS:
         graph_defs.become_placeholder(node, dtype.as_datatype_enum, value.shape)
@@ -47,7 +47,7 @@ def set_constants_aside(graph_def: GraphDef) -> list[Array]:
 
 
 def take_back(graph_def: GraphDef, values: list[Array], weights: Weights) -> None:
-    """Those that are now in the main graph become stand-ins. A function's body gets its own back."""
+    """Turn the emptied constants of the main graph into placeholders, and give all others their values back."""
     for node in graph_def.node:
         if _SET_ASIDE in node.attr and len(node.input) == 0:
             hold(node, values[node.attr[_SET_ASIDE].i], weights)
@@ -57,13 +57,13 @@ def take_back(graph_def: GraphDef, values: list[Array], weights: Weights) -> Non
             del node.attr[_SET_ASIDE]
 
 
-def fold_constants(graph_def: GraphDef, weights: Weights, ends: Collection[str]) -> None:
-    """Compute, in one run, what depends on constants and stand-ins alone. `ends` are nodes that must stay."""
+def fold_constants(graph_def: GraphDef, weights: Weights, io_nodes: Collection[str]) -> None:
+    """Fold, in one run, what depends only on constants and weight placeholders. The `io_nodes` are never folded."""
     nodes = graph_defs.by_name(graph_def)
     fixed = set()
-    for node in graph_defs.in_running_order(graph_def):
+    for node in graph_defs.in_topological_order(graph_def):
         is_computable = _is_foldable(node) and all(node_of(name) in fixed for name in node.input)
-        if node.name not in ends and (node.name in weights or is_computable):
+        if node.name not in io_nodes and (node.name in weights or is_computable):
             fixed.add(node.name)
 
     def origin(name: str) -> str:
@@ -97,7 +97,7 @@ def _is_foldable(node: NodeDef) -> bool:
 
 
 def _is_worth_folding(tensor: str, nodes: dict[str, NodeDef], weights: Weights, origin: Callable[[str], str]) -> bool:
-    """Grappler has seen to small constants, and what it left of them would make the model larger."""
+    """Fold only results of large weights. Grappler has folded small constants, and the rest would enlarge the model."""
     return origin(node_of(tensor)) not in weights and not graph_defs.upstream(nodes, [tensor]).isdisjoint(weights)
 
 
@@ -111,7 +111,6 @@ def _compute(graph_def: GraphDef, weights: Weights, tensors: list[str]) -> list[
 
 
 def with_weights(graph_def: GraphDef, weights: Weights) -> GraphDef:
-    """A copy in which each stand-in is a constant again."""
     result = tf.compat.v1.GraphDef()
     result.CopyFrom(graph_def)
     for node in result.node:

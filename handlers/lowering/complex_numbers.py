@@ -15,9 +15,9 @@ from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
 from tf2onnx_ctpad_handlers.lowering import fourier
 from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, Tensor
 
-Pair = list[Tensor]  # the real part, and the imaginary part unless that is zero
+Pair = list[Tensor]  # This holds the real part, and the imaginary part unless that is zero.
 
-_LONGEST_TRANSFORM = 1 << 13  # its matrix then takes 270 MB
+_LONGEST_TRANSFORM = 1 << 13  # Its matrix then takes 270 MB.
 _SOURCES = ("RFFT", "IRFFT", "Complex")
 _ONLY_COMPLEX = ("ComplexAbs", "Real", "Imag", "Angle", "Conj")
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "Einsum")
@@ -86,36 +86,38 @@ _TO_REAL: dict[str, Callable[[Pair, Any], Tensor]] = {
 
 
 def without_complex_numbers(
-    graph_def: GraphDef, weights: Weights, ends: list[str], ops_of_the_user: Collection[str]
+    graph_def: GraphDef, weights: Weights, io_tensors: list[str], ops_of_the_user: Collection[str]
 ) -> GraphDef:
-    """A user who converts a complex op, or keeps it, gets the graph as it is. `weights` follows the result."""
+    """Op(a + bi) becomes real ops on a and b, unless the user converts or keeps a complex op. `weights` is updated."""
     op_types = {node.op for node in graph_def.node}
     if op_types.isdisjoint(_SOURCES) or op_types & {*_SOURCES, *_ONLY_COMPLEX} & set(ops_of_the_user):
         return graph_def
-    graph_def = _as_real_pairs(graph_def, weights, ends)
+    graph_def = _as_real_pairs(graph_def, weights, io_tensors)
     weight_placeholders.take_back(graph_def, weight_placeholders.set_constants_aside(graph_def), weights)
-    return grappler.simplified(graph_def, weights, ends)
+    return grappler.simplified(graph_def, weights, io_tensors)
 
 
-def _as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str]) -> GraphDef:
+def _as_real_pairs(graph_def: GraphDef, weights: Weights, io_tensors: Collection[str]) -> GraphDef:
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
-        for name in ends:
+        for name in io_tensors:
             if graph.get_tensor_by_name(name).dtype.is_complex:
                 raise LayerError(
                     graph_defs.node_of(name),
                     "an input or output cannot be complex in ONNX. Take or return the real and imaginary parts",
                 )
-        constants = {name: value for name, value in weights.items() if f"{name}:0" not in ends}  # State has values too.
+        constants = {
+            name: value for name, value in weights.items() if f"{name}:0" not in io_tensors
+        }  # State has values too.
         lowering = _Lowering(FrameFinder(graph, constants))
-        for node in graph_defs.in_running_order(graph_def):
+        for node in graph_defs.in_topological_order(graph_def):
             with tf.name_scope(f"{node.name}/real/"):
                 lowering.visit(graph.get_operation_by_name(node.name))
     result = graph.as_graph_def()
     nodes = graph_defs.by_name(result)
     for name, tensor in lowering.replaced.items():
         graph_defs.become(nodes[graph_defs.node_of(name)], "Identity", [tensor.name], T=tensor.dtype.as_datatype_enum)
-    result = graph_defs.pruned(result, ends)
+    result = graph_defs.pruned(result, io_tensors)
     for node in result.node:
         if node.name in lowering.obstacles:
             raise LayerError(node.name, f"this {node.op} {lowering.obstacles[node.name]}")
@@ -124,8 +126,8 @@ def _as_real_pairs(graph_def: GraphDef, weights: Weights, ends: Collection[str])
 
 class _Lowering:
     def __init__(self, finder: FrameFinder) -> None:
-        self.replaced: dict[str, Tensor] = {}  # real tensors that now come from real ones
-        self.obstacles: dict[str, str] = {}  # nodes that cannot be lowered, and why
+        self.replaced: dict[str, Tensor] = {}  # Real tensors that are now computed without complex ones.
+        self.obstacles: dict[str, str] = {}  # Nodes that cannot be lowered, and why.
         self._pairs: dict[str, Pair] = {}
         self._finder = finder
 
@@ -183,9 +185,9 @@ def _transform_length(op: Any) -> int | None:
 
 
 def _broadcast(real: Tensor, imaginary: Tensor) -> Pair:
-    """Two dynamic sizes may differ, since one of them may be 1."""
-    are_halves = real.op is imaginary.op and real.op.type in ("Split", "Unpack")
-    if real is imaginary or are_halves or (real.shape.is_fully_defined() and real.shape == imaginary.shape):
+    """Broadcast the parts against each other. Two dynamic sizes may differ, since one of them may be 1."""
+    are_from_one_split = real.op is imaginary.op and real.op.type in ("Split", "Unpack")
+    if real is imaginary or are_from_one_split or (real.shape.is_fully_defined() and real.shape == imaginary.shape):
         return [real, imaginary]
     return [real + tf.zeros_like(imaginary), imaginary + tf.zeros_like(real)]
 

@@ -16,7 +16,7 @@ from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, Tensor, fitted
 
 
 def _forward_matrix(length: int) -> Array:
-    """[samples, real parts and then imaginary parts]."""
+    """Return the DFT matrix, with a row for each sample, and columns for the real and then the imaginary parts."""
     spectra = np.fft.rfft(np.eye(length))
     return np.concatenate([spectra.real, spectra.imag], 1)
 
@@ -46,7 +46,6 @@ def _times(value: Tensor, matrix: Array) -> Tensor:
 
 
 def forward(frames: Tensor, length: int, finder: FrameFinder) -> list[Tensor]:
-    """Return the real and imaginary parts of the RFFT of `frames`."""
     matrix = _forward_matrix(length)
     dtype = frames.dtype.as_numpy_dtype
     found = finder.before(frames) if frames.dtype == tf.float32 else None

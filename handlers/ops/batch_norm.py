@@ -9,7 +9,7 @@ from tf2onnx_ctpad_handlers.ops.op import Op
 
 def fused_batch_norm(op: Op) -> None:
     rank = len(op.attribute("data_format", "NHWC"))
-    dtype = op.dtype(1)  # float32 also where the data is float16
+    dtype = op.dtype(1)  # This is float32 even where the data is float16.
     data = op.to_onnx_layout(op.cast(0, dtype), rank)
     epsilon = op.attribute("epsilon", 1e-4)
     is_read = [bool(op.graph.find_output_consumers(name)) for name in op.node.output]
@@ -25,7 +25,7 @@ def fused_batch_norm(op: Op) -> None:
 
 
 def _with_batch_statistics(op: Op, data: str, rank: int, epsilon: float, report: bool) -> tuple[str, list[str]]:
-    """The result, and with `report` the new moving mean and variance."""
+    """Return the normalised data, and with `report` also the new moving mean and variance."""
     build = op.build
     axes = [0, *range(2, rank)]
     mean = build.reduce("ReduceMean", data, axes)

@@ -23,7 +23,7 @@ def convolution(op: Op) -> None:
     *kernel, per_group, _ = (size or 0 for size in filters)
     channels = shape[-1 if op.has_channels_last else 1]
     is_depthwise = op.type == "DepthwiseConv2dNative"
-    if is_depthwise:  # TFLite's filter has the multiplied channels where TensorFlow's has the input's
+    if is_depthwise:  # TFLite's filter has the multiplied channels where TensorFlow's has the input's.
         groups = channels or per_group // op.attribute("depth_multiplier", 1)
     else:
         groups = (channels or per_group) // per_group
@@ -34,17 +34,17 @@ def convolution(op: Op) -> None:
 
 
 def weights_for_onnx(op: Op, is_depthwise: bool) -> str:
-    """The second input, from TensorFlow's [kernel..., a, b] to [b, a, kernel...]."""
+    """Return the second input, transposed from TensorFlow's [kernel..., a, b] to [b, a, kernel...]."""
     *kernel, _, _ = op.graph.get_shape(op.inputs[1])
     rank = len(kernel)
     perm = [rank + 1, rank, *range(rank)]
-    if is_depthwise:  # [kernel..., channels, multiplier]: one group for each channel
+    if is_depthwise:  # The filter is [kernel..., channels, multiplier], and each channel is a group.
         return op.build.transpose(op.build.reshape(op.inputs[1], [*kernel, 1, -1]), perm)
     return _transposed(op, op.inputs[1], perm)
 
 
 def _transposed(op: Op, tensor: str, perm: list[int]) -> str:
-    """Transpose at the source, since runtimes recognise fake-quantized weights only right behind their dequantizer."""
+    """Transpose(Dequantize(w)) becomes Dequantize(Transpose(w)), the only form that runtimes see as quantized."""
     graph = op.graph
     producer = graph.get_node_by_output(tensor)
     if producer.type == "Identity":
@@ -67,7 +67,7 @@ def bias_add(op: Op) -> None:
 
 
 def extract_patches(op: Op) -> None:
-    """A depthwise convolution with one output for each tap, and then the channels in TensorFlow's order."""
+    """ExtractImagePatches(x) becomes a depthwise Conv with an output for each tap, in TensorFlow's channel order."""
     channels = (op.shape() or (None,))[-1]
     build = op.build
     kernel, strides, rates = (op.spatial(op.attribute(name)) for name in ("ksizes", "strides", "rates"))
@@ -85,7 +85,7 @@ def extract_patches(op: Op) -> None:
             op, axes, partial(op.main, "Conv", data, weights, group=groups, kernel_shape=kernel, dilations=rates)
         )
 
-    if channels is None:  # Each channel then goes as an image of its own.
+    if channels is None:  # Each channel is then convolved as an image of its own.
         planes = convolved(build.reshape(image, [-1, 1, 0, 0]), 1)
         leading = build.slice(build.op("Shape", image), [0], [2], [0])
         shape = build.op("Concat", leading, build.slice(build.op("Shape", planes), [1], [4], [0]), axis=0)

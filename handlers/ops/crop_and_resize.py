@@ -20,7 +20,7 @@ FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 class _Samples:
     """Where each box samples one axis. Each tensor is [boxes, height, 1] or [boxes, 1, width]."""
 
-    pixels: list[str]  # the nearest one, or the two on either side
+    pixels: list[str]  # The nearest pixel, or the two on either side.
     fraction: str
     is_inside: str
 
@@ -53,7 +53,7 @@ def _between(build: Builder, values: list[str], fraction: str) -> str:
 
 
 def _samples(op: Op, axis: int) -> _Samples:
-    """The arithmetic is in TensorFlow's order, since its rounding decides whether the last sample is inside."""
+    """Compute the positions in TensorFlow's order of operations, since rounding decides if the last one is inside."""
     build = op.build
     zero, one = build.number(0), build.number(1)
     begin, end = (build.slice(op.inputs[1], [index], [index + 1], [1]) for index in (axis - 1, axis + 1))

@@ -10,7 +10,7 @@ from tf2onnx_ctpad_handlers.ops.select import where
 
 
 def _has_constants(op: Op, first: int, *values: int) -> bool:
-    """The first version of each op lacks these inputs, and means their defaults."""
+    """Return whether the inputs from `first` on equal `values`. The first version of each op omits these defaults."""
     given = [op.constant(index) for index in range(first, len(op.inputs))]
     return all(item is not None and np.all(item == value) for item, value in zip(given, values, strict=False))
 

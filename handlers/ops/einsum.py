@@ -11,7 +11,7 @@ def einsum(op: Op) -> None:
     """Give each capital a lower-case letter that the equation does not use."""
     equation = op.attribute("equation")
     before, _, after = equation.partition("->")
-    if before.isalpha() and sorted(before) == sorted(set(before)) == sorted(after):  # A Transpose needs no opset 12.
+    if before.isalpha() and sorted(before) == sorted(set(before)) == sorted(after):  # It needs no Einsum or opset 12.
         op.finish(op.main("Transpose", op.inputs[0], perm=list(map(before.index, after))))
         return
     capitals = sorted(set(equation) & set(string.ascii_uppercase))

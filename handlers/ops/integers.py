@@ -12,7 +12,7 @@ _SIGNED = (TensorProto.INT32, TensorProto.INT64)
 
 
 def _remainder(op: Op) -> str:
-    """With the divisor's sign."""
+    """Return the remainder that has the divisor's sign."""
     build = op.build
     dividend, divisor = op.inputs
     if build.opset >= 10:
@@ -49,7 +49,7 @@ def floor_divide(op: Op) -> None:
 
 
 def one_hot(op: Op) -> None:
-    """As a comparison. ONNX's OneHot counts a negative index from the end, and has no CUDA kernel for these types."""
+    """OneHot(i) becomes Equal(i, classes). ONNX's OneHot wraps a negative index, and lacks a CUDA kernel here."""
     build = op.build
     shape = op.shape()
     axis = op.attribute("axis", -1)

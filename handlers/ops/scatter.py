@@ -1,4 +1,4 @@
-"""Scatters that combine what lands on one place. Stock's ScatterNd keeps only the last of those values."""
+"""Scatters that combine the updates to one position. Stock's ScatterNd keeps only the last of them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tf2onnx import utils
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
-# For each op: how two values are combined, and the first opset at which ONNX's scatter can do that itself.
+# Each op maps to how two values are combined, and to the first opset at which ONNX's scatter can do that itself.
 COMBINATIONS = {
     **dict.fromkeys(("ScatterNd", "TensorScatterAdd", "TensorScatterSub"), ("Add", 16)),
     "TensorScatterMax": ("Max", 18),
@@ -20,7 +20,7 @@ _MOST_ROUNDS = 62  # The reach is an int64.
 
 
 def scatter(op: Op) -> None:
-    """The data becomes [places, rest], the indices a vector of places, and the updates one row for each index."""
+    """Scatter(data, indices, updates) becomes a scatter of rows into data as [places, rest], with flat indices."""
     build = op.build
     first = int(op.type != "ScatterNd")
     indices_shape, constant = op.shape(first) or (), op.constant(first)
@@ -89,7 +89,7 @@ def _by_sorting(op: Op, combination: str, dtype: int, data: str, places: str, up
 
 
 def _round(op: Op, combination: str, dtype: int) -> GraphProto:
-    """Each update takes in the one that is `reach` before it, if both have one place."""
+    """Return the Loop body, in which each update absorbs the one `reach` before it if both have the same place."""
     build = Builder(op.build.opset, utils.make_name, f"{op.node.name}/round")
     number, goes_on, updates, places, reach = map(build.name, ("number", "condition", "updates", "places", "reach"))
     earlier = build.op("Sub", build.count_to(build.op("Size", places)), reach)

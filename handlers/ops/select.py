@@ -27,6 +27,6 @@ def select(op: Op) -> None:
         op.leave_to_stock()
         return
     condition = op.inputs[0]
-    if is_legacy and shape and len(condition_shape or ()) == 1:  # it picks along the first axis
+    if is_legacy and shape and len(condition_shape or ()) == 1:  # The condition selects along the first axis.
         condition = op.build.unsqueeze(condition, range(1, len(shape)))
     op.finish(op.main("Where", condition, *op.inputs[1:]))

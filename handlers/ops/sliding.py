@@ -11,7 +11,7 @@ from tf2onnx_ctpad_handlers.ops.op import Op
 
 
 def slide(op: Op, axes: Sequence[Axis], add_node: Callable[..., str]) -> str:
-    """Call `add_node` with the `strides` and padding that give `op`'s, and return the result with channels first."""
+    """Call `add_node` with strides and pads that match `op`'s, and return the result with channels first."""
     padding = op.attribute("padding")
     strides = [axis.stride for axis in axes]
     if padding == "EXPLICIT":
@@ -30,14 +30,14 @@ def slide(op: Op, axes: Sequence[Axis], add_node: Callable[..., str]) -> str:
 
 
 def _same_pads(axis: Axis, size: int | None) -> Window | None:
-    """None if they depend on a size that is not known."""
+    """Return the SAME pads, or None if they depend on a size that is not known."""
     if size is not None:
         total = max(axis.full(-(-size // axis.stride)) - size, 0)
         return Window(total // 2, total - total // 2)
     begins = set(geometry.same_begins(axis))
-    if len(begins) > 1 or axis.span == axis.stride > 1:  # the second nearly always needs none, and runs faster so
+    if len(begins) > 1 or axis.span == axis.stride > 1:  # The second case rarely needs pads, which is faster.
         return None
-    return Window(begin := begins.pop(), axis.span - 1 - begin)  # what no window reaches of the end does no harm
+    return Window(begin := begins.pop(), axis.span - 1 - begin)  # End padding that no window reaches is harmless.
 
 
 def _dense_then_strided(op: Op, axes: Sequence[Axis], pads: list[Window | None], add_node: Callable[..., str]) -> str:
@@ -56,7 +56,7 @@ def _dense_then_strided(op: Op, axes: Sequence[Axis], pads: list[Window | None],
 
 
 def _every_nth(build: Builder, value: str, axis: int, starts: list[int]) -> str:
-    """There is a start for each remainder of the last position by the stride."""
+    """Take every stride-th position. `starts` has an offset for each remainder of the last position by the stride."""
     last = build.op("Sub", build.unsqueeze(build.size(value, axis), [0]), build.integers([1]))
     stride = build.integers([len(starts)])
     if build.opset >= 10:

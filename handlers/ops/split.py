@@ -19,7 +19,7 @@ def split(op: Op) -> None:
 
 
 def _around_the_rest(op: Op, sizes: list[int], axis: int) -> None:
-    """The parts before the rest are counted from the start, and those behind it from the end."""
+    """SplitV(x, [a, -1, b]) becomes x[:a], x[a:-b] and x[-b:]."""
     rest = sizes.index(-1)
     bounds = [
         sum(sizes[:index]) if index <= rest else -sum(sizes[index:]) or TO_THE_END for index in range(len(sizes) + 1)

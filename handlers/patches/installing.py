@@ -27,7 +27,7 @@ def install() -> None:
 
 @functools.cache
 def _install_once() -> None:
-    originals = [internal(patch.owner, patch.name, *patch.parameters) for patch in PATCHES]  # all of them, or none
+    originals = [internal(patch.owner, patch.name, *patch.parameters) for patch in PATCHES]  # Patch all or none.
     register = internal(handler.tf_op, "register_handler", "func", "version", "names", "domain")
     for op_type, convert in HANDLERS.items():
         register(convert, PLUGIN_VERSION, [op_type], DOMAIN, {})

@@ -20,7 +20,7 @@ def inputs_channels_first(original: Any, graph: Graph, names: list[str]) -> None
 def outputs_channels_first(original: Any, graph: Graph, names: list[str]) -> None:
     for name, shape in _chosen(graph, "outputs", names, graph.outputs):
         identity = graph.get_node_by_output(name)
-        if identity.type != "Identity":  # tf2onnx gives every output one, unless it is an input as well
+        if identity.type != "Identity":  # tf2onnx gives every output one, unless it is an input as well.
             warn_no_effect("--outputs-as-nchw", f"on {name!r}, which is also an input")
             continue
         perm = channels_first(len(shape))
@@ -30,7 +30,7 @@ def outputs_channels_first(original: Any, graph: Graph, names: list[str]) -> Non
 
 
 def _chosen(graph: Graph, side: str, names: list[str], real: list[str]) -> Iterator[tuple[str, list[int]]]:
-    if graph._is_subgraph:  # stock passes the same names to each function's body
+    if graph._is_subgraph:  # Stock tf2onnx passes the same names to each function's body.
         return
     by_plain_name = {name.removesuffix(":0"): name for name in real}
     found = {given: by_plain_name.get(given.removesuffix(":0")) for given in names}

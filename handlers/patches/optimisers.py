@@ -19,7 +19,7 @@ _WANTED_FOR = {
 
 
 def run_the_safe_ones(original: Any, graph: Graph, catch_errors: bool = True, optimizers: Any = None) -> Graph:
-    if optimizers is None:  # a caller's own choice stands
+    if optimizers is None:  # A caller's own choice stands.
         present = {node.type for body in graphs_in(graph) for node in body.get_nodes()}
         known = internal(optimizer, "_get_optimizers")()
         optimizers = {name: known[name] for name, op_type in _WANTED_FOR.items() if op_type in present}

@@ -16,18 +16,18 @@ from tf2onnx_ctpad_handlers import Graph, state
 
 
 class Guard(enum.Enum):
-    OUR_OPSET = enum.auto()  # its first argument is a graph that has `ctpad:1`
-    ASKED_FOR = enum.auto()  # there is no such graph yet, but the conversion that is under way was given `ctpad:1`
-    OUR_CALL = enum.auto()  # it is in place only while one of our own functions runs, and acts only on that thread
+    OUR_OPSET = enum.auto()  # The patch acts if its first argument is a graph that has `ctpad:1`.
+    ASKED_FOR = enum.auto()  # There is no such graph yet, but the conversion that is under way was given `ctpad:1`.
+    OUR_CALL = enum.auto()  # The patch is in place only while one of our functions runs, and only for that thread.
 
 
 @dataclass(frozen=True)
 class Patch:
-    owner: Any  # a module or class of tf2onnx
+    owner: Any  # A module or class of tf2onnx.
     name: str
-    parameters: tuple[str, ...]  # those that we count on
+    parameters: tuple[str, ...]  # The parameters that we rely on.
     guard: Guard
-    replacement: Callable[..., Any]  # it takes the original, and then the original's arguments
+    replacement: Callable[..., Any]  # It takes the original, and then the original's arguments.
     reason: str
 
     def around(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,10 +58,10 @@ def _was_asked_for() -> bool:
 
 
 def stock_argument(name: str) -> Any:
-    """Stock loads a model before it passes its options on, so we look at the function that was given `extra_opset`.
+    """Return stock tf2onnx's argument `name`, read from the call stack since it loads before passing options on.
 
-    Wrapping that function would come too late: in `from_keras(..., extra_opset=[register()])`, Python has looked it up
-    before `register` runs.
+    Wrapping the function that takes `extra_opset` would come too late: in `from_keras(..., extra_opset=[register()])`,
+    Python has looked it up before `register` runs.
     """
     frame = inspect.currentframe()
     while frame is not None:
@@ -79,5 +79,4 @@ def _includes_ours(opsets: Iterable[Any] | None) -> bool:
 
 
 def argument(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """What a call of `function` passes as `name`."""
     return inspect.signature(function).bind(*args, **kwargs).arguments.get(name)

@@ -33,7 +33,7 @@ def write(original: Any, node: Node, new_val: Array) -> None:
 
 
 def replace_weight_placeholders(graph: Graph, conversion: state.Conversion) -> None:
-    """tf2onnx's handlers and rewriters must see the weights as constants."""
+    """A weight's Placeholder becomes a Const, since tf2onnx's handlers and rewriters must see weights as constants."""
     for name, value in conversion.frozen.weights.items():
         node = graph.get_node_by_name(name)
         if node is not None and conversion.weights is not None and node not in graph.inputs:

@@ -25,7 +25,7 @@ class _NumpyWithProduct:
 
 @contextmanager
 def numpy_product() -> Iterator[None]:
-    """`large_model` and `tfjs` call `numpy.product`, which NumPy 2 removed. NumPy itself is left untouched."""
+    """Give tf2onnx the `numpy.product` that NumPy 2 removed, for `large_model` and `tfjs`. NumPy is left untouched."""
     with one_at_a_time:
         before = graph.np, tfjs_utils.np
         graph.np = tfjs_utils.np = _NumpyWithProduct()
@@ -56,7 +56,7 @@ def keep_custom_ops_private(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def keep_captures(original: Any, trackable: Any, concrete_func: Any, *args: Any, **kwargs: Any) -> Any:
-    """The function is the caller's own, and must work afterwards, also when freezing fails."""
+    """Restore the function's captures afterwards, even if freezing fails, since the caller still uses it."""
     captures = concrete_func.graph.function_captures
     tables = [(table, dict(table)) for table in (captures.by_val_internal, captures.by_val_external)]
     captured_inputs = list(concrete_func._captured_inputs)

@@ -34,11 +34,12 @@ def open_saved_model(source: SourceFile) -> OpenedSource:
         use_graph_names=options.use_graph_names,
     )
 
-    for name in options.inputs or () if inputs is None else ():
-        frozen.input_named(name)
+    if inputs is None:
+        for name in options.inputs or ():
+            frozen.input_named(name)
 
     def runnable() -> Runnable:
-        is_cut = inputs or options.outputs  # then only the graph has those ends
+        is_cut = inputs or options.outputs  # Only the graph then has those inputs and outputs.
         return graph_runnable(frozen) if is_cut else function_runnable(frozen, _flat_call(function, owner))
 
     return OpenedSource(frozen, runnable)
@@ -54,7 +55,7 @@ def open_function(function: Any, signature: Any, state_as_io: bool) -> OpenedSou
 
 
 def _flat_call(concrete: Any, owner: Any) -> Callable[..., Any]:
-    """`concrete` as a function of its tensors in order. It keeps `owner` alive, and with that the variables."""
+    """Wrap `concrete` to take its tensors in order. The wrapper keeps `owner` alive, and with it the variables."""
 
     def call(*tensors: Any) -> Any:
         _ = owner
@@ -69,7 +70,7 @@ def _flat_call(concrete: Any, owner: Any) -> Callable[..., Any]:
 
 
 def open_keras(model: Any, signature: Any, options: SourceOptions) -> OpenedSource:
-    """We trace the model ourselves, because stock loses Keras 3's names and fails on its Sequential."""
+    """Trace the model ourselves, because stock tf2onnx loses Keras 3's names and fails on its Sequential."""
     known_inputs = _keras_inputs(model)
     signature = [signature] if isinstance(signature, tf.TensorSpec | dict) else list(signature or known_inputs)
     specs = tf.nest.flatten(signature)
@@ -96,7 +97,7 @@ def open_keras(model: Any, signature: Any, options: SourceOptions) -> OpenedSour
 def _keras_inputs(model: Any) -> list[Any]:
     try:
         tensors = model.inputs or []
-    except (AttributeError, ValueError):  # a subclassed model, or one that was never connected to an input
+    except (AttributeError, ValueError):  # The model is subclassed, or was never connected to an input.
         return []
     return [tf.TensorSpec(tensor.shape, tensor.dtype, tensor._keras_history[0].name) for tensor in tensors]
 

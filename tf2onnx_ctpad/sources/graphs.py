@@ -28,7 +28,7 @@ NameHints = tuple[Sequence[str], Sequence[str]]
 
 
 def open_graph_file(source: SourceFile, hints: NameHints) -> OpenedSource:
-    """`hints` are the input and output names to use where the source gives none, if the graph has them all."""
+    """Open a frozen graph or checkpoint. `hints` are default input and output names, used if the graph has them all."""
     checkpoint = str(source.path.with_suffix("")) if source.kind == "checkpoint" else None
     return _open(source, _read(source), hints, checkpoint)
 
@@ -104,8 +104,8 @@ def _likely_names(graph_def: Any) -> tuple[list[str], list[str]]:
     nodes = [node for node in graph_def.node if not _TRAINING.search(node.name)]
     read = {name.lstrip("^").partition(":")[0] for node in nodes for name in node.input}
     inputs = [node.name for node in nodes if node.op.startswith("Placeholder")]
-    ends = [node.name for node in nodes if node.name not in read and not _NEVER_OUTPUTS.search(node.op)]
-    outputs = [name for name in ends if not name.endswith(("/read", "/ReadVariableOp", "/switch_t", "/switch_f"))]
+    unread = [node.name for node in nodes if node.name not in read and not _NEVER_OUTPUTS.search(node.op)]
+    outputs = [name for name in unread if not name.endswith(("/read", "/ReadVariableOp", "/switch_t", "/switch_f"))]
     # A loss or a threshold often reads the prediction, which its author then gave a name of its own.
     outputs += [
         node.name for node in nodes if node.op in ("Sigmoid", "Softmax", "Tanh", "Identity") and "/" not in node.name

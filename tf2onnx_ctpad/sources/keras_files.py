@@ -35,7 +35,7 @@ def load(path: Path, trust_model: bool) -> Any:
     options = {"safe_mode": False} if trust_model and "safe_mode" in inspect.signature(load_model).parameters else {}
     with _named_for_keras(path, ".h5" if is_hdf5 else ".keras") as name:
         try:
-            return load_model(name, compile=False, **options)  # losses and optimisers are not needed, and often custom
+            return load_model(name, compile=False, **options)  # Losses and optimisers are unused, and often custom.
         except (TypeError, ValueError) as error:
             unknown = re.search(r"(?:Unknown [a-z ]+: |Could not locate \w+ )'?([\w.>]+\w)", str(error))
             if unknown is None:
@@ -69,8 +69,9 @@ def _lambda_layers(config: Any) -> Iterator[str]:
             settings
         ):
             yield repr(settings.get("name"))
-    for child in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
-        yield from _lambda_layers(child)
+    if isinstance(config, dict | list):
+        for child in config.values() if isinstance(config, dict) else config:
+            yield from _lambda_layers(child)
 
 
 def _keras_for(path: Path, version: str) -> Any:
@@ -93,7 +94,7 @@ def _keras_for(path: Path, version: str) -> Any:
 
 @contextmanager
 def _named_for_keras(path: Path, suffix: str) -> Iterator[str]:
-    """Keras picks its reader by the exact extension."""
+    """Yield the file, or a copy that ends in `suffix`, since Keras picks its reader by the exact extension."""
     if path.is_dir() or path.suffix == suffix:
         yield str(path)
         return

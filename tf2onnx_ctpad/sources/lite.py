@@ -41,7 +41,7 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
     probe = tf.lite.Interpreter(model_content=content)
     details = {item["name"]: item for item in probe.get_tensor_details()}
     inputs = {item["name"]: item for item in probe.get_input_details()}
-    ends = [item["name"] for item in probe.get_output_details()]
+    own_outputs = [item["name"] for item in probe.get_output_details()]
     if unknown := set(given) - set(inputs) or set(source.options.outputs or ()) - set(details):
         raise CtpadError(f"TFLite cannot run {source.path} from or to {', '.join(sorted(unknown))}")
 
@@ -50,7 +50,7 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
     def fetch(names: list[str], feeds: Sequence[Feed]) -> list[list[Array]]:
         interpreter = tf.lite.Interpreter(
             model_content=content,
-            experimental_preserve_all_tensors=bool(set(names) - set(ends)),
+            experimental_preserve_all_tensors=bool(set(names) - set(own_outputs)),
             experimental_op_resolver_type=kernels,
         )
         results = []
@@ -79,7 +79,7 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
         return Trace(steps, {name: name for name in outputs})
 
     described = [InputSpec(name, np.dtype(item["dtype"]), _shape(item)) for name, item in inputs.items()]
-    outputs = source.options.outputs or ends
+    outputs = source.options.outputs or own_outputs
     op_types = {op for op, _, _ in links}
     traits = OutputTraits(
         is_random=not op_types.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")),

@@ -12,5 +12,5 @@ from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 @dataclass(frozen=True)
 class OpenedSource:
     frozen: FrozenGraph
-    # Runs the model as it was loaded wherever that is possible, so that a fault in freezing cannot hide itself.
+    # This runs the model as it was loaded wherever that is possible, so that a fault in freezing cannot hide.
     runnable: Callable[[], Runnable]

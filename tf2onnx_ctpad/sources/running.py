@@ -17,9 +17,9 @@ from tf2onnx_ctpad_handlers.freezing import graph_defs, random_seeds
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 
-# A kernel's own limits. For any other error XLA would make something up, where TensorFlow rejects the input.
+# These errors are a kernel's own limits. After any other, XLA would accept an input that TensorFlow rejects.
 _KERNEL_LIMITS = re.compile(r"(?i)support|implement|no (op)?kernel|no registered|find device|depth|channels")
-_NARROW = (tf.uint8, tf.int8, tf.uint16, tf.int16)
+_SMALL_INTEGERS = (tf.uint8, tf.int8, tf.uint16, tf.int16)
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
@@ -29,7 +29,7 @@ def cpu_session(graph: Any) -> Any:
 
 
 def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any], prefers_xla: bool) -> list[Array]:
-    """The CPU kernels refuse dilation, groups and channels first, each with its own kind of error."""
+    """Run `plain`, or XLA if the CPU kernels refuse, as they do dilation, groups and channels first in various ways."""
     with tf.device("/cpu:0"):
         try:
             results = plain()
@@ -42,7 +42,7 @@ def _plain_or_xla(plain: Callable[[], Any], compiled: Callable[[], Any], prefers
             except (tf.errors.OpError, ValueError):
                 raise refusal from None
         else:
-            if prefers_xla:  # the plain kernels were still asked, since XLA takes some sizes that TensorFlow rejects
+            if prefers_xla:  # The plain kernels still ran first, since XLA takes some sizes that TensorFlow rejects.
                 results = compiled()
     return [np.asarray(result) for result in tf.nest.flatten(results) if result is not None]
 
@@ -121,7 +121,7 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
 
 
 def _should_be_empty(tensor: Any, values: dict[str, Array]) -> bool:
-    """Where a VALID convolution's window does not fit, oneDNN's kernel returns garbage in the shape of its input."""
+    """Detect a VALID convolution whose window does not fit, where oneDNN returns garbage in the input's shape."""
     op = tensor.op
     if op.type not in ("Conv2D", "Conv3D", "DepthwiseConv2dNative") or op.get_attr("padding") != b"VALID":
         return False
@@ -141,21 +141,21 @@ def _shape(tensor: Any) -> tuple[int | None, ...] | None:
 def _traits(graph_def: Any, tensor: str) -> OutputTraits:
     nodes = graph_defs.by_name(graph_def)
     used = list(graph_defs.ops_within(graph_def, (nodes[name] for name in graph_defs.upstream(nodes, [tensor]))))
-    halves = [node.op for node in used if "T" in node.attr and node.attr["T"].type == tf.float16]
-    layers = sum("Conv" in op or "MatMul" in op for op in halves)
+    float16_ops = [node.op for node in used if "T" in node.attr and node.attr["T"].type == tf.float16]
+    layers = sum("Conv" in op or "MatMul" in op for op in float16_ops)
     return OutputTraits(
         is_random=any(random_seeds.is_random_op(node.op) for node in used),
         is_quantized=any("Quant" in node.op for node in used),
-        narrows=any(node.op == "Cast" and node.attr["DstT"].type in _NARROW for node in used),
-        float16_layers=max(layers, bool(halves)),
+        narrows=any(node.op == "Cast" and node.attr["DstT"].type in _SMALL_INTEGERS for node in used),
+        float16_layers=max(layers, bool(float16_ops)),
     )
 
 
 def _computed_from(graph: Any, inputs: set[str]) -> list[tuple[Any, bool]]:
-    """The tensors that depend on the values of `inputs`, in running order, and whether each can be fetched."""
-    depths = dict.fromkeys(inputs, 0)  # inside a branch or loop of TensorFlow 1, a tensor may never be computed
+    """Return the tensors that depend on the values of `inputs`, in execution order, and whether each is fetchable."""
+    depths = dict.fromkeys(inputs, 0)  # Inside a TensorFlow 1 branch or loop, a tensor may never be computed.
     found = []
-    for node in graph_defs.in_running_order(graph.as_graph_def()):
+    for node in graph_defs.in_topological_order(graph.as_graph_def()):
         op = graph.get_operation_by_name(node.name)
         known = [depths[tensor.name] for tensor in op.inputs if tensor.name in depths]
         if not known or op.type in _SHAPE_OPS:
@@ -174,7 +174,7 @@ def _computed_from(graph: Any, inputs: set[str]) -> list[tuple[Any, bool]]:
 def function_runnable(
     frozen: FrozenGraph, call: Callable[..., Any], eager: Callable[..., Any] | None = None
 ) -> Runnable:
-    """Outputs come from `eager` or else `call`, given the inputs in order. Only the trace is the frozen graph's."""
+    """Run `eager`, or else `call`, on the inputs in order. Only the trace comes from the frozen graph."""
     runnable = graph_runnable(frozen)
     compiled = tf.function(call, jit_compile=True, autograph=False)
     prefers_xla = bool(quirks_in(_imported(frozen.graph_def))) and not frozen.values.state
@@ -185,7 +185,7 @@ def function_runnable(
         return _plain_or_xla(lambda: (eager or call)(*arguments), lambda: compiled(*arguments), prefers_xla)
 
     def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
-        """The variables are the user's own, so they get their values back."""
+        """Run the calls, and then restore the variables, which are the user's own."""
         before = [variable.read_value() for variable in frozen.values.assigned]
         try:
             return [run(feed) for feed in feeds]

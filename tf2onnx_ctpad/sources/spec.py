@@ -21,16 +21,16 @@ KINDS = {
     "tfjs": "a TensorFlow.js graph model",
 }
 _FOLDER_PARTS = (
-    *("saved_model.pb*", "fingerprint.pb", "keras_metadata.pb", "variables/*", "assets*/**/*"),  # a SavedModel
-    *("config.json", "metadata.json", "*.weights.h5"),  # Keras, unzipped
+    *("saved_model.pb*", "fingerprint.pb", "keras_metadata.pb", "variables/*", "assets*/**/*"),  # A SavedModel.
+    *("config.json", "metadata.json", "*.weights.h5"),  # An unzipped Keras archive.
 )
-# Stock also takes a SavedModel under these flags.
-_STAND_INS = {("keras", "saved-model"): "saved-model", ("graphdef", "saved-model"): "graphdef"}
+# Stock tf2onnx also takes a SavedModel under these flags. Each flag and format maps to the loader to use.
+_LOADER_FOR_OTHER_FLAG = {("keras", "saved-model"): "saved-model", ("graphdef", "saved-model"): "graphdef"}
 
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """How to read a source. `unused_options` says which kinds take each."""
+    """Options for reading a source. `unused_options` says which kinds of source take each."""
 
     inputs: list[str] | None = None
     outputs: list[str] | None = None
@@ -41,12 +41,12 @@ class SourceOptions:
     trust_model: bool = False
     load_op_libraries: list[str] | None = None
     state_as_io: bool = False
-    shapes: Mapping[str, Sequence[int | None]] | None = None  # pinned; some Keras layers can be traced only with them
+    shapes: Mapping[str, Sequence[int | None]] | None = None  # Pinned shapes, which some Keras layers need to trace.
 
 
 @dataclass(frozen=True)
 class SourceFile:
-    kind: str  # one of KINDS, or for `check` also "onnx" or "reference"
+    kind: str  # One of KINDS, or for `check` also "onnx" or "reference".
     path: Path
     options: SourceOptions = SourceOptions()
 
@@ -55,7 +55,6 @@ class SourceFile:
         return str(self.path)
 
     def files(self) -> list[Path]:
-        """The files that make up the model, which no output may replace."""
         libraries = map(Path, self.options.load_op_libraries or ())
         return [*self._model_files(), *libraries]
 
@@ -75,10 +74,10 @@ class SourceFile:
 class SourceObject:
     """A model that is already in memory."""
 
-    kind: str  # "keras object", "function", "graphdef", or for `check` also "onnx"
+    kind: str  # One of "keras object", "function" and "graphdef", or for `check` also "onnx".
     model: Any
     options: SourceOptions = SourceOptions()
-    signature: Any = None  # of a Keras model's or a function's inputs
+    signature: Any = None  # The input signature of a Keras model or a function.
     name: str = "the model"
 
     def files(self) -> list[Path]:
@@ -93,14 +92,14 @@ def _tfjs_shards(path: Path) -> list[Path]:
         groups = json.loads(path.read_bytes())["weightsManifest"]
         return [path.parent / name for group in groups for name in group["paths"]]
     except (OSError, ValueError, KeyError, TypeError):
-        return []  # the loader will say what is wrong
+        return []  # The loader will say what is wrong.
 
 
 def locate(location: PathLike, kind: str | None = None) -> tuple[str, Path]:
-    """The kind of model at `location`, and the path that its loader wants. `kind` is the flag given, if any."""
+    """Return the kind of model at `location`, and the path that its loader wants. `kind` is the flag given, if any."""
     path = Path(location)
     found = tensorflow_format(path)
-    if found is None and (kind not in ("graphdef", "tfjs") or path.is_dir()):  # those two have no sure signature
+    if found is None and (kind not in ("graphdef", "tfjs") or path.is_dir()):  # These two have no sure signature.
         if path.suffix.lower() == ".onnx":
             raise CtpadError(f"{path} is already ONNX. Run: tf2onnx-ctpad fix {path} -o OUT")
         if path.suffix == ".index" or any(path.glob("*.index")):
@@ -108,9 +107,9 @@ def locate(location: PathLike, kind: str | None = None) -> tuple[str, Path]:
         expected = KINDS[kind] if kind else "a SavedModel, .keras, .h5, .tflite, frozen .pb or TF1 checkpoint"
         raise CtpadError(f"{path} is not {expected}, or it is damaged")
     if kind and found and kind != found:
-        if (kind, found) not in _STAND_INS:
+        if (kind, found) not in _LOADER_FOR_OTHER_FLAG:
             raise CtpadError(f"{path} is {KINDS[found]}, not {KINDS[kind]}. Use --{found}, or give the path alone")
-        found = _STAND_INS[kind, found]
+        found = _LOADER_FOR_OTHER_FLAG[kind, found]
     kind = found or kind or ""
     if kind == "saved-model" and path.is_file():
         return kind, path.parent

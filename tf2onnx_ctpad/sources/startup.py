@@ -19,7 +19,7 @@ _started_by_us = threading.Event()
 
 
 def keep_tensorflow_off_the_gpu() -> None:
-    """Or it takes the memory that onnxruntime needs. This lasts for the process, so only commands do it."""
+    """Hide the GPU, or TensorFlow takes the memory that onnxruntime needs. This is global, so only commands do it."""
     tf = require("tensorflow")
     if tf.config.get_visible_devices("GPU"):
         tf.config.set_visible_devices([], "GPU")
@@ -59,7 +59,7 @@ def open_source(
     hints: tuple[Sequence[str], Sequence[str]] = ((), ()),
     shapes: Mapping[str, Sequence[int | None]] | None = None,
 ) -> OpenedSource:
-    """`hints` are the input and output names to try for a bare graph whose options give none."""
+    """Import TensorFlow and open `source`. `hints` are default input and output names for a bare graph."""
     require("tensorflow")
     from tf2onnx_ctpad.sources import loading
 

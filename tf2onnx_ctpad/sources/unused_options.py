@@ -18,7 +18,7 @@ _DESCRIPTIONS = KINDS | {
     "reference": "a reference bundle",
 }
 
-# For each option: its flag, and the kinds of source that it acts on.
+# Each option maps to its flag, and to the kinds of source that it acts on.
 _OPTIONS = {
     "inputs": ("--inputs", {*_GRAPHS, "tflite", "tfjs"}),
     "outputs": ("--outputs", {*_GRAPHS, "tflite", "tfjs"}),
@@ -42,7 +42,7 @@ def warn_of_unused_options(source: Source, options: Tf2onnxOptions, frozen_graph
     values = vars(source.options) | vars(options) | {"output_frozen_graph": frozen_graph_file}
     given = {name for name, value in values.items() if _is_given(value)}
     if "shape_override" in given and source.kind in _TENSORFLOW:
-        given.discard("inputs")  # the names are there to carry the shapes
+        given.discard("inputs")  # The names are only there to carry the shapes.
     for name, (flag, kinds) in _OPTIONS.items():
         if name in given and source.kind not in kinds:
             warn_no_effect(flag, f"on {_DESCRIPTIONS[source.kind]}")
@@ -51,4 +51,4 @@ def warn_of_unused_options(source: Source, options: Tf2onnxOptions, frozen_graph
 
 
 def _is_given(value: Any) -> bool:
-    return value is not None and value is not False and value not in ([], {})  # an index of 0 counts
+    return value is not None and value is not False and value not in ([], {})  # An index of 0 counts as given.
