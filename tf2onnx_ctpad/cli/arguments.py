@@ -22,7 +22,7 @@ _INPUT = re.compile(r"\s*([^,\[\]]+?)\s*(?:\[([-\d,\s]*)\])?\s*(?:,|$)")
 
 
 def given_source(args: argparse.Namespace) -> tuple[str | None, str] | None:
-    """The one source on the command line: its flag without dashes (None for a bare path), and its path."""
+    """Return the source's flag without dashes (None for a bare path) and its path. Raise if several are given."""
     flags = {kind: getattr(args, kind.replace("-", "_"), None) for kind in (*KINDS, "onnx", "reference")}
     given = [(kind, path) for kind, path in ((None, args.source), *flags.items()) if path]
     if len(given) > 1:
@@ -92,7 +92,7 @@ def _data(given: list[str]) -> DataFiles | None:
     named_paths = []
     for text in given:
         name, separator, path = text.partition("=")
-        is_named = separator and not Path(text).exists()  # a file's own name may hold a "="
+        is_named = separator and not Path(text).exists()  # A file's own name may contain "=".
         named_paths.append((name, path) if is_named else ("", text))
         read_head(named_paths[-1][1])  # A missing file stops the command before any work is done.
     return DataFiles(tuple(named_paths)) if named_paths else None
@@ -121,7 +121,7 @@ def check_options(args: argparse.Namespace) -> CheckOptions:
 
 
 def optional_check(args: argparse.Namespace) -> CheckOptions | None:
-    """For `convert` and `fix`. It is called first, so that a check that cannot run stops them before they write."""
+    """Return the options of `--check`. Call this first, so that a check that cannot run fails before any write."""
     if args.check:
         return check_options(args)
     inputs = () if args.float16 else ("--data", "--shape", "--range", "--value")
@@ -137,7 +137,7 @@ def optional_check(args: argparse.Namespace) -> CheckOptions | None:
 def warn_if_given(args: argparse.Namespace, flags: list[str], circumstance: str) -> None:
     for flag in flags:
         value = _value_of(args, flag)
-        if value is not None and value is not False:  # 0 counts
+        if value is not None and value is not False:  # A value of 0 counts as given.
             warn_no_effect(flag, circumstance)
 
 

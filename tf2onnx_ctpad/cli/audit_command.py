@@ -31,7 +31,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
             report = _gated(audit(path, placement=not args.quick, options=dict(args.option or ())), args.max_copies)
         except RefusedOption:
             raise
-        except CtpadError as error:  # the other files still get their answer
+        except CtpadError as error:  # The other files are still audited.
             problems.append(str(error) if len(paths) == 1 else f"{path}: {error}")
             continue
         reports.append(report)

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         raise CtpadError("give --tf32 or --no-tf32, not both")
     if settings.provider == "cpu":
         arguments.warn_if_given(args, ["--no-tf32"], "on the CPU")
-    serving.warn_of_idle_options(settings)
+    serving.warn_of_ignored_options(settings)
     loaded = load(args.model)
     inputs = arguments.input_options(args)
     reports = arguments.report_files(args)
@@ -77,11 +77,11 @@ def _show(terminal: Terminal, report: BenchReport) -> None:
     times = ["median", "middle half", "ratio", "alternating"]
     columns = ["variant", *times, "nodes", "layers off GPU", "outputs", "note"]
     terminal.table(columns, (_variant_cells(variant, baseline) for variant in report.variants))
-    if raced := [result for result in report.candidates if result.options]:
+    if option_results := [result for result in report.candidates if result.options]:
         terminal.say()
         rows = (
             [item.variant, describe(item.options), *_times(item, baseline), _VERDICTS[item.agrees], item.skipped or ""]
-            for item in raced
+            for item in option_results
         )
         terminal.table(["variant", "options", *times, "outputs", "note"], rows)
 

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         check_options = check_options and replace(check_options, tf2onnx=Tf2onnxOptions())
     terminal.step(f"Repairing {args.model}")
     loaded = load(args.model)
-    # Opened before anything is written, since OUT may be IN.
+    # The reference is opened before anything is written, since OUT may be IN.
     original = loaded.copy()
     reference = _reference(args, original, check_options) if check_options else None
 

@@ -10,7 +10,7 @@ from typing import Any
 from tf2onnx_ctpad.common.constants import MATCHES, PROVIDERS
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 
-SOURCE_FLAGS = [  # those of `add_source` that say how to read a source, not where it is
+SOURCE_FLAGS = [  # The flags of `add_source` that say how to read a source, not where it is.
     *("--inputs", "--outputs", "--tag", "--signature_def", "--concrete_function", "--use-graph-names", "--trust-model"),
     *("--load_op_libraries", "--ignore_default", "--use_default", "--rename-inputs", "--rename-outputs"),
     *("--inputs-as-nchw", "--outputs-as-nchw"),
@@ -108,7 +108,7 @@ def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
 def add_tf2onnx(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as in tf2onnx.convert")
     group.add_argument("--opset", type=int)
-    group.add_argument("--op", dest="opset", type=int, help=argparse.SUPPRESS)  # an abbreviation from before --option
+    group.add_argument("--op", dest="opset", type=int, help=argparse.SUPPRESS)  # This abbreviation predates --option.
     group.add_argument("--extra_opset", metavar="DOMAIN:VERSION", type=_opsets)
     group.add_argument("--large_model", action="store_true", help="write a zip, for a model over 2 GB")
     group.add_argument("--dequantize", action="store_true", help="remove a TFLite model's quantization")
@@ -153,7 +153,7 @@ def add_option(parser: argparse._ActionsContainer) -> None:
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
-    """These have no defaults here, so that a command can tell whether they were given."""
+    """Add the flags for running a model. They have no defaults, so that a command can tell whether they were given."""
     group = parser.add_argument_group("inputs and verdict")
     group.add_argument("--provider", choices=PROVIDERS, help="default: cuda when it works, else cpu")
     group.add_argument("--tf32", action="store_true", help="let CUDA use TF32, and loosen the tolerances to match")

@@ -37,7 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
         child = commands.add_parser(
             name, help=description, description=description, usage=f"%(prog)s {usage}", prog=f"{parser.prog} {name}"
         )
-        child._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--range -1,1` is not taken for a flag
+        child._negative_number_matcher = re.compile(r"-\.?\d")  # Otherwise `--range -1,1` is taken for a flag.
         child.add_argument("-v", "--verbose", action="count", default=0, help="show the logs of TensorFlow and tf2onnx")
         child.add_argument("--debug", action="store_true", help="show tracebacks")
         return child
@@ -113,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("tf2onnx-ctpad: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise Python complains again as it exits.
         return 141
     except Exception as error:
         if args.debug:
@@ -126,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _terminate_like_interrupt() -> Iterator[None]:
-    """So that `kill` also removes a half-written temporary file."""
+    """Treat SIGTERM as an interrupt, so that `kill` also removes a half-written temporary file."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -25,9 +25,10 @@ def show_outcomes(terminal: Terminal, outcomes: Sequence[LayerOutcome]) -> None:
 
 
 def show_result(terminal: Terminal, float16: Float16Outcome | None, verification: Verification | None) -> bool:
-    """What `convert` and `fix` say after the table of layers. Return whether the model clearly differs."""
-    for line in float16.lines() if float16 else ():
-        terminal.say(line)
+    """Print the float16 and verification results of `convert` or `fix`. Return whether the model clearly differs."""
+    if float16:
+        for line in float16.lines():
+            terminal.say(line)
     differs = bool(verification and verification.verdict is Verdict.DIFFERS)
     if verification:
         terminal.say(verification.message, "bold red" if differs else "")

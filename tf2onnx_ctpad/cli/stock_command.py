@@ -1,4 +1,4 @@
-"""Our part in the stock `python -m tf2onnx.convert --extra ctpad:1`."""
+"""The hook for the stock `python -m tf2onnx.convert --extra ctpad:1`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tf2onnx_ctpad_handlers.plugin import register
 
 
 def attach() -> None:
-    """Register the handlers, and end on one of our errors as our own command does: one message and exit 2."""
+    """Register the handlers, and report a `CtpadError` as our own command does, with one message and exit code 2."""
     previous = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

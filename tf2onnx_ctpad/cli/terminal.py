@@ -28,7 +28,7 @@ def _console(stream: TextIO) -> Console:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """A `Text` is never read as markup, so a name from a model is shown as it is."""
+    """Wrap `text` in a `Text`, which is never read as markup, so that a name from a model is shown as it is."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
@@ -114,7 +114,7 @@ def open_terminal(args: argparse.Namespace) -> Iterator[Terminal]:
 
 @contextmanager
 def _noise_hidden() -> Iterator[TextIO]:
-    """Yield our own way to standard error. TensorFlow's C++ writes to the descriptor whatever its log level is."""
+    """Silence standard error and yield a copy of it. TensorFlow's C++ writes to the descriptor at any log level."""
     sys.stderr.flush()
     with os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as real, open(os.devnull, "wb") as sink:  # noqa: PTH123
         os.dup2(sink.fileno(), 2)
@@ -128,12 +128,12 @@ def _noise_hidden() -> Iterator[TextIO]:
 
 @contextmanager
 def _logs_hidden() -> Iterator[None]:
-    """Logging is not simply switched off, since some of tf2onnx's warnings become ours."""
+    """Hide other libraries' logs. Logging stays on, since some of tf2onnx's warnings become ours."""
     with ExitStack() as stack:
         for logger in map(logging.getLogger, ("tensorflow", "absl")):
             stack.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
-        silence = logging.NullHandler()  # with no handler at all, Python prints a warning itself
+        silence = logging.NullHandler()  # With no handler at all, Python prints a warning itself.
         logging.root.addHandler(silence)
         stack.callback(logging.root.removeHandler, silence)
         yield

@@ -1,1 +1,1 @@
-"""The flows behind the commands and the Python API, and their reports."""
+"""The implementations of the commands and the Python API, and their reports."""

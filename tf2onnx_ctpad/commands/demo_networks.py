@@ -9,7 +9,7 @@ import tensorflow as tf
 
 
 def unet(sizes: tuple[int | None, ...], kernel: int = 3, width: int = 16, depth: int = 3, channels: int = 1) -> Any:
-    """A U-Net with batch normalisation, in as many dimensions as `sizes` has. A size of None is dynamic."""
+    """Return a U-Net with batch normalisation and a spatial axis for each of `sizes`. A size of None is dynamic."""
     layers = tf.keras.layers
     conv, pool, up = (
         getattr(layers, name.format(len(sizes))) for name in ("Conv{}D", "MaxPool{}D", "Conv{}DTranspose")
@@ -31,7 +31,7 @@ def unet(sizes: tuple[int | None, ...], kernel: int = 3, width: int = 16, depth:
 
 
 def tiling_decoder() -> Any:
-    """Its transposed convolution has a kernel below its stride, and it takes any size."""
+    """Return a decoder for any input size, whose transposed convolution has a kernel smaller than its stride."""
     layers = tf.keras.layers
     code = tf.keras.Input((None, None, 8), name="code")
     value = layers.Conv2DTranspose(8, 2, 3, "valid", activation="relu")(code)
@@ -39,7 +39,7 @@ def tiling_decoder() -> Any:
 
 
 def instance_unet() -> Any:
-    """A 3D U-Net with instance normalisation, as medical imaging has it, for any size."""
+    """Return a 3D U-Net for any input size, with instance normalisation as is usual in medical imaging."""
     layers = tf.keras.layers
 
     def stage(value: Any, width: int) -> Any:
@@ -53,7 +53,7 @@ def instance_unet() -> Any:
 
 
 def generator(width: int = 64) -> Any:
-    """A DCGAN generator: 100 numbers to a 64 x 64 colour image."""
+    """Return a DCGAN generator, which maps 100 numbers to a 64 x 64 colour image."""
     layers = tf.keras.layers
     noise = tf.keras.Input((100,), name="noise")
     value = layers.Dense(4 * 4 * width * 8, use_bias=False)(noise)
@@ -66,14 +66,14 @@ def generator(width: int = 64) -> Any:
 
 
 def seeded(model: Any, seed: int = 0) -> Any:
-    """Keras starts biases at zero and normalisation at the identity, which would hide mistakes in both."""
+    """Randomise the weights. Keras starts biases at zero and normalisation at the identity, which hides mistakes."""
     random = np.random.default_rng(seed)
 
-    def draw(weight: Any) -> Any:
+    def random_values(weight: Any) -> Any:
         shape = tuple(weight.shape)
         if "variance" in weight.name or "gamma" in weight.name:
             return random.uniform(0.7, 1.3, shape)
         return random.normal(0, (1.5 / np.prod(shape[:-1])) ** 0.5 if len(shape) > 1 else 0.1, shape)
 
-    model.set_weights([draw(weight) for weight in model.weights])
+    model.set_weights([random_values(weight) for weight in model.weights])
     return model

@@ -1,4 +1,4 @@
-"""Making a reference answer to the checked model's names, types and layout."""
+"""Adapting a reference to the checked model's names, types and layout."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def pair(
 def align(
     other: Runnable, inputs: Sequence[InputSpec], outputs: Sequence[str], as_nchw: Collection[str], notes: list[str]
 ) -> Runnable:
-    """`other` with these inputs and outputs. `as_nchw` names the tensors that only the model has channels first."""
+    """Adapt `other` to these inputs and outputs. `as_nchw` names the tensors that only the model has channels first."""
     optional = {item.name for item in (*inputs, *other.inputs) if item.optional}
     theirs = {item.name: item for item in other.inputs}
     input_pairs = pair([item.name for item in inputs], list(theirs), "inputs", notes, optional)
@@ -56,7 +56,7 @@ def align(
     )
 
 
-def warn_of_idle_names(as_nchw: Collection[str], ours: Sequence[str], theirs: Sequence[str]) -> None:
+def warn_of_unmatched_names(as_nchw: Collection[str], ours: Sequence[str], theirs: Sequence[str]) -> None:
     known = set(map(plain, [*ours, *theirs]))
     for name in as_nchw:
         if plain(name) not in known:
@@ -68,7 +68,7 @@ def _permuted(value: Array, perm: Callable[[int], list[int]], wanted: bool) -> A
 
 
 def _common(ours: InputSpec, theirs: InputSpec, moved: bool) -> InputSpec:
-    """What both sides accept."""
+    """Return the input that both sides accept, or raise if their types or shapes conflict."""
     shape = theirs.shape
     if moved and shape is not None and len(shape) >= 3:
         shape = tuple(shape[axis] for axis in channels_first(len(shape)))

@@ -15,12 +15,12 @@ from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
 
-ANY_INPUT = ""  # as a name: the only input that is not a scalar
-MOST_ELEMENTS = 1 << 28  # a GiB of float32
+ANY_INPUT = ""  # As a name, this means the only input that is not a scalar.
+MOST_ELEMENTS = 1 << 28  # This is a GiB of float32.
 
 
 def require_room(shape: Sequence[int], what: str) -> None:
-    """Called before anything of that shape is allocated."""
+    """Raise if `shape` is over the limit. Call this before allocating anything of that shape."""
     if math.prod(map(int, shape)) > MOST_ELEMENTS:
         raise CtpadError(
             f"{what} is too large: {list(map(int, shape))} is over the limit of {MOST_ELEMENTS:,} elements"

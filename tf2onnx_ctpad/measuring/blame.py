@@ -18,11 +18,11 @@ from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.comparison import is_huge, is_masked
 from tf2onnx_ctpad.runtime.runnable import Trace, TracedValue
 
-_GROWTH = 10  # an op that only passes on its input's error does not enlarge it this much
+_GROWTH = 10  # An op that only passes on its input's error does not enlarge it this much.
 _NO_LONGER_ROUNDING = 0.1
 _SAMPLES = 256
 _LAYERS = ("BackpropInput", "ConvTranspose", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "Convolution2DTransposeBias")
-# These are usually part of the op behind them, so they are blamed only if nothing else can be.
+# These are usually fused into the next op, so they are blamed only if nothing else can be.
 _ABSORBED = ("identity", "pad", "spacetobatchnd", "expanddims", "reshape", "transpose", "quantize", "quantizelinear")
 
 
@@ -30,7 +30,7 @@ _ABSORBED = ("identity", "pad", "spacetobatchnd", "expanddims", "reshape", "tran
 class OpError:
     name: str
     op_type: str
-    error: float  # the largest, as a share of the op's largest value
+    error: float  # The largest error, as a share of the op's largest value.
 
     @property
     def is_layer(self) -> bool:
@@ -39,15 +39,15 @@ class OpError:
 
 @dataclass(frozen=True)
 class Blame:
-    culprit: OpError | None  # None if the error only grows bit by bit
-    growth: tuple[OpError, ...]  # each op that has a partner, in running order
+    culprit: OpError | None  # None if the error only grows gradually.
+    growth: tuple[OpError, ...]  # Each op that has a counterpart in the model, in execution order.
 
 
 def find_blame(ours: Trace, theirs: Trace, output: str, noise: float, by_channel: bool = False) -> Blame:
-    """`noise` is the error that rounding explains. With `by_channel`, an error is a share of its own channel."""
+    """Find the first op to diverge by more than the rounding `noise`. `by_channel` scales errors by their channel."""
     partners = _Partners(ours.values, by_channel)
     found = {item.tensor: partners.nearest(item.value) for item in theirs.values}
-    levels: dict[str, float] = defaultdict(float)  # the error so far
+    levels: dict[str, float] = defaultdict(float)  # The error accumulated so far.
     missing = {}
     for item in theirs.values:
         entering = max((levels[name] for name in item.reads), default=0.0)
@@ -67,15 +67,17 @@ def find_blame(ours: Trace, theirs: Trace, output: str, noise: float, by_channel
     kept_names = {item.op_name for item in ours.values}
     plausible = [item for item in ordered if _is_plausible(item, kept_names)]
     culprit = next(iter(plausible or ordered), None)
-    for item in ordered if culprit else ():
-        is_bias = (
-            item.op_type.lower().removeprefix("bias") in ("add", "addv2") and len(set(item.reads) & found.keys()) == 1
-        )
-        if culprit and culprit.tensor in item.reads and is_bias and partners.has_shifted(culprit.value, noise):
-            culprit = item  # the two were fused, and only what is added is wrong
-            break
+    if culprit:
+        for item in ordered:
+            is_bias = (
+                item.op_type.lower().removeprefix("bias") in ("add", "addv2")
+                and len(set(item.reads) & found.keys()) == 1
+            )
+            if culprit.tensor in item.reads and is_bias and partners.has_shifted(culprit.value, noise):
+                culprit = item  # The two were fused, and only the bias is wrong.
+                break
 
-    closest: dict[str | None, TracedValue] = {}  # an op that was fused away is near another's partner, but not nearest
+    closest: dict[str | None, TracedValue] = {}  # A fused op is near another op's partner, but not the nearest.
     for item in sorted(theirs.values, key=lambda item: found[item.tensor][1]):
         closest.setdefault(found[item.tensor][0], item)
     shown = {item.tensor for partner, item in closest.items() if partner} | ({culprit.tensor} if culprit else set())
@@ -103,7 +105,7 @@ class _Partners:
         self._sampled: dict[tuple[int, ...], tuple[list[tuple[str, Array]], Array]] = {}
 
     def nearest(self, value: Array | None) -> tuple[str | None, float]:
-        """The model's tensor that is closest to `value` in any layout, and how far off it is."""
+        """Return the model's tensor that is closest to `value` in any layout, and how far off it is."""
         if value is None or value.dtype.kind not in "fiub" or not self._by_size[value.size]:
             return None, math.inf
         if not value.size:
@@ -120,7 +122,7 @@ class _Partners:
         )
 
     def has_shifted(self, value: Array | None, noise: float) -> bool:
-        """Whether the model has `value` plus a constant for each index of its last axis."""
+        """Return whether the model has `value` plus a constant for each index of its last axis."""
         if value is None or value.dtype.kind != "f" or np.squeeze(value).ndim < 2:
             return False
         target = np.squeeze(value)

@@ -13,32 +13,32 @@ from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.error_map import ErrorMap, error_map
 from tf2onnx_ctpad.measuring.policies import Excuse
 
-# By bytes per element. It is the default rtol, and the default atol as a fraction of the reference's largest value:
-# a fixed atol would pass any model whose outputs are small, and fail a right one whose outputs are large.
+# This maps bytes per element to the default rtol, which times the reference's largest value is the default atol. A
+# fixed atol would pass any model whose outputs are small, and fail a right one whose outputs are large.
 _RELATIVE = {2: 2e-3, 4: 5e-5, 8: 1e-10}
 _NOISE_MARGIN = 4
-_UNDERFLOW = 1e-30  # engines differ in how they let a value this small reach zero
+_UNDERFLOW = 1e-30  # Engines differ in how they flush a value this small to zero.
 _HALF_UNDERFLOW = 2e-7
 _SMALLEST_MASK = 5e3
-_MASK_GAP = 100  # between a mask's values and all others
+_MASK_GAP = 100  # A mask's values are at least this many times larger than all others.
 _MOST_CHANNELS_OF_A_VECTOR = 64
-_MOST_NUMBERS = 16  # of a vector whose elements are separate quantities, and not a signal
+_MOST_NUMBERS = 16  # A vector up to this long holds separate quantities, and not a signal.
 
 
 @dataclass(frozen=True)
 class Tolerance:
     atol: float | None = None
     rtol: float | None = None
-    tf32: bool = False  # it keeps as many digits as float16
-    share_of_range: float = 0  # allowed on top, where only a clear difference is of interest
-    least_relative: float = 0  # where the reference itself is known to be this far off
+    tf32: bool = False  # TF32 keeps as many digits as float16.
+    share_of_range: float = 0  # An extra allowance, for when only a clear difference is of interest.
+    least_relative: float = 0  # The relative error that the reference itself is known to have.
 
     def __post_init__(self) -> None:
         if any(value is not None and not 0 <= value < math.inf for value in (self.atol, self.rtol)):
             raise CtpadError("--atol and --rtol must be finite and not negative")
 
     def relative(self, array: Array, float16_layers: int = 0) -> float:
-        """It follows the precision of the computation. Rounding adds up as the root of the number of layers."""
+        """Return the rtol for the computation's precision. Rounding grows with the root of the number of layers."""
         if float16_layers:
             return _RELATIVE[2] * min(max(math.sqrt(float16_layers), 1), 5)
         size = min(array.dtype.itemsize, 8) if array.dtype.kind == "f" else 4
@@ -50,24 +50,23 @@ class Difference:
     output: str
     trial: int
     passed: bool
-    problem: str | None = None  # a mismatch that no tolerance mends: shape, type or NaN
+    problem: str | None = None  # A mismatch that no tolerance covers: shape, type or NaN.
     max_error: float | None = None
     mean_error: float | None = None
     worst_index: tuple[int, ...] | None = None
-    unit: str = "value"  # or "steps", for integers
+    unit: str = "value"  # It is "steps" for integers.
     atol: float | None = None
     rtol: float | None = None
-    passing_atol: float | None = None  # the least atol that passes beside this rtol
-    value_range: float | None = None  # the reference's largest value less its smallest
-    is_small_channel: bool = False  # it fails only by the size of one channel, or of what is not masked
-    ties: int = 0  # elements that differ only because an argmax or a rounding was at a tie
-    is_random: bool = False  # then it was compared by its shape, mean and spread
-    excuse: Excuse | None = None  # for an error beyond the tolerance, under a policy that weighs evidence
+    passing_atol: float | None = None  # The least atol that passes with this rtol.
+    value_range: float | None = None  # The reference's largest value minus its smallest.
+    is_small_channel: bool = False  # It fails only on the scale of one channel, or of the unmasked elements.
+    ties: int = 0  # Elements that differ only because an argmax or a rounding was at a tie.
+    is_random: bool = False  # If so, it was compared by its shape, mean and spread.
+    excuse: Excuse | None = None  # What explains an error beyond the tolerance, if the policy weighs evidence.
     picture: ErrorMap | None = field(default=None, repr=False, compare=False)
 
 
 def mismatch(actual: Array, expected: Array) -> str | None:
-    """A difference of shape or type."""
     if actual.shape != expected.shape:
         return f"shape {list(actual.shape)}, expected {list(expected.shape)}"
     is_text = {actual.dtype.kind, expected.dtype.kind} <= set("OSU")
@@ -85,10 +84,10 @@ def compare(
     noise: Callable[[], Array] | None = None,
     by_channel: bool = True,
 ) -> Difference:
-    """An element passes if |actual - expected| <= atol + rtol * |expected|. `step` is the output's resolution.
+    """Compare two arrays. An element passes if |actual - expected| <= atol + rtol * |expected|.
 
-    With `noise`, which gives how far rounding moves each element, the elements beside a mask are held to their own
-    size, and with `by_channel` so is each channel.
+    `step` is the output's resolution. With `noise`, which gives how far rounding moves each element, the elements
+    beside a mask are held to their own size, and with `by_channel` so is each channel.
     """
     actual, expected = np.asarray(actual), np.asarray(expected)
     if problem := mismatch(actual, expected):
@@ -116,7 +115,7 @@ def compare(
         rtol = relative = 0.0
         atol = float(step > 0 and expected.dtype.kind != "b")
     share = tolerance.share_of_range
-    # A single value, such as a mean or a score, has no range, and its own size stands in for one.
+    # A single value, such as a mean or a score, has no range, so its magnitude is used instead.
     span = float(np.ptp(values[finite]) or magnitude.max() * is_float) if finite.any() else 0.0
     atol = atol + share * span if tolerance.atol is None else tolerance.atol
     rtol = rtol if tolerance.rtol is None else tolerance.rtol
@@ -162,7 +161,6 @@ def compare(
 
 
 def is_huge(values: Array) -> Array:
-    """Return the elements that are as large as a mask's value."""
     if values.dtype.kind not in "fiu":
         return np.zeros(values.shape, bool)
     return np.asarray(np.isfinite(values) & (np.abs(values) >= _SMALLEST_MASK))
@@ -179,17 +177,19 @@ def is_masked(values: Array) -> Array:
 
 
 def beside_mask(moved: Array, masked: Array) -> Array:
-    """Return `moved` without the elements that are masked, or that a nudge masks. They say nothing of the others."""
+    """Return `moved` without the elements that are masked, before or after perturbing. They say nothing of the rest."""
     return np.where(masked | (moved >= _SMALLEST_MASK), 0, moved) if masked.any() else moved
 
 
 def _channel_limits(magnitude: Array, relative: float, step: float, noise: Array, by_channel: bool) -> Array:
-    """An atol for each element. Outputs do not say their layout, so the second and the last axis both count."""
+    """Return an atol for each element. The layout is unknown, so both axis 1 and the last count as channels."""
     limits = np.array(relative * magnitude.max() + _NOISE_MARGIN * noise.max() + max(step, _UNDERFLOW))
+    if not by_channel:
+        return limits
     axes = {1, magnitude.ndim - 1} if magnitude.ndim > 1 else set()
     if magnitude.ndim == 1 and magnitude.size <= _MOST_NUMBERS:
         axes = {0}
-    for axis in axes if by_channel else set():
+    for axis in axes:
         if (
             magnitude.shape[axis] > _MOST_CHANNELS_OF_A_VECTOR
             and magnitude.size < _MOST_NUMBERS * magnitude.shape[axis]
@@ -206,13 +206,13 @@ def _index(values: Array) -> tuple[int, ...]:
 
 
 def _rounded_up(value: float) -> float:
-    """To three digits, so that the figure we print really passes."""
+    """Round up to three digits, so that the tolerance that we print really passes."""
     rounded = float(f"{value:.3g}")
     return rounded if rounded >= value else float(f"{rounded + 10 ** (math.floor(math.log10(value)) - 2):.3g}")
 
 
 def is_nearly_constant(values: Array) -> bool:
-    """Whether almost every element equals its channel's median, as in an empty mask."""
+    """Return whether almost every element equals its channel's median, as in an empty mask."""
     if values.size < 2 or values.dtype.kind not in "fiub":
         return False
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)

@@ -13,7 +13,7 @@ from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
-_QUANTIZED_NOISE = 0.02  # a few steps of 8 bits: engines round differently
+_QUANTIZED_NOISE = 0.02  # This is a few 8-bit steps, since engines round differently.
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Diagnosis:
     passes_without_optimiser: bool | None = None
     culprit: OpError | None = None
     growth: tuple[OpError, ...] = ()
-    obstacle: str | None = None  # why no op could be named
+    obstacle: str | None = None  # Why no op could be named.
 
 
 def diagnose(
     judge: Judge, failure: Difference, differences: Sequence[Difference], unfused: Callable[[], OnnxFile] | None = None
 ) -> Diagnosis:
-    """`unfused` makes the model again without our passes, so that its ops can still be told apart."""
+    """Find the cause of `failure`. `unfused` rebuilds the model without our passes, so its ops can be told apart."""
     diagnosis = Diagnosis()
     reference = judge.evidence.reference
     if failure.is_random:  # A second statistical test could pass by chance, and so blame the optimiser.
@@ -60,6 +60,6 @@ def _blame(failure: Difference, judge: Judge, reference: Runnable) -> Blame:
     if traits.is_quantized:
         noise = _QUANTIZED_NOISE
     ours, theirs = judge.model.trace(trial.feed), reference.trace(trial.feed)
-    if failure.is_small_channel:  # a channel's own error is larger, since its values may come from cancelling
+    if failure.is_small_channel:  # A channel's relative error is larger, since its values may come from cancellation.
         return find_blame(ours, theirs, failure.output, min(20 * noise, 2 * _QUANTIZED_NOISE), by_channel=True)
     return find_blame(ours, theirs, failure.output, noise)

@@ -12,9 +12,9 @@ from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
 
-_NUDGES = 3
-_ROUNDING_OF_THE_LARGEST = 1e-6  # where the inputs cannot be nudged
-_NUDGED_INTEGERS = 0.05  # the share of a quantized input's elements that move by one step
+_PERTURBED_RUNS = 3
+_ROUNDING_OF_THE_LARGEST = 1e-6  # This is assumed where the inputs cannot be perturbed.
+_PERTURBED_INTEGERS = 0.05  # The share of a quantized input's elements that move by one step.
 _DRIFT_FOR_EACH_POSITION = 2**-28
 _MOST_DRIFT = 2e-3
 _DRIFT_MARGIN = 4
@@ -24,7 +24,7 @@ _DRIFT_MARGIN = 4
 class Evidence:
     trials: Sequence[Trial]
     traits: Mapping[str, OutputTraits]
-    reference: Runnable | None = None  # None for a bundle, which cannot run again
+    reference: Runnable | None = None  # None for a bundle, which cannot run again.
     is_tensorflow: bool = False
 
     @staticmethod
@@ -37,14 +37,13 @@ class Evidence:
         results = runnable.run_calls([*earlier, feed or self.trials[number].feed])[-1]
         return np.asarray(results[list(runnable.outputs).index(name)])
 
-    def draws(self, number: int, name: str, count: int) -> Iterator[Array]:
-        """Yield further runs of the reference. A bundle has none."""
-        for _ in range(count if self.reference else 0):
-            assert self.reference is not None
-            yield self.rerun(self.reference, number, name)
+    def reference_runs(self, number: int, name: str, count: int) -> Iterator[Array]:
+        if self.reference:
+            for _ in range(count):
+                yield self.rerun(self.reference, number, name)
 
-    def noise(self, number: int, name: str, nudge: float) -> Array:
-        """Return how far each element of the reference moves when its inputs move by the share `nudge`."""
+    def noise(self, number: int, name: str, amount: float) -> Array:
+        """Return how far each element of the reference moves when its inputs are perturbed by a relative `amount`."""
         trial = self.trials[number]
         values = _finite(trial.expected[name])
         is_quantized = self.traits.get(name, OutputTraits()).is_quantized
@@ -55,11 +54,11 @@ class Evidence:
             )
         random = np.random.default_rng(0)
         moved = np.zeros(values.shape)
-        for _ in range(_NUDGES):
-            nudged = trial.feed | {key: _nudged(trial.feed[key], nudge, random) for key in movable}
+        for _ in range(_PERTURBED_RUNS):
+            perturbed = trial.feed | {key: _perturbed(trial.feed[key], amount, random) for key in movable}
             try:
-                result = self.rerun(self.reference, number, name, nudged)
-            except Exception:  # A nudged input may leave the range that the reference takes.
+                result = self.rerun(self.reference, number, name, perturbed)
+            except Exception:  # A perturbed input may leave the range that the reference takes.
                 continue
             moved = np.fmax(moved, _distance(result, values))
         return moved
@@ -96,23 +95,23 @@ class Evidence:
 
 
 def is_from_tensorflow(engine: str) -> bool:
-    """A bundle records only its engine's name."""
+    """Go by the engine's name, since that is all that a bundle records."""
     return engine.startswith(("TensorFlow", "TFLite"))
 
 
 def _is_rounded(value: Array, is_quantized: bool) -> bool:
-    """A mask's zeros and ones are exact, and the least nudge would change what it hides."""
+    """Return whether an input may carry rounding. A mask's 0 and 1 are exact, and any change alters what it hides."""
     if value.dtype.kind == "f":
         return not np.isin(value, (0, 1)).all()
     return is_quantized and value.dtype.kind in "iu" and value.dtype.itemsize <= 2
 
 
-def _nudged(value: Array, nudge: float, random: np.random.Generator) -> Array:
+def _perturbed(value: Array, amount: float, random: np.random.Generator) -> Array:
     signs = random.choice([-1, 1], value.shape)
     if value.dtype.kind == "f":
-        return np.asarray(value * (1 + nudge * signs), value.dtype)
+        return np.asarray(value * (1 + amount * signs), value.dtype)
     limits = np.iinfo(value.dtype)
-    steps = signs * (random.random(value.shape) < _NUDGED_INTEGERS)
+    steps = signs * (random.random(value.shape) < _PERTURBED_INTEGERS)
     return np.asarray(np.clip(value + steps, limits.min, limits.max), value.dtype)
 
 

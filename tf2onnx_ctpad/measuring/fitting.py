@@ -17,7 +17,7 @@ _LUMA = (0.299, 0.587, 0.114)
 
 class Fitting:
     def __init__(self, recording: Recording, item: InputSpec, shape: Shape | None) -> None:
-        """`shape` is the input's, as far as it is fixed."""
+        """Choose a layout for `recording`. `shape` is the input's, as far as it is fixed."""
         self._recording = recording
         self._item = item
         self._values = recording.values
@@ -45,11 +45,11 @@ class Fitting:
         return size is not None and (size <= 4 or size == self._values.shape[-1])
 
     def _roles_of(self, shape: Shape) -> str:
-        """A letter for each axis: batch, channels or spatial."""
+        """Return a letter for each axis: b for batch, c for channels and s for spatial."""
         spatial = "s" * (self._values.ndim - 1)
         candidates = [f"b{spatial}c", f"bc{spatial}", f"{spatial}c", f"c{spatial}", f"b{spatial}", spatial]
         candidates = [roles for roles in candidates if len(roles) == len(shape)]
-        if shape[:1] == (1,) or (shape[:1] == (None,) and None not in shape[1:] and len(shape) > 1):  # surely a batch
+        if shape[:1] == (1,) or (shape[:1] == (None,) and None not in shape[1:] and len(shape) > 1):  # It is batched.
             candidates = [roles for roles in candidates if roles[0] != "s"]
         for roles in candidates:
             if "c" not in roles or self._could_be_channels(shape[roles.index("c")]):
@@ -59,7 +59,7 @@ class Fitting:
         raise self._misfit()
 
     def shape(self, multiple: int) -> tuple[int, ...]:
-        """Free sizes are the recording's own, brought to a `multiple`."""
+        """Return the input's shape, taking dynamic sizes from the recording and rounding them to a `multiple`."""
         own = iter(self._values.shape[:-1])
         sizes = []
         for role, size in zip(self._roles, self._shape, strict=True):
@@ -71,7 +71,7 @@ class Fitting:
         return tuple(sizes)
 
     def fitted(self, multiple: int, bounds: tuple[float, float] | None) -> tuple[Array, str]:
-        """The array, with its values scaled to `bounds`, and a note on what was done."""
+        """Return the array, with its values scaled to `bounds`, and a note on what was done."""
         shape = self.shape(multiple)
         require_room(shape, self._recording.name)
         steps = list(self._steps)
@@ -113,7 +113,7 @@ class Fitting:
             return np.pad(values[: wanted[0]], [(0, max(wanted[0] - own[0], 0)), (0, 0)])
         if list(own) != list(wanted):
             steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, wanted))}")
-        for axis in sorted(range(len(own)), key=lambda axis: wanted[axis] / own[axis]):  # shrinking first saves memory
+        for axis in sorted(range(len(own)), key=lambda axis: wanted[axis] / own[axis]):  # Shrinking first saves memory.
             values = _resized(values, axis, wanted[axis])
         return values
 

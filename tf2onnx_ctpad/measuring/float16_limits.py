@@ -25,21 +25,21 @@ from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.symbolic.traits import PRODUCTS
 
-_HEADROOM = 8  # real inputs will reach further than the few that we try
-_MOST_ERROR = 4e-3  # of a value's peak. One rounding makes 5e-4
-_JUMP = 4  # a node that multiplies the error by this is at fault, and not just late in the model
+_HEADROOM = 8  # Real inputs will give larger values than the few that we try.
+_MOST_ERROR = 4e-3  # This is a share of a value's peak. One rounding makes 5e-4.
+_JUMP = 4  # A node that multiplies the error by this is at fault, and not just late in the model.
 _GROWTH = 1.3  # When every size doubles, a sum doubles and its root grows by 1.41.
 _ROUNDS = 4
 _FEWEST_FOR_A_SPAN = 16
 _ELEMENTS_AT_ONCE = 1 << 27
-_EFFORT = Effort(further_sizes=0, draws=2)
+_EFFORT = Effort(further_sizes=0, random_runs=2)
 _PLAIN = SessionSettings(uses_library=False)
 _EVERY_VALUE = SessionSettings(optimise=False, uses_library=False, rounds_float16=True)
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum", "Einsum", "Loop", "Scan")
 
 
 def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
-    """Also warn if the float16 model would fail `check` although no single node is at fault."""
+    """Return the values that must stay float32. Warn if `check` would still fail, with no single node at fault."""
     runnable = onnx_runnable(OnnxFile(model), _PLAIN)
     trials = make_trials(runnable, inputs, [], _EFFORT)
     feeds = [trial.feed for trial in trials]
@@ -53,13 +53,13 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
     vetoes = float16.Vetoes(
         dict.fromkeys(growing, "its values grow with the input's size, and could overflow") | out_of_range
     )
-    if any(trial.draws for trial in trials):  # The two forms would draw different numbers.
+    if any(trial.random_runs for trial in trials):  # The two models would get different random numbers.
         return vetoes
     for _ in range(_ROUNDS):
         editor = ModelEditor(copied(model))
-        halves = float16.compute_in_float16(editor.root, vetoes).float16_names
+        float16_names = float16.compute_in_float16(editor.root, vetoes).float16_names
         editor.commit()
-        further = _behind_jumps(scope, _errors(model, editor.model, halves, groups, feeds, peaks), halves)
+        further = _behind_jumps(scope, _errors(model, editor.model, float16_names, groups, feeds, peaks), float16_names)
         if not further:
             _warn_of_drift(OnnxFile(editor.model), Evidence.of(runnable, trials))
             break
@@ -67,8 +67,8 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
     return vetoes
 
 
-def _warn_of_drift(narrowed: OnnxFile, evidence: Evidence) -> None:
-    differences = Judge(narrowed, onnx_runnable(narrowed, _PLAIN), _PLAIN, evidence).differences()
+def _warn_of_drift(float16_model: OnnxFile, evidence: Evidence) -> None:
+    differences = Judge(float16_model, onnx_runnable(float16_model, _PLAIN), _PLAIN, evidence).differences()
     for name, item in {item.output: item for item in differences if not item.passed and item.max_error}.items():
         warn(
             f"float16 moves the output {name!r} by {item.max_error:.3g}, where its values span {item.value_range:.3g}, "
@@ -131,8 +131,8 @@ def _growing_with_size(model: ModelProto, scope: Scope, runnable: Runnable, feed
 
 def _errors(
     model: ModelProto,
-    narrowed: ModelProto,
-    halves: dict[str, str],
+    float16_model: ModelProto,
+    float16_names: dict[str, str],
     groups: list[list[str]],
     feeds: list[Feed],
     peaks: dict[str, float],
@@ -144,13 +144,13 @@ def _errors(
     errors: dict[str, float] = {}
     outputs = {value.name for value in model.graph.output}
     for group in groups:
-        twins = {halves.get(name, name): name for name in group}
-        singles = read_values(OnnxFile(model), _EVERY_VALUE, group, feeds)
+        original_names = {float16_names.get(name, name): name for name in group}
+        float32_values = read_values(OnnxFile(model), _EVERY_VALUE, group, feeds)
         for exact, rounded in zip(
-            singles, read_values(OnnxFile(narrowed), _EVERY_VALUE, list(twins), feeds), strict=True
+            float32_values, read_values(OnnxFile(float16_model), _EVERY_VALUE, list(original_names), feeds), strict=True
         ):
-            for twin, value in rounded.items():
-                name = twins[twin]
+            for float16_name, value in rounded.items():
+                name = original_names[float16_name]
                 if exact[name].shape == value.shape and value.size and peaks[name]:
                     errors[name] = max(
                         errors.get(name, 0), _relative_error(exact[name], value, peaks[name], name in outputs)
@@ -159,22 +159,23 @@ def _errors(
 
 
 def _relative_error(exact: Array, rounded: Array, peak: float, is_output: bool) -> float:
-    """An offset can swallow all that an output's channel varies by, so that counts too."""
+    """Return the largest error relative to `peak`, or to an output channel's range, which an offset can swamp."""
     is_finite = np.isfinite(exact)
     with np.errstate(all="ignore"):
         gaps = np.where(is_finite, np.nan_to_num(np.abs(exact - rounded), nan=np.inf, posinf=np.inf), 0)
     error = float(gaps.max()) / peak
-    for axis in {1, exact.ndim - 1} if is_output and exact.ndim > 1 and is_finite.all() else ():
-        others = tuple(other for other in range(exact.ndim) if other != axis)
-        spans = np.ptp(exact, others)
-        has_offset = (spans > 0) & (spans < np.abs(exact).min(others))
-        if exact.size >= _FEWEST_FOR_A_SPAN * len(spans) and has_offset.any():
-            error = max(error, float((gaps.max(others)[has_offset] / spans[has_offset]).max()))
+    if is_output and exact.ndim > 1 and is_finite.all():
+        for axis in {1, exact.ndim - 1}:
+            others = tuple(other for other in range(exact.ndim) if other != axis)
+            spans = np.ptp(exact, others)
+            has_offset = (spans > 0) & (spans < np.abs(exact).min(others))
+            if exact.size >= _FEWEST_FOR_A_SPAN * len(spans) and has_offset.any():
+                error = max(error, float((gaps.max(others)[has_offset] / spans[has_offset]).max()))
     return error
 
 
-def _behind_jumps(scope: Scope, errors: dict[str, float], halves: dict[str, str]) -> set[str]:
-    """Return the float16 values at each node where the error jumps, back to the start of their run."""
+def _behind_jumps(scope: Scope, errors: dict[str, float], float16_names: dict[str, str]) -> set[str]:
+    """Return the float16 values at each node where the error jumps, back to the start of their float16 region."""
     pending: list[str] = []
     errors = dict(errors)
     for node in scope.nodes:
@@ -186,9 +187,9 @@ def _behind_jumps(scope: Scope, errors: dict[str, float], halves: dict[str, str]
     while pending:
         name = pending.pop()
         producer = scope.producer(name)
-        if producer is not None and name not in halves and is_op(producer, "Transpose"):  # It moved behind a Cast.
-            pending += producer.input
-        elif name in halves and name not in found and producer is not None:
+        if producer is not None and name not in float16_names and is_op(producer, "Transpose"):
+            pending += producer.input  # The Transpose moved behind a Cast.
+        elif name in float16_names and name not in found and producer is not None:
             found.add(name)
             pending += () if is_kind(producer, *PRODUCTS) else producer.input
     return found

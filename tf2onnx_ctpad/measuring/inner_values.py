@@ -35,7 +35,6 @@ def read_values(
 
 
 def trace(loaded: OnnxFile, settings: sessions.SessionSettings, feed: Feed) -> Trace:
-    """Return every value that depends on the values of `feed`, in running order."""
     scope = ModelEditor(loaded.model).root
     traced = [(node, name) for node in computed_from(scope, feed) for name in node.output if name]
     (values,) = read_values(loaded, settings, [name for _, name in traced], [feed])

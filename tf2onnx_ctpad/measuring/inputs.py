@@ -65,12 +65,12 @@ def one_for_each_sample(options: InputOptions, inputs: Sequence[InputSpec]) -> l
 
 
 class Values(enum.Enum):
-    """What is drawn for the inputs that have no range of their own. 8-bit integers always take their whole range."""
+    """The random values for inputs that have no range of their own. 8-bit integers always take their whole range."""
 
-    PLAIN = enum.auto()  # 0 to 1, since wider integers may be indices
-    NO_ZEROS = enum.auto()  # the same, but those integers are 1
+    PLAIN = enum.auto()  # Values are 0 to 1, since wider integers may be indices.
+    NO_ZEROS = enum.auto()  # Like PLAIN, but those integers are all 1.
     SIGNED_FLOATS = enum.auto()
-    SIGNED = enum.auto()  # the integers too
+    SIGNED = enum.auto()  # Integers can be negative too.
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Sizing:
     batch: int
     first: int
     later: int
-    multiple: int = 1  # of the sizes of a picture, sound or volume, which otherwise keeps its own
+    multiple: int = 1  # The sizes of a picture, sound or volume are rounded to a multiple of this.
 
 
 # Networks that pool accept only multiples of a power of two, and audio models only long signals, often of whole hops.
@@ -97,7 +97,7 @@ def base_sizings(inputs: Sequence[InputSpec]) -> list[Sizing]:
 
 
 def further_sizings(base: Sizing) -> list[Sizing]:
-    """The last two are for a source that refuses the first two, as one does that needs a square."""
+    """Return more sizes to try. The last two are for a source that refuses the first two, say for not being square."""
     odd_batch = base.batch + 1 if base.batch > 1 else 1
     return [
         Sizing(base.batch * 2, base.first * 2, base.later, base.multiple),
@@ -112,7 +112,7 @@ def plain(name: str) -> str:
 
 
 def by_input(given: Mapping[str, T], inputs: Sequence[InputSpec], what: str) -> dict[str, T]:
-    """`given`, keyed by the inputs' exact names."""
+    """Return `given` keyed by the inputs' exact names. Raise if a key names no input."""
     names = {plain(item.name): item.name for item in inputs} | {item.name: item.name for item in inputs}
     arrays = [item.name for item in inputs if item.shape != ()] or [item.name for item in inputs]
     if len(arrays) == 1:
@@ -125,7 +125,7 @@ def by_input(given: Mapping[str, T], inputs: Sequence[InputSpec], what: str) -> 
 
 
 def conform(item: InputSpec, value: Any, what: str) -> Array:
-    """`value` in the input's dtype, where that changes nothing but precision."""
+    """Return `value` in the input's dtype. Raise if its shape is wrong, or the cast changes more than precision."""
     array = np.asarray(value)
     kinds = "iu" if item.dtype.kind in "iu" else "USO" if item.dtype.kind == "O" else item.dtype.kind
     with np.errstate(all="ignore"):
@@ -147,7 +147,7 @@ def _require_shape(item: InputSpec, shape: Sequence[int], what: str) -> None:
 
 
 class FeedMaker:
-    """Makes one feed for each sizing. Options are validated once, here."""
+    """A generator of one feed for each sizing. It validates the options once, when it is made."""
 
     def __init__(self, inputs: Sequence[InputSpec], options: InputOptions) -> None:
         self._inputs = inputs
@@ -218,7 +218,7 @@ class FeedMaker:
 
     @property
     def plain_values(self) -> list[Values]:
-        """In the order in which to try them."""
+        """The kinds of non-negative values, in the order in which to try them."""
         return [Values.PLAIN, Values.NO_ZEROS] if self._chooses("i") else [Values.PLAIN]
 
     @property
@@ -227,7 +227,7 @@ class FeedMaker:
 
     @property
     def possible_masks(self) -> list[str]:
-        """Return the float inputs whose values are ours to choose, if the model has other inputs to apply a mask to."""
+        """The float inputs whose values are ours to choose, if the model has other inputs to apply a mask to."""
         floats = [item.name for item in self._random_inputs if item.dtype.kind == "f" and item.shape != ()]
         return [name for name in floats if self._range(name) is None and len(self._inputs) > 1]
 
@@ -236,7 +236,6 @@ class FeedMaker:
         return [item.name for item in self._inputs if item in self._random_inputs and item.is_flag]
 
     def notes_on(self, sizing: Sizing) -> list[str]:
-        """How each picture, sound or volume was fitted."""
         return [fitting.fitted(sizing.multiple, self._range(name))[1] for name, fitting in self._fittings.items()]
 
     def _range(self, name: str) -> tuple[float, float] | None:
@@ -245,7 +244,7 @@ class FeedMaker:
     def shapes(self, sizing: Sizing) -> dict[str, tuple[int, ...]]:
         shapes = {}
         symbols = {}
-        for item in self._inputs:  # a size that the user gave holds for every axis with the same name
+        for item in self._inputs:  # A size that the user gave holds for every axis with the same name.
             given = self._given_shape(item, sizing) or ()
             symbols.update({symbol: size for symbol, size in zip(item.symbols, given, strict=False) if symbol})
         for item in self._inputs:
@@ -292,12 +291,12 @@ class FeedMaker:
             elif item.name in self._fittings:
                 feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, self._range(item.name))[0]
             else:
-                feed[item.name] = self._drawn(item, shapes[item.name], random, values)
+                feed[item.name] = self._sample(item, shapes[item.name], random, values)
         return feed
 
-    def _drawn(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator, values: Values) -> Array:
+    def _sample(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator, values: Values) -> Array:
         bounds = self._range(item.name)
-        if item.dtype.kind == "b":  # a scalar is a flag such as `training`, which must be off for results to repeat
+        if item.dtype.kind == "b":  # A scalar is a flag such as `training`, which must be off for results to repeat.
             return np.asarray(random.random(shape) < 0.5 if shape else False)
         if item.dtype.kind == "f":
             low, high = bounds or (-1 if values in (Values.SIGNED, Values.SIGNED_FLOATS) and shape else 0, 1)

@@ -1,4 +1,4 @@
-"""The one judge of whether a model's outputs equal those of its reference."""
+"""Deciding whether a model's outputs equal those of its reference. Every comparison goes through here."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from tf2onnx_ctpad.measuring.policies import STRICT, Excuse, Policy, weigh
 from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 
-_FEWEST_STEPS = 16  # over the reference's range. With fewer, one step would let nearly anything pass
-_QUANTIZER_NUDGE = 2e-3  # It moves a value by up to half a step of an 8-bit quantizer.
-_NEGLIGIBLE = 1e-5  # of the largest input
-_MOST_FLIPS = 0.01  # of the elements, as what a few decisions at ties can change further on
+_FEWEST_STEPS = 16  # With fewer steps over the reference's range, one step would let nearly anything pass.
+_QUANTIZER_PERTURBATION = 2e-3  # It moves a value by up to half a step of an 8-bit quantizer.
+_NEGLIGIBLE = 1e-5  # This is a share of the largest input.
+_MOST_FLIPS = 0.01  # The share of the elements that a few decisions at ties can change downstream.
 
 
 @dataclass(frozen=True)
 class Judge:
     loaded: OnnxFile
-    model: Runnable  # `loaded`, perhaps under other names for its inputs and outputs
+    model: Runnable  # This runs `loaded`, perhaps under other names for its inputs and outputs.
     settings: SessionSettings
     evidence: Evidence
     policy: Policy = STRICT
@@ -40,7 +40,7 @@ class Judge:
         return ModelEditor(self.loaded.model, self.loaded.read_external).root
 
     def differences(self) -> tuple[Difference, ...]:
-        """Return one for each output of each trial, apart from those that the policy finds nothing to compare in."""
+        """Return a `Difference` for each output of each trial, except where the policy finds nothing to compare."""
         return tuple(self._differences())
 
     def passes(self) -> bool:
@@ -49,12 +49,12 @@ class Judge:
     def _differences(self) -> Iterator[Difference]:
         trials = self.evidence.trials
         calls = self.model.run_calls([trial.feed for trial in trials])
-        hearings = (
-            _Hearing(self, name, number, np.asarray(actual))
+        comparisons = (
+            _OutputComparison(self, name, number, np.asarray(actual))
             for number, results in enumerate(calls)
             for name, actual in zip(self.model.outputs, results, strict=True)
         )
-        return (hearing.difference() for hearing in hearings if not hearing.has_nothing_to_compare())
+        return (comparison.difference() for comparison in comparisons if not comparison.has_nothing_to_compare())
 
     def traits(self, output: str) -> OutputTraits:
         """Return the reference's traits, but with the float16 of either side, since that is the user's own choice."""
@@ -63,8 +63,8 @@ class Judge:
         return replace(theirs, float16_layers=max(ours.float16_layers, theirs.float16_layers))
 
 
-class _Hearing:
-    """Judges one output in one trial. Evidence is gathered only when the plain comparison fails."""
+class _OutputComparison:
+    """The comparison of one output in one trial. Evidence is gathered only when the plain comparison fails."""
 
     def __init__(self, judge: Judge, name: str, number: int, actual: Array) -> None:
         self._judge = judge
@@ -77,7 +77,7 @@ class _Hearing:
         self._traits = judge.traits(name)
         self._tolerance = replace(judge.tolerance, share_of_range=judge.policy.share_of_range)
         self._rounding = self._tolerance.relative(self._expected, self._traits.float16_layers)
-        self._is_steady = np.ones(self._expected.shape, bool)  # False where the reference varies from run to run
+        self._is_steady = np.ones(self._expected.shape, bool)  # False where the reference varies between runs.
         is_large = randomness.is_large(*self._trial.feed.values(), self._expected)
         self._search = randomness.BRIEF if is_large else randomness.THOROUGH
 
@@ -90,11 +90,11 @@ class _Hearing:
     def difference(self) -> Difference:
         if problem := mismatch(self._actual, self._expected):
             return Difference(self._name, self._number, False, problem)
-        if self._name in self._trial.draws:
-            return self._of_random_output(self._trial.draws[self._name])
+        if self._name in self._trial.random_runs:
+            return self._of_random_output(self._trial.random_runs[self._name])
         difference = self._of_values(self._actual)
-        may_draw = self._judge.model.traits.get(self._name, OutputTraits()).is_random
-        return self._of_rare_draws(difference) if self._traits.is_random and may_draw else difference
+        has_random_op = self._judge.model.traits.get(self._name, OutputTraits()).is_random
+        return self._of_rarely_varying_output(difference) if self._traits.is_random and has_random_op else difference
 
     def _of_values(self, actual: Array) -> Difference:
         actual = self._without_undefined(actual)
@@ -120,7 +120,7 @@ class _Hearing:
         return replace(difference, passed=excuse is not None, excuse=excuse)
 
     def _without_undefined(self, actual: Array) -> Array:
-        """Engines differ in what they make of NaN and Inf, and in how far those spread, but not in most elements."""
+        """Hide differences at NaN and Inf. Engines differ in how far those spread, but not in most elements."""
         expected = self._expected
         if not self._judge.policy.skips_undefined or expected.dtype.kind != "f" or np.isfinite(expected).all():
             return actual
@@ -149,8 +149,8 @@ class _Hearing:
     @functools.cached_property
     def _steady_noise(self) -> Array:
         is_lenient = self._traits.is_quantized and self._judge.policy.weighs_evidence
-        nudge = max(self._rounding, _QUANTIZER_NUDGE) if is_lenient else self._rounding
-        return np.asarray(self._evidence.noise(self._number, self._name, nudge) * self._is_steady)
+        perturbation = max(self._rounding, _QUANTIZER_PERTURBATION) if is_lenient else self._rounding
+        return np.asarray(self._evidence.noise(self._number, self._name, perturbation) * self._is_steady)
 
     def _excuse(self, actual: Array, difference: Difference) -> Excuse | None:
         masked = is_masked(self._expected)
@@ -160,7 +160,7 @@ class _Hearing:
         errors = np.where(~is_finite | (masked & self._agreement(difference)(actual)), 0, errors)
         inputs = [np.abs(value).max(initial=0) for value in self._trial.feed.values() if value.dtype.kind == "f"]
         negligible = _NEGLIGIBLE * float(max(inputs, default=0))
-        if difference.is_small_channel and not masked.any():  # Its limit has already been widened by its own noise.
+        if difference.is_small_channel and not masked.any():  # Its own noise has already widened its limit.
             is_rounding = errors[difference.worst_index] <= negligible
             return Excuse("rounding", float(self._noise().max()), is_conclusive=True) if is_rounding else None
         is_quantized = self._traits.is_quantized
@@ -178,7 +178,7 @@ class _Hearing:
         return excuse
 
     def _is_behind_instance_normalization(self) -> bool:
-        """That op sums more exactly than TensorFlow does. Other ops get no allowance for the reference's drift."""
+        """Only that op earns an allowance for the reference's drift, since it sums more exactly than TensorFlow."""
         return any(is_op(node, "InstanceNormalization") for node in upstream(self._judge.scope, self._name))
 
     def _can_flip(self) -> bool:
@@ -208,12 +208,12 @@ class _Hearing:
         return (self._evidence.rerun(self._judge.model, self._number, self._name) for _ in range(count))
 
     def _reference_runs(self, count: int) -> Iterator[Array]:
-        return self._evidence.draws(self._number, self._name, count)
+        return self._evidence.reference_runs(self._number, self._name, count)
 
-    def _of_random_output(self, draws: Array) -> Difference:
+    def _of_random_output(self, random_runs: Array) -> Difference:
         """A random op explains only the elements that vary between the reference's runs. The rest must agree."""
-        if self._expected.dtype.kind in "fiub" and (self._evidence.reference or len(draws) >= randomness.DRAWS):
-            self._is_steady = (draws == self._expected).all(axis=0)
+        if self._expected.dtype.kind in "fiub" and (self._evidence.reference or len(random_runs) >= randomness.RUNS):
+            self._is_steady = (random_runs == self._expected).all(axis=0)
             agrees = self._agreement(self._compared(self._expected))
             wrong = self._is_steady & ~agrees(self._actual)
             runs, share = self._search.runs, self._search.chance_share
@@ -222,17 +222,17 @@ class _Hearing:
             difference = self._of_values(np.where(wrong, self._actual, self._expected))
             if not difference.passed:
                 return difference
-        scale = float(np.abs(np.nan_to_num(draws.astype(np.float64), posinf=0, neginf=0)).max())
+        scale = float(np.abs(np.nan_to_num(random_runs.astype(np.float64), posinf=0, neginf=0)).max())
         allowance = self._tolerance.atol or (self._rounding + self._tolerance.share_of_range) * scale
-        problem = randomness.problem_with(self._model_runs, draws, allowance)
+        problem = randomness.problem_with(self._model_runs, random_runs, allowance)
         if problem and self._evidence.reference:  # A right model fails by chance once in some thousands of tests.
             problem = randomness.problem_with(
-                self._model_runs, np.stack(list(self._reference_runs(len(draws)))), allowance
+                self._model_runs, np.stack(list(self._reference_runs(len(random_runs)))), allowance
             )
         return Difference(self._name, self._number, problem is None, problem, is_random=True)
 
-    def _of_rare_draws(self, first: Difference) -> Difference:
-        """Both sides hold a random op, but the reference's runs were equal. Either may still draw a rare case."""
+    def _of_rarely_varying_output(self, first: Difference) -> Difference:
+        """Compare random outputs whose reference runs were all equal. Either side may still hit a rare value."""
         if first.problem:
             return first
         agrees = self._agreement(first)

@@ -23,9 +23,9 @@ _GZIP = b"\x1f\x8b"
 @dataclass(frozen=True)
 class Recording:
     name: str
-    values: Array  # its spatial axes, then its channels
-    full_scale: tuple[float, float]  # of its format, or of its own values if the format has none
-    sample_rate: int | None = None  # of a sound
+    values: Array  # Its axes are the spatial ones, then the channels.
+    full_scale: tuple[float, float]  # The range of its format, or of its own values if the format has none.
+    sample_rate: int | None = None  # Only a sound has one.
 
 
 def read_recording(path: PathLike) -> Recording:
@@ -40,7 +40,7 @@ def read_recording(path: PathLike) -> Recording:
             return _volume(Path(path), is_second_version=start[4:7] == b"n+2", is_packed=head.startswith(_GZIP))
     except CtpadError:
         raise
-    except Exception as error:  # each library has its own kinds
+    except Exception as error:  # Each library raises its own kinds of error.
         raise CtpadError(f"{path} is cut off or damaged: {summary(error)}") from error
     raise CtpadError(
         f"{path} is not .npy, .npz, PNG, JPEG, TIFF, WAV or NIfTI. Pickles are refused, since loading one can run code"
@@ -51,7 +51,7 @@ def _picture(path: Path) -> Recording:
     pillow = require("PIL.Image")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pillow.DecompressionBombWarning)  # our own limit follows
+            warnings.simplefilter("ignore", pillow.DecompressionBombWarning)  # Our own limit is checked below.
             image = pillow.open(path)
     except pillow.DecompressionBombError as error:
         raise CtpadError(f"{path} is too large: {summary(error)}") from error
@@ -62,13 +62,13 @@ def _picture(path: Path) -> Recording:
         size = image.size
         for index in range(count):
             image.seek(index)
-            if image.size != size:  # a thumbnail, or a level of a pyramid
+            if image.size != size:  # This page is a thumbnail, or a level of a pyramid.
                 continue
             page = require("PIL.ImageOps").exif_transpose(image)
             if not page.mode.startswith(("I", "F")) and page.mode not in ("L", "RGB", "RGBA"):
                 page = page.convert("L" if page.mode in ("1", "LA") else "RGB")
             pages.append(np.atleast_3d(np.asarray(page)))
-        is_16_bit_png = image.format == "PNG" and image.mode == "I"  # as older releases of Pillow report it
+        is_16_bit_png = image.format == "PNG" and image.mode == "I"  # Older releases of Pillow report it so.
     values = pages[0] if len(pages) == 1 else np.stack(pages)
     if values.dtype.kind == "u" or is_16_bit_png:
         return Recording(path.name, values, (0, 255 if values.dtype.itemsize == 1 else 65535))
@@ -87,7 +87,7 @@ def _sound(path: Path) -> Recording:
 def _volume(path: Path, is_second_version: bool, is_packed: bool) -> Recording:
     nibabel = require("nibabel")
     kind = nibabel.Nifti2Image if is_second_version else nibabel.Nifti1Image
-    with gzip.open(path) if is_packed else path.open("rb") as stream:  # nibabel.load would go by the file's name
+    with gzip.open(path) if is_packed else path.open("rb") as stream:  # nibabel.load would go by the name.
         holder = nibabel.FileHolder(fileobj=stream)
         image = kind.from_file_map({"header": holder, "image": holder}, mmap=False)
         require_room(image.shape, str(path))

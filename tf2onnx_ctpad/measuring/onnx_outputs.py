@@ -12,8 +12,8 @@ from tf2onnx_ctpad.runtime.runnable import OutputTraits
 from tf2onnx_ctpad.symbolic.traits import PRODUCTS, SELECTING
 
 _AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool", "AveragePool", "ReduceMean", "Clip")
-_NARROW = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
-_APPROXIMATION = 1e-6  # runtimes compute Sigmoid and Tanh to about this, however small the result
+_SMALL_INTEGERS = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
+_APPROXIMATION = 1e-6  # Runtimes compute Sigmoid and Tanh with about this error, however small the result.
 
 
 def output_traits(scope: Scope, output: str) -> OutputTraits:
@@ -26,7 +26,7 @@ def output_traits(scope: Scope, output: str) -> OutputTraits:
     return OutputTraits(
         is_random=is_training or any(traits_of(node).is_random for node in (*nodes, *inner)),
         is_quantized=any(word in op_type for op_type in op_types for word in ("uantize", "QLinear", "Integer")),
-        narrows=any(is_op(node, "Cast") and attribute(node, "to") in _NARROW for node in nodes),
+        narrows=any(is_op(node, "Cast") and attribute(node, "to") in _SMALL_INTEGERS for node in nodes),
         float16_layers=max(layers, bool(in_float16)),
     )
 
@@ -39,26 +39,25 @@ def _origin(scope: Scope, name: str) -> NodeProto | None:
 
 
 def quantizer_step(scope: Scope, output: str) -> float:
-    """The scale of the quantizer that `output` comes from, or 0."""
     node = _origin(scope, output)
     scale = scope.constant(node.input[1]) if node is not None and is_op(node, "DequantizeLinear") else None
     return 0.0 if scale is None else float(scale.max())
 
 
 def is_rounded(scope: Scope, output: str) -> bool:
-    """Whether these integers are a rounded measure, such as pixels or samples, and not labels."""
+    """Return whether these integers are a rounded measure, such as pixels or samples, and not labels."""
     node = _origin(scope, output)
     if node is None or is_op(node, "QuantizeLinear"):
         return node is not None
-    is_narrow = scope.dtype(output) in _NARROW
+    is_small_integer = scope.dtype(output) in _SMALL_INTEGERS
     while node is not None and is_op(node, "Cast", "Clip", "Round", "Floor", "Min", "Max"):
         node = _origin(scope, node.input[0])
     floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-    return is_narrow and node is not None and scope.dtype(node.output[0]) in floats
+    return is_small_integer and node is not None and scope.dtype(node.output[0]) in floats
 
 
 def approximation(scope: Scope, output: str, depth: int = 6) -> float:
-    """The error that `output` inherits from a Sigmoid or Tanh that it comes from. It dwarfs an empty mask's values."""
+    """Return the error that `output` inherits from a Sigmoid or Tanh upstream. It dwarfs an empty mask's values."""
     node = _origin(scope, output)
     if node is None or not depth:
         return 0.0

@@ -45,7 +45,7 @@ def quantized_types(loaded: OnnxFile) -> set[int]:
 
 
 def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
-    """Its state is fed back from call to call, and is not among its inputs and outputs."""
+    """Open the model. Its state is fed back from call to call, and is not among its inputs and outputs."""
     scope = ModelEditor(loaded.model).root
     state = state_of(loaded.model)
     every_output = [value.name for value in loaded.model.graph.output]
@@ -76,6 +76,6 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
 
 
 def _inner_sizes(model: ModelProto, feed: Feed) -> list[int]:
-    twin = infer(model, model.graph, pinned={name: value.shape for name, value in feed.items()})
-    shapes = (shape_of(value.type) or () for value in (*twin.value_info, *twin.output))
+    inferred = infer(model, model.graph, pinned={name: value.shape for name, value in feed.items()})
+    shapes = (shape_of(value.type) or () for value in (*inferred.value_info, *inferred.output))
     return [math.prod(size or 0 for size in shape) for shape in shapes]

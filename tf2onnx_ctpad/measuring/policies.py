@@ -1,4 +1,4 @@
-"""How strictly a model is judged, and what counts as an excuse for an error."""
+"""How strictly a model is judged, and which evidence can explain an error beyond the tolerance."""
 
 from __future__ import annotations
 
@@ -6,30 +6,30 @@ from dataclasses import dataclass
 
 from tf2onnx_ctpad.graph.nodes import Array
 
-_SETTLED = 2  # times the evidence
+_SETTLED = 2  # An error up to this many times the reference's own movement is explained.
 _POSSIBLE = 4
-_LARGE = 0.1  # of an output's range
-_USUAL_STEP = 0.01  # of an output's range: two or three steps of an 8-bit quantizer that we cannot see
+_LARGE = 0.1  # This is a share of an output's range.
+_USUAL_STEP = 0.01  # This share of an output's range is two or three steps of an 8-bit quantizer that we cannot see.
 
 
 @dataclass(frozen=True)
 class Policy:
     name: str
-    share_of_range: float = 0  # allowed on top of rounding
+    share_of_range: float = 0  # An allowance on top of rounding.
     weighs_evidence: bool = False  # An error beyond the tolerance may then be excused, or be inconclusive.
     skips_undefined: bool = False  # Elements for which the reference gives NaN or Inf are then not compared.
 
 
-# For `check` and `bench`, and for the warning of `--float16`: the tolerances of docs/checking.md, and nothing more.
+# `check`, `bench` and the warning of `--float16` apply the tolerances of docs/checking.md, and nothing more.
 STRICT = Policy("strict")
-# For the verification in `convert` and `fix`, which has only generated inputs and must never accuse a right model.
+# The verification in `convert` and `fix` has only generated inputs, and must never fail a right model.
 CLEAR = Policy("clear", share_of_range=0.01, weighs_evidence=True, skips_undefined=True)
 
 
 @dataclass(frozen=True)
 class Excuse:
-    cause: str  # a noun phrase, for the verdict
-    size: float  # the largest change that this cause makes in the reference
+    cause: str  # A noun phrase for the verdict.
+    size: float  # The largest change that this cause makes in the reference.
     is_conclusive: bool
 
 
@@ -47,7 +47,7 @@ def weigh(
             if largest <= margin * moved.max() and errors.mean() <= margin * moved.mean():
                 is_settled = not is_large and (margin == _SETTLED or largest <= negligible)
                 return Excuse(cause, float(moved.max()), is_settled)
-    # Engines may round an inner op differently, which no nudge of the inputs shows.
+    # Engines may round an inner op differently, which no perturbation of the inputs shows.
     if is_quantized and not is_large and errors.mean() <= _USUAL_STEP * span:
         cause, moved = max(evidence.items(), key=lambda item: item[1].max())
         return Excuse(cause, float(moved.max()), is_conclusive=False)

@@ -1,7 +1,7 @@
 """Telling a flip at a tie from a fault.
 
 An argmax, a comparison or a rounding can go either way where its input is within rounding of a tie. So a copy of the
-model shakes the inputs of such ops by that much, and an element that it can bring to the reference's value is a tie.
+model perturbs the inputs of such ops by that much. An element that it can bring to the reference's value is a tie.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from tf2onnx_ctpad.runtime.runnable import Feed
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _DECIDING = ("ArgMax", "ArgMin", "TopK", "Hardmax", "Floor", "Ceil", "Round", "Sign", "ThresholdedRelu")
 _COMPARING = ("Greater", "Less", "GreaterOrEqual", "LessOrEqual")
-_FRUITLESS_RUNS = 60  # a tie between many classes takes a few dozen draws to go each way
+_FRUITLESS_RUNS = 60  # A tie between many classes takes a few dozen runs to go each way.
 _SECONDS = 30
 
 
@@ -47,8 +47,8 @@ def at_ties(
     agrees: Callable[[Array], Array],
     wrong: Array,
 ) -> Array:
-    """Those of the `wrong` elements for which `agrees` holds in some shaken run."""
-    session = sessions.open_session(_shaken(loaded, feed, rounding), settings)
+    """Return those of the `wrong` elements for which `agrees` holds in some perturbed run."""
+    session = sessions.open_session(_perturbed_model(loaded, feed, rounding), settings)
     position = [value.name for value in loaded.model.graph.output].index(output)
     explained = np.zeros(wrong.shape, bool)
     deadline = time.monotonic() + _SECONDS
@@ -62,7 +62,7 @@ def at_ties(
 
 
 def _usual_largest(build: Builder, sizes: str, is_nonzero: str) -> str:
-    """From the sizes below the mean, so that a few huge ones, such as those of a mask, do not count."""
+    """Estimate the largest size from those below the mean, so that a few huge ones, such as a mask's, do not count."""
 
     def total(value: str) -> str:
         return build.op("ReduceSum", value, keepdims=0)
@@ -74,7 +74,7 @@ def _usual_largest(build: Builder, sizes: str, is_nonzero: str) -> str:
     return build.op("Mul", mean(build.op("Mul", is_below, is_nonzero)), build.number(4))
 
 
-def _shaken(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
+def _perturbed_model(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
     copy = loaded.copy()
     editor = ModelEditor(copy.model)
     scope = editor.root
@@ -84,9 +84,9 @@ def _shaken(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
         index = 0 if node.input[0] in varying else 1
         build = scope.builder(label(node))
         value = build.cast(node.input[index], TensorProto.FLOAT)
-        sizes = build.op("Min", build.op("Abs", value), build.number(1e30))  # a mask may be infinite
+        sizes = build.op("Min", build.op("Abs", value), build.number(1e30))  # A mask may be infinite.
         noise = build.op("RandomUniformLike", value, low=-rounding, high=rounding, seed=float(seed))
-        is_nonzero = build.op("Sign", sizes)  # a zero is exact
+        is_nonzero = build.op("Sign", sizes)  # A zero is exact.
         reach = build.op("Mul", build.op("Add", sizes, _usual_largest(build, sizes, is_nonzero)), is_nonzero)
         inputs = list(node.input)
         inputs[index] = build.cast(build.op("Add", value, build.op("Mul", noise, reach)), scope.dtype(node.input[0]))

@@ -23,12 +23,12 @@ from tf2onnx_ctpad.measuring.inputs import (
 )
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
-_MOST_CHOSEN_ELEMENTS = 1 << 23  # of one input, where a smaller one has been tried
-_MOST_SEARCHED_ELEMENTS = 1 << 20  # of one input, where a smaller one has given outputs
-_FEWEST_COSTLY_ELEMENTS = 1 << 14  # of one input. Attention needs memory for the square of that.
-_MOST_INNER_ELEMENTS = 1 << 26  # of one tensor, at a size of our own choosing
-_MOST_TRACED_ELEMENTS = 1 << 28  # of all tensors together
-_MOST_JUDGED_ELEMENTS = 1 << 24  # of the outputs, where a smaller second size can be tried
+_MOST_CHOSEN_ELEMENTS = 1 << 23  # This limits one input, once a smaller one has been tried.
+_MOST_SEARCHED_ELEMENTS = 1 << 20  # This limits one input, once a smaller one has given outputs.
+_FEWEST_COSTLY_ELEMENTS = 1 << 14  # An input this large is costly, since attention needs memory for its square.
+_MOST_INNER_ELEMENTS = 1 << 26  # This limits one tensor, at a size of our own choosing.
+_MOST_TRACED_ELEMENTS = 1 << 28  # This limits all tensors together.
+_MOST_JUDGED_ELEMENTS = 1 << 24  # This limits the outputs, where a smaller second size can be tried.
 _CALLS = 4
 
 
@@ -44,10 +44,10 @@ class NoUsableInput(CtpadError):
 class Trial:
     feed: Feed
     expected: dict[str, Array]
-    draws: dict[str, Array] = field(default_factory=dict)  # several runs of each output that is random on this feed
-    noise: dict[str, Array] = field(default_factory=dict)  # in a bundle: how far rounding moves each output
-    overflowing: frozenset[str] = frozenset()  # outputs behind a cast that overflows, which are undefined
-    has_chosen_sizes: bool = False  # and not those of the model or the user
+    random_runs: dict[str, Array] = field(default_factory=dict)  # Repeated runs of each output that is random here.
+    noise: dict[str, Array] = field(default_factory=dict)  # In a bundle, how far rounding moves each output.
+    overflowing: frozenset[str] = frozenset()  # Outputs that are undefined, because a cast upstream overflows.
+    has_chosen_sizes: bool = False  # Whether we chose the sizes, and not the model or the user.
 
     @property
     def has_negative_integers(self) -> bool:
@@ -64,9 +64,9 @@ class Trial:
 @dataclass(frozen=True)
 class Effort:
     further_sizes: int = 2
-    draws: int = randomness.DRAWS
+    random_runs: int = randomness.RUNS
     seconds: float = float("inf")  # If the first run takes longer, one further size is all that follows.
-    is_single: bool = False  # one trial for each sample of data
+    is_single: bool = False  # If set, make only one trial for each sample of data.
     is_larger: bool = False  # The sizes are a multiple of the first that the reference takes.
 
 
@@ -80,7 +80,7 @@ def make_trials(
     notes[:] = dict.fromkeys(notes)
     if reference.is_stateful:
         trials = _as_calls_in_a_row(reference, trials, keeps_all=effort.is_single or len(samples) > 1)
-    return [_with_draws(reference, trial, effort.draws) for trial in trials]
+    return [_with_random_runs(reference, trial, effort.random_runs) for trial in trials]
 
 
 def _trials_on(reference: Runnable, options: InputOptions, notes: list[str], effort: Effort) -> list[Trial]:
@@ -112,12 +112,12 @@ class _TrialMaker:
         self._notes = notes
         self._tried: list[dict[str, tuple[int, ...]]] = []
         self._refusal = ""
-        self._undefined_at_first: set[str] = set()  # outputs that have NaN or Inf on positive values too
+        self._undefined_at_first: set[str] = set()  # Outputs that have NaN or Inf on positive values too.
 
     def _run(self, feed: Feed) -> Trial | None:
         try:
             return Trial(feed, dict(zip(self._reference.outputs, self._reference.run(feed), strict=True)))
-        except Exception as error:  # each engine refuses an input with its own kind of error
+        except Exception as error:  # Each engine refuses an input with its own kind of error.
             self._refusal = summary(error)
             return None
 
@@ -182,7 +182,7 @@ class _TrialMaker:
         return sizing, trial
 
     def _empty_tensors(self, sizing: Sizing, trial: Trial) -> int:
-        """TensorFlow takes a window that is larger than its input, and goes on with nothing. No user feeds that."""
+        """Count empty tensors. TensorFlow accepts a window larger than its input, but no user feeds such a size."""
         inner = self._inner_values(trial.feed) if self._feeds.chooses_sizes and self._can_trace(sizing) else []
         return sum(not value.size for value in (*trial.expected.values(), *inner))
 
@@ -195,8 +195,10 @@ class _TrialMaker:
 
     def further(self, base: Sizing, first: Trial, count: int) -> list[Trial]:
         """Try the first `count` further sizes, and the others until one is taken."""
+        if not count or not self._feeds.chooses_sizes:
+            return []
         trials: list[Trial] = []
-        for index, sizing in enumerate(further_sizings(base) if count and self._feeds.chooses_sizes else []):
+        for index, sizing in enumerate(further_sizings(base)):
             growth = self._elements(sizing) / max(self._elements(base), 1)
             is_too_large = (
                 growth > 2 and growth * sum(value.size for value in first.expected.values()) > _MOST_JUDGED_ELEMENTS
@@ -232,7 +234,7 @@ class _TrialMaker:
         return None
 
     def masked(self, sizing: Sizing, base: Trial) -> list[Trial]:
-        """A float input may be a mask, as in `scores + (1 - mask) * -1e9`, which hides all unless it is 0 or 1."""
+        """Try float inputs as masks. One such as `scores + (1 - mask) * -1e9` hides everything unless it is 0 or 1."""
         candidates = self._feeds.possible_masks if self._feeds.possible_masks and self._can_trace(sizing) else []
         if not candidates or not any(is_huge(value).any() for value in self._inner_values(base.feed)):
             return []
@@ -275,7 +277,7 @@ def _overflowing(reference: Runnable, trial: Trial) -> frozenset[str]:
 
 
 def _as_calls_in_a_row(reference: Runnable, trials: list[Trial], keeps_all: bool) -> list[Trial]:
-    """State shows only from the second call on. It often fits only one batch, and sometimes only one size."""
+    """Rerun the trials in a row, since state shows only from the second call. It may fit only one batch or size."""
 
     def in_a_row(chosen: list[Trial]) -> list[Trial]:
         calls = reference.run_calls([trial.feed for trial in chosen])
@@ -294,16 +296,16 @@ def _as_calls_in_a_row(reference: Runnable, trials: list[Trial], keeps_all: bool
     return in_a_row(alike)
 
 
-def _with_draws(reference: Runnable, trial: Trial, count: int) -> Trial:
-    """A random op may be on a branch that this feed does not take, so only running again tells."""
+def _with_random_runs(reference: Runnable, trial: Trial, count: int) -> Trial:
+    """Add repeated runs of the outputs that vary. Only running tells, as a random op may be on a branch not taken."""
     suspects = [name for name, traits in reference.traits.items() if traits.is_random]
     if not suspects:
         return trial
 
-    def drawn(count: int) -> dict[str, Array]:
+    def varying_outputs(count: int) -> dict[str, Array]:
         calls = [dict(zip(reference.outputs, item, strict=True)) for item in reference.run_calls([trial.feed] * count)]
         stacks = {name: np.stack([call[name] for call in calls]) for name in suspects}
         return {name: stack for name, stack in stacks.items() if randomness.varies(stack)}
 
     is_large = randomness.is_large(*trial.feed.values(), *(trial.expected[name] for name in suspects))
-    return replace(trial, draws=drawn(2 if is_large else count))
+    return replace(trial, random_runs=varying_outputs(2 if is_large else count))

@@ -28,19 +28,19 @@ _INSTALL_CUDA = 'pip install "onnxruntime-gpu[cuda,cudnn]"'  # cmd.exe does not 
 
 @functools.cache
 def cuda_problem() -> str | None:
-    """Why CUDA cannot be used, or None. A session that merely opens proves nothing, so this computes something."""
+    """Return why CUDA cannot be used, or None. A session that merely opens proves nothing, so this runs a model."""
     ort = require("onnxruntime")
     if CUDA not in ort.get_available_providers():
         return f"this onnxruntime has no CUDA provider. Run: pip uninstall onnxruntime && {_INSTALL_CUDA}"
     if gpu_name() is None:
         return "no NVIDIA driver or GPU was found"
-    with _standard_error_captured() as log:  # only the log says which library could not be loaded
+    with _standard_error_captured() as log:  # Only the log says which library could not be loaded.
         try:
-            if hasattr(ort, "preload_dlls") and importlib.util.find_spec("nvidia"):  # CUDA libraries installed by pip
+            if hasattr(ort, "preload_dlls") and importlib.util.find_spec("nvidia"):  # pip installed CUDA libraries.
                 with contextlib.redirect_stdout(io.StringIO()):
                     ort.preload_dlls()
             computes = _computes_on_cuda(probe_model("ConvTranspose"))
-        except Exception as error:  # onnxruntime's errors share no other base class
+        except Exception as error:  # onnxruntime's errors share no other base class.
             log.seek(0)
             text = f"{summary(error)} {log_text(log.read())}"
             if "no kernel image is available" in text:
@@ -94,7 +94,7 @@ def _standard_error_captured() -> Iterator[IO[bytes]]:
 
 
 def gpu_name() -> str | None:
-    """Asked of the driver, so that it is the device that CUDA_VISIBLE_DEVICES selects."""
+    """Ask the driver for the GPU's name, so that it is the device that CUDA_VISIBLE_DEVICES selects."""
     for library in ("libcuda.so.1", "nvcuda.dll"):
         with contextlib.suppress(OSError, AttributeError):
             driver = ctypes.CDLL(library)
@@ -118,7 +118,7 @@ def release() -> tuple[int, ...]:
 
 
 def usable_kernel(provider: str, may_build: bool = True) -> Path:
-    """The library that computes our op on `provider`. `CtpadError` says why there is none."""
+    """Return the library that computes our op on `provider`, or raise an error that says why there is none."""
     library = found_library()
     if may_build and (library is None or (provider == "cuda" and not facts_of(library).has_cuda)):
         library = kernel_library(cpu_only=provider == "cpu")
@@ -131,7 +131,7 @@ def usable_kernel(provider: str, may_build: bool = True) -> Path:
 
 @functools.cache
 def _cuda_kernel_problem(library: Path) -> str | None:
-    """A driver that is too old for the library, or a GPU that it has no code for, shows only at a launch."""
+    """Return why the CUDA kernel fails, or None. An old driver or an unsupported GPU shows only at a launch."""
     if not facts_of(library).has_cuda:
         return "the library was built without nvcc"
     try:

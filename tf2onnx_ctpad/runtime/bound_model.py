@@ -33,7 +33,7 @@ def state_of(model: ModelProto) -> dict[str, str]:
 
 
 class BoundModel:
-    """It uses CUDA graphs if `settings.options` ask for them, unless `graph_problem` says why it cannot."""
+    """A model run with IO binding. It uses CUDA graphs if `settings.options` ask, unless it has a `graph_problem`."""
 
     def __init__(
         self, loaded: OnnxFile, settings: sessions.SessionSettings, most_graphs: int = MOST_GRAPHS, binds: bool = True

@@ -1,4 +1,4 @@
-"""What keeps a model from running rightly as a CUDA graph, beyond the copies for which the provider refuses it.
+"""What keeps a model from running correctly as a CUDA graph, beyond the copies for which the provider refuses it.
 
 A replay repeats the captured launches with the same arguments, and runs nothing on the host.
 """
@@ -38,6 +38,6 @@ def _drops_at_random(scope: Scope, node: NodeProto) -> bool:
 
 
 def obstacles_on_the_host(names: Iterable[str], root: Scope) -> list[str]:
-    """`names` are the inputs and outputs that the provider keeps in the host's memory, as it does an unused input."""
+    """Describe the obstacles among `names`, the inputs and outputs in host memory. Unused inputs are harmless."""
     used = [name for name in names if root.consumers(name) or name in root.outputs]
     return [f"{name!r} is read or computed on the host, so a replay would keep its first value" for name in used]

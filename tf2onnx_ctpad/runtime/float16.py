@@ -1,4 +1,4 @@
-"""What running a float16 model takes."""
+"""Detecting float16 models, and emulating a GPU's float16 rounding on the CPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.cuda_faults import has_float16_variance
 from tf2onnx_ctpad.symbolic.traits import Kind
 
-KEEP_IDENTITIES = ["EliminateIdentity"]  # the optimisers to disable for a model from `with_true_rounding`
+KEEP_IDENTITIES = ["EliminateIdentity"]  # Disable these optimisers for a model from `with_true_rounding`.
 
 
 def has_float16_convolution(model: ModelProto) -> bool:
@@ -26,20 +26,20 @@ def has_float16_convolution(model: ModelProto) -> bool:
 
 
 def with_true_rounding(model: ModelProto) -> ModelProto:
-    """A copy in which the CPU provider really stores each float16 value as such.
+    """Return a copy in which each float16 Op(x) becomes Identity(Identity(Op(x))), so that the CPU really rounds it.
 
-    Left alone it computes a run of float16 nodes in float32, and so hides the rounding and the overflow that a GPU
-    would have. It does keep the type of two Identity nodes in a row.
+    Left alone the CPU provider computes a run of float16 nodes in float32, and so hides the rounding and the overflow
+    that a GPU would have. It does keep the type of two Identity nodes in a row.
     """
     editor = ModelEditor(copied(model))
     _write_out_cuda_kernels(editor.root)
     editor.commit()
     for scope, node in editor.root.walk():
-        halves = [name for name in node.output if name and scope.dtype(name) == TensorProto.FLOAT16]
-        if halves and not is_op(node, "Constant", "If", "Loop", "Scan") and node.domain in ("", DOMAIN):
+        float16_outputs = [name for name in node.output if name and scope.dtype(name) == TensorProto.FLOAT16]
+        if float16_outputs and not is_op(node, "Constant", "If", "Loop", "Scan") and node.domain in ("", DOMAIN):
             build = scope.builder(label(node))
-            unrounded = {name: build.name("unrounded") for name in halves}
-            for name in halves:
+            unrounded = {name: build.name("unrounded") for name in float16_outputs}
+            for name in float16_outputs:
                 build.op("Identity", build.op("Identity", unrounded[name]))
                 build.finish(name)
             outputs = [unrounded.get(name, name) for name in node.output]
@@ -61,7 +61,7 @@ def _write_out_cuda_kernels(root: Scope) -> None:
 
 
 def _instance_normalization(build: Builder, node: NodeProto, rank: int) -> None:
-    """The statistics are taken in float32, and then applied in float16."""
+    """InstanceNormalization(x) becomes scale * (x - mean) / Sqrt(variance + epsilon) + B, with float32 statistics."""
     x = node.input[0]
     axes = list(range(2, rank))
     single = build.cast(x, TensorProto.FLOAT)
@@ -76,7 +76,7 @@ def _instance_normalization(build: Builder, node: NodeProto, rank: int) -> None:
 
 
 def _exponential_activation(build: Builder, node: NodeProto) -> None:
-    """exp(x) - 1 and exp(x) + 1 are rounded near 1, which swamps a small result."""
+    """Elu, Selu and Softplus become Exp and arithmetic, since rounding exp(x) near 1 swamps a small result."""
     x = node.input[0]
     number = partial(build.number, dtype=TensorProto.FLOAT16)
     positive = build.op("Relu", x)

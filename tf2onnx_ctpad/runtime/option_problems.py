@@ -19,7 +19,7 @@ class OptionProblem:
 
 
 def option_problems(root: Scope, options: Options, has_kernel_library: bool = False) -> Iterator[OptionProblem]:
-    """Without the kernel library, our op runs as a ConvTranspose."""
+    """Yield the problems that `options` cause. Without the kernel library, our op runs as a ConvTranspose."""
     if is_on(options, FUSED_BIAS):
         biased = [
             repr(scope.name_of(node))

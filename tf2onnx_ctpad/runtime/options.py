@@ -25,7 +25,6 @@ class RefusedOption(CtpadError):
 
 
 def refused_option(error: str) -> RefusedOption | None:
-    """Return the part of onnxruntime's `error` that is about an option, if it has one."""
     if found := re.search(r'(Unknown|Failed to parse) provider option:? "([^"]*)"', error):
         problem = "has no option" if found[1] == "Unknown" else "cannot take the value given for"
         return RefusedOption(f"the CUDA provider of this onnxruntime {problem} {found[2]!r}")

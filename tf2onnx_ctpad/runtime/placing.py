@@ -3,7 +3,7 @@
     python placing.py LIBRARIES KERNEL_LIBRARY MODEL...
 
 It runs as a child, since CUDA libraries cannot be unloaded and the log goes to a file descriptor. To start fast it
-imports nothing of ours. LIBRARIES is a folder of stand-ins, or empty for the real ones.
+imports nothing of ours. LIBRARIES is a folder of stub libraries, or empty for the real ones.
 """
 
 from __future__ import annotations
@@ -19,14 +19,13 @@ CUDA = "CUDAExecutionProvider"
 
 
 def io_on_the_host(session: Any) -> list[str]:
-    """Return the inputs and outputs that the provider keeps in the host's memory."""
     inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
-    ends = zip(
+    pairs = zip(
         [*inputs, *session.get_outputs()],
         [*session.get_input_memory_infos(), *session.get_output_memory_infos()],
         strict=False,
     )
-    return [value.name for value, memory in ends if memory.name != "Cuda"]
+    return [value.name for value, memory in pairs if memory.name != "Cuda"]
 
 
 def place(ort: Any, model: Path, kernel_library: str) -> None:
@@ -49,16 +48,17 @@ def place(ort: Any, model: Path, kernel_library: str) -> None:
         )
         if CUDA not in session.get_providers():
             raise RuntimeError("the CUDA provider did not load")
-        on_host = io_on_the_host(session) if hasattr(session, "get_input_memory_infos") else []  # from 1.23
+        on_host = io_on_the_host(session) if hasattr(session, "get_input_memory_infos") else []  # It is new in 1.23.
         model.with_suffix(".done").write_text(json.dumps(on_host))
-    except Exception as error:  # onnxruntime's errors share no other base class
+    except Exception as error:  # onnxruntime's errors share no other base class.
         model.with_suffix(".error").write_text(str(error), encoding="utf-8")
 
 
 def main(libraries: str, kernel_library: str, *models: str) -> None:
     # Once these are loaded, the provider's requests for their names find them before any real ones.
-    for library in Path(libraries).iterdir() if libraries else ():
-        ctypes.CDLL(str(library))
+    if libraries:
+        for library in Path(libraries).iterdir():
+            ctypes.CDLL(str(library))
     import onnxruntime
 
     if not libraries and hasattr(onnxruntime, "preload_dlls"):
@@ -66,7 +66,7 @@ def main(libraries: str, kernel_library: str, *models: str) -> None:
     onnxruntime.set_default_logger_severity(1)
     for model in models:
         place(onnxruntime, Path(model), kernel_library)
-    os._exit(0)  # unloading the provider takes time, and nothing needs it
+    os._exit(0)  # Unloading the provider takes time, and nothing needs it.
 
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ class InputSpec:
     dtype: np.dtype[Any]
     shape: Shape | None
     optional: bool = False
-    symbols: tuple[str, ...] = ()  # the model's names for its dynamic sizes, where it has them
+    symbols: tuple[str, ...] = ()  # The model's names for its dynamic sizes, where it has them.
 
     @property
     def is_flag(self) -> bool:
-        """Such as `training`."""
+        """Whether this is a boolean scalar, such as `training`."""
         return self.shape == () and self.dtype == bool
 
     def describe(self) -> str:
@@ -39,8 +39,8 @@ class OutputTraits:
 
     is_random: bool = False
     is_quantized: bool = False
-    narrows: bool = False  # by a cast to 8 or 16 bits, which is undefined for a value that does not fit
-    float16_layers: int = 0  # convolutions and matrix products, but at least 1 if anything is float16
+    narrows: bool = False  # Whether it has a cast to an 8- or 16-bit integer, which is undefined on overflow.
+    float16_layers: int = 0  # Its float16 convolutions and matrix products, but at least 1 if anything is float16.
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class TracedValue:
     tensor: str
     op_name: str
     op_type: str
-    reads: tuple[str, ...]  # tensors
-    value: Array | None  # None if the engine cannot show it
+    reads: tuple[str, ...]  # The names of the op's input tensors.
+    value: Array | None  # None if the engine cannot show it.
 
 
 @dataclass(frozen=True)
 class Trace:
-    values: list[TracedValue]  # in running order
-    outputs: dict[str, str]  # each output's tensor
+    values: list[TracedValue]  # They are in execution order.
+    outputs: dict[str, str]  # Maps each output to its tensor.
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,16 @@ class Runnable:
     engine: str
     inputs: Sequence[InputSpec]
     outputs: Sequence[str]
-    # The outputs of each of several calls in a row. Every such series begins from the model's first state.
+    # This returns the outputs of several calls in a row. Every such series begins from the model's initial state.
     run_calls: Callable[[Sequence[Feed]], list[list[Array]]]
     traits: Mapping[str, OutputTraits] = field(default_factory=dict)
     is_stateful: bool = False
     trace: Callable[[Feed], Trace] = lambda feed: Trace([], {})
     placement: Callable[[Feed], list[PlacedNode]] = lambda feed: []
-    # The same model on a second set of the engine's own kernels, if it has one.
+    # This returns the same model on a second set of the engine's own kernels, if it has one.
     with_other_kernels: Callable[[], Runnable | None] = lambda: None
-    # The number of elements of each tensor in a run on this feed, as far as shape inference can tell without running.
-    # It is None if inference finds that the feed's sizes do not fit the model.
+    # This returns the number of elements of each tensor in a run on a feed, as far as shape inference can tell without
+    # running. It returns None if inference finds that the feed's sizes do not fit the model.
     inner_sizes: Callable[[Feed], list[int] | None] = lambda feed: []
 
     def run(self, feed: Feed) -> list[Array]:

@@ -60,5 +60,5 @@ class Runner:
     __call__ = run
 
     def reset(self) -> None:
-        """Return to the model's first state. Captured graphs are kept."""
+        """Reset the model to its initial state. Captured graphs are kept."""
         self._model.reset()

@@ -53,12 +53,11 @@ def session(
 def serving_settings(
     loaded: OnnxFile, provider: str, reproducible: bool, tf32: bool, options: GivenOptions
 ) -> SessionSettings:
-    """Return the settings for a session of the user's own, and warn of what may surprise them in it."""
     settings = choose_settings(provider, reproducible, tf32, options)
     if settings.why_cpu and availability.gpu_name():
         warn(f"there is a GPU, but this session runs on the CPU: {settings.why_cpu}")
     if settings.provider == "cpu":
-        warn_of_idle_options(settings)
+        warn_of_ignored_options(settings)
         return settings
     if dropped := unsafe_layers(loaded.model):
         warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix")
@@ -67,9 +66,9 @@ def serving_settings(
     return settings
 
 
-def warn_of_idle_options(settings: SessionSettings) -> None:
-    if settings.provider == "cpu" and (idle := provider_options(settings.options)):
-        warn_no_effect("--option", f"on the CPU, for these options of the CUDA provider: {describe(idle)}")
+def warn_of_ignored_options(settings: SessionSettings) -> None:
+    if settings.provider == "cpu" and (ignored := provider_options(settings.options)):
+        warn_no_effect("--option", f"on the CPU, for these options of the CUDA provider: {describe(ignored)}")
 
 
 def cuda_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:

@@ -35,27 +35,27 @@ from tf2onnx_ctpad.runtime.options import (
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 _EMBED_LIMIT = 1 << 30
-_LAST_TO_CRASH_WITHOUT_BIAS = (1, 31)  # 1.23 and 1.26 are known to, and 1.32 is known not to
+_LAST_TO_CRASH_WITHOUT_BIAS = (1, 31)  # 1.23 and 1.26 are known to crash, and 1.32 is known not to.
 
 
 @dataclass(frozen=True)
 class SessionSettings:
-    provider: str = "cpu"  # "cpu" or "cuda"
+    provider: str = "cpu"  # Either "cpu" or "cuda".
     reproducible: bool = True
     tf32: bool = False
     optimise: bool = True
-    uses_library: bool = True  # for a model with our op, which otherwise runs as `crop`
-    rounds_float16: bool = False  # on the CPU, as a GPU does
-    why_cpu: str | None = None  # if "auto" was asked for
-    options: Options = field(default_factory=dict)  # the user's own, which override ours
-    # Only then is a request for CUDA graphs passed on, since a plain run would replay stale data.
+    uses_library: bool = True  # Whether our op uses the kernel library. Otherwise it runs as `crop`.
+    rounds_float16: bool = False  # Whether the CPU rounds each float16 value, as a GPU does.
+    why_cpu: str | None = None  # Why the provider "auto" chose the CPU.
+    options: Options = field(default_factory=dict)  # The user's options, which override ours.
+    # A request for CUDA graphs is passed on only if this is set, since a plain run would replay stale data.
     captures: bool = False
 
 
 def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = None) -> Any:
     ort = require("onnxruntime")
     options = options or ort.SessionOptions()
-    options.log_severity_level = 4  # every failure also raises
+    options.log_severity_level = 4  # Every failure also raises.
     options.use_deterministic_compute = settings.reproducible
     # Spinning after a run would steal time from the next session that is timed beside this one.
     for name, value in ({"session.force_spinning_stop": "1"} | entries(loaded, settings)).items():
@@ -101,7 +101,7 @@ def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     # Without TF32 the provider takes no tensor-core engine at all, not even for float16.
     is_wanted = settings.tf32 or float16.has_float16_convolution(loaded.model)
     tf32 = is_wanted and not fourier_layers(ModelEditor(loaded.model, loaded.read_external).root)
-    if release() >= (1, 18):  # older releases refuse the option
+    if release() >= (1, 18):  # Older releases refuse the option.
         options[TF32] = str(int(tf32))
     elif not tf32:
         warn("this onnxruntime cannot turn TF32 off: set NVIDIA_TF32_OVERRIDE=0 in the environment")
@@ -155,7 +155,7 @@ def run(opened: Any, feed: dict[str, Array]) -> list[Array]:
 
 
 def real_placement(loaded: OnnxFile, settings: SessionSettings, feed: dict[str, Array]) -> list[PlacedNode]:
-    """Where each node ran, from the profiler, which every release has. Host/GPU copies appear as Memcpy nodes."""
+    """Return where each node ran, using the profiler, which every release has. Host/GPU copies are Memcpy nodes."""
     options = require("onnxruntime").SessionOptions()
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling = True

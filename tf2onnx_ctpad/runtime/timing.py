@@ -11,7 +11,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Timing:
-    """In milliseconds. Half of the runs lie between `low` and `high`."""
+    """A median and its quartiles, in milliseconds. Half of the runs lie between `low` and `high`."""
 
     median: float
     low: float

@@ -180,7 +180,7 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
     if _kernel_problem(mode):
         del variants["kernel"]
     serving = sessions.SessionSettings(mode.device, reproducible=False, tf32=True)
-    first, *later = candidates.heats(variants, mode.device, {})
+    first, *later = candidates.candidate_groups(variants, mode.device, {})
     # A layer on the CPU is slow under any option, and would use up the time of the others.
     slow = {item.variant for item in first if unsafe_layers(item.model.model)}
     heats = [first, *([item for item in heat if item.variant not in slow] for heat in later)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field, replace
 
-from tf2onnx_ctpad.commands.benchmarking.candidates import AS_IT_IS, Candidate, Rewrite, heats, rewrites
+from tf2onnx_ctpad.commands.benchmarking.candidates import AS_IT_IS, Candidate, Rewrite, candidate_groups, rewrites
 from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders, with_options
 from tf2onnx_ctpad.commands.benchmarking.sizes import at_another_size
 from tf2onnx_ctpad.commands.benchmarking.snippet import serving_snippet
@@ -34,18 +34,18 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Variant:
-    """One rewrite of the model, with its result under none of the raced options."""
+    """One rewrite of the model, with its result when none of the benchmarked provider options is on."""
 
     name: str
     nodes: int
-    layers_off_gpu: int  # by `audit`'s rules
-    layers_fallen_back: int = 0  # to `crop`
-    same_as: str | None = None  # an earlier variant that is the same file, and was timed in its place
+    layers_off_gpu: int  # Counted by `audit`'s rules.
+    layers_fallen_back: int = 0  # Layers that got `crop` instead.
+    same_as: str | None = None  # An earlier variant that is the same file, and was timed in its place.
     skipped: str | None = None
     agrees: bool | None = None
     max_error: float | None = None
     timing_ms: Timing | None = None
-    alternating_ms: Timing | None = None  # for each run, when the size changes every time
+    alternating_ms: Timing | None = None  # The time of a run when the input size changes every time.
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,15 @@ class BenchReport:
     gpu: str | None
     shapes: dict[str, list[int]]
     variants: tuple[Variant, ...]
-    fastest: str  # the variant of the candidate with the lowest median, whether or not it has won
-    options: dict[str, str] = field(default_factory=dict)  # the CUDA provider's, in every timed session
-    other_shapes: dict[str, list[int]] | None = None  # those that alternated with `shapes`
-    why_cpu: str | None = None  # if the provider was "auto"
-    entries: dict[str, str] = field(default_factory=dict)  # of every timed session
-    candidates: tuple[Result, ...] = ()  # each distinct variant under each set of raced options
-    winner: Result | None = None  # None if another candidate's range overlaps that of the fastest
-    tied: tuple[str, ...] = ()  # those candidates, the fastest first
-    snippet: str | None = None  # Python that serves the winner, on CUDA
+    fastest: str  # The variant of the candidate with the lowest median, whether or not it has won.
+    options: dict[str, str] = field(default_factory=dict)  # The CUDA provider options of every timed session.
+    other_shapes: dict[str, list[int]] | None = None  # The shapes that alternated with `shapes`.
+    why_cpu: str | None = None  # Why the provider "auto" chose the CPU.
+    entries: dict[str, str] = field(default_factory=dict)  # The configuration entries of every timed session.
+    candidates: tuple[Result, ...] = ()  # Each distinct variant under each set of benchmarked options.
+    winner: Result | None = None  # None if another candidate's interquartile range overlaps that of the fastest.
+    tied: tuple[str, ...] = ()  # The overlapping candidates, with the fastest first.
+    snippet: str | None = None  # Python code that serves the winner on CUDA.
 
     @property
     def ok(self) -> bool:
@@ -82,7 +82,7 @@ class BenchOptions:
     tolerance: Tolerance
     runs: int
     times_tf32: bool = True
-    output: str | None = None  # where the caller will write the fastest model
+    output: str | None = None  # Where the caller will write the fastest model.
 
     def __post_init__(self) -> None:
         if self.runs < 1:
@@ -90,7 +90,6 @@ class BenchOptions:
 
 
 def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly) -> tuple[BenchReport, OnnxFile]:
-    """Return the report and the fastest model."""
     settings = options.settings
     progress("Rewriting the model")
     variants = rewrites(loaded, options.rewrite)
@@ -107,10 +106,10 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
         errors = [item.max_error for item in differences if item.max_error is not None]
         return all(item.passed for item in differences), max(errors, default=None)
 
-    serving = replace(settings, reproducible=False, tf32=options.times_tf32)  # onnxruntime's own defaults
+    serving = replace(settings, reproducible=False, tf32=options.times_tf32)  # These are onnxruntime's defaults.
     other = at_another_size(truth, trial.feed)
     race = Race(serving, trial.feed, compare, options.runs, other, progress)
-    *_, results = race.run(heats(variants, settings.provider, settings.options))
+    *_, results = race.run(candidate_groups(variants, settings.provider, settings.options))
     plain = {result.variant: result for result in results if not result.options}
     first = leaders(results)
     if not first:
@@ -155,7 +154,7 @@ def _variant(name: str, rewrite: Rewrite, result: Result) -> Variant:
 
 
 def _snippet(winner: Result, model: OnnxFile, serving: sessions.SessionSettings, options: BenchOptions) -> str:
-    """If the winner is a rewrite that is not being written, the code starts with the command that makes it."""
+    """Return code that serves the winner. If that rewrite is not being saved, start with the command that makes it."""
     original = str(model.path or "MODEL.onnx")
     is_unwritten = not options.output and winner.variant != AS_IT_IS
     path = "best.onnx" if is_unwritten else options.output or original

@@ -1,4 +1,4 @@
-"""What `bench` races: a model under each strategy, and on CUDA each of those under each set of serving options."""
+"""The candidates of `bench`: a model under each strategy, and on CUDA each of those under each set of options."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.runtime.options import CHANNELS_LAST, CUDA_GRAPH, FUSED_BIAS, Options, describe
 
 AS_IT_IS = "as it is"
-RACED_OPTIONS = (CHANNELS_LAST, FUSED_BIAS, CUDA_GRAPH)
+BENCHMARKED_OPTIONS = (CHANNELS_LAST, FUSED_BIAS, CUDA_GRAPH)
 
 
 @dataclass(frozen=True)
 class Rewrite:
     model: OnnxFile
-    layers_fallen_back: int = 0  # to `crop`
-    same_as: str | None = None  # an earlier rewrite that gave the same file, and is timed in its place
+    layers_fallen_back: int = 0  # Layers that got `crop` instead.
+    same_as: str | None = None  # An earlier rewrite that gave the same file, and is timed in its place.
 
 
 @dataclass(frozen=True)
 class Candidate:
     variant: str
     model: OnnxFile
-    options: Options  # those of RACED_OPTIONS that are on
+    options: Options  # Those of BENCHMARKED_OPTIONS that are on.
 
 
 def label(variant: str, options: Options) -> str:
@@ -35,7 +35,6 @@ def label(variant: str, options: Options) -> str:
 
 
 def rewrites(loaded: OnnxFile, options: RewriteOptions) -> dict[str, Rewrite]:
-    """Return the model as it is and under each strategy."""
     found: dict[str, Rewrite] = {}
     for name in (AS_IT_IS, *STRATEGIES):
         model = loaded.copy()
@@ -46,13 +45,13 @@ def rewrites(loaded: OnnxFile, options: RewriteOptions) -> dict[str, Rewrite]:
 
 
 def option_sets(provider: str, given: Options) -> list[dict[str, str]]:
-    """Return every combination of the raced options that the user has left open, starting with none."""
-    names = [name for name in RACED_OPTIONS if name not in given] if provider == "cuda" else []
+    """Return every combination of the benchmarked options that the user has not set, starting with none."""
+    names = [name for name in BENCHMARKED_OPTIONS if name not in given] if provider == "cuda" else []
     subsets = (subset for count in range(len(names) + 1) for subset in itertools.combinations(names, count))
     return [dict.fromkeys(subset, "1") for subset in subsets]
 
 
-def heats(variants: Mapping[str, Rewrite], provider: str, given: Options) -> list[list[Candidate]]:
+def candidate_groups(variants: Mapping[str, Rewrite], provider: str, given: Options) -> list[list[Candidate]]:
     """Group the candidates by their options. One group is open at a time, since all would not fit on a GPU."""
     distinct = {name: rewrite.model for name, rewrite in variants.items() if rewrite.same_as is None}
     return [

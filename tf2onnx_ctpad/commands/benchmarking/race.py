@@ -1,4 +1,4 @@
-"""Timing candidates against each other, and deciding whether one has won."""
+"""Timing candidates against each other, and deciding whether one is clearly the fastest."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tf2onnx_ctpad.runtime.runnable import Feed
 from tf2onnx_ctpad.runtime.timing import Timing, interleaved
 
 _FINALISTS = 4
-# It is given a candidate, opened as it will be timed. It returns whether the outputs agree, and their largest error.
+# This takes a candidate, opened as it will be timed, and returns whether its outputs agree and their largest error.
 Compare = Callable[[Candidate, BoundModel], tuple[bool, float | None]]
 
 
@@ -32,7 +32,7 @@ class Result:
     agrees: bool | None = None
     max_error: float | None = None
     timing_ms: Timing | None = None
-    alternating_ms: Timing | None = None  # for each run, when the size changes every time
+    alternating_ms: Timing | None = None  # The time of a run when the input size changes every time.
 
     @property
     def label(self) -> str:
@@ -41,29 +41,29 @@ class Result:
 
 @dataclass(frozen=True)
 class Race:
-    settings: sessions.SessionSettings  # to which each candidate adds its options
+    settings: sessions.SessionSettings  # Each candidate adds its options to these.
     feed: Feed
     compare: Compare
     runs: int
-    other_feed: Feed | None = None  # at another size
+    other_feed: Feed | None = None  # Inputs of another size.
     progress: Progress = quietly
-    timing_seconds: float = math.inf  # after which a heat starts no further round
+    timing_seconds: float = math.inf  # After this long, a group starts no further round.
 
-    def run(self, heats: Sequence[Sequence[Candidate]], seconds: float = math.inf) -> Iterator[list[Result]]:
-        """Yield all results so far after each heat, and again after a final between the fastest of all heats.
+    def run(self, groups: Sequence[Sequence[Candidate]], seconds: float = math.inf) -> Iterator[list[Result]]:
+        """Yield all results so far after each group, and again after timing the fastest of all groups together.
 
-        No further heat starts once `seconds` have passed.
+        No further group starts once `seconds` have passed.
         """
         deadline = time.monotonic() + seconds
         results: dict[str, Result] = {}
-        for heat in heats:
+        for group in groups:
             if results and time.monotonic() > deadline:
-                late = (Result(item.variant, dict(item.options), "the time ran out") for item in heat)
+                late = (Result(item.variant, dict(item.options), "the time ran out") for item in group)
                 results |= {result.label: result for result in late}
             else:
-                results |= self._heat(heat)
+                results |= self._time_group(group)
             yield list(results.values())
-        candidates = {label(item.variant, item.options): item for heat in heats for item in heat}
+        candidates = {label(item.variant, item.options): item for group in groups for item in group}
         finalists = [result.label for result in ranked(list(results.values()))[:_FINALISTS]]
         if len({tuple(results[name].options) for name in finalists}) > 1:
             self.progress("Timing the fastest against each other")
@@ -72,10 +72,10 @@ class Race:
                 results[name] = replace(results[name], timing_ms=timing)
             yield list(results.values())
 
-    def _heat(self, heat: Sequence[Candidate]) -> dict[str, Result]:
+    def _time_group(self, group: Sequence[Candidate]) -> dict[str, Result]:
         results = {}
         launches = {}
-        for candidate in heat:
+        for candidate in group:
             result = Result(candidate.variant, dict(candidate.options))
             self.progress(f"Checking {result.label}")
             try:
@@ -86,7 +86,7 @@ class Race:
                 launches[result.label] = [self._launch(model, feed) for feed in feeds]
                 results[result.label] = replace(result, agrees=agrees, max_error=error)
             except CtpadError as error:
-                if isinstance(error, RefusedOption) and not candidate.options:  # It is one of the user's own.
+                if isinstance(error, RefusedOption) and not candidate.options:  # The user gave that option.
                     raise
                 results[result.label] = replace(result, skipped=str(error))
         self.progress("Timing")
@@ -112,14 +112,14 @@ class Race:
 
     @staticmethod
     def _launch(model: BoundModel, feed: Feed) -> Launch:
-        """Run it once, so that a candidate that fails does so before the timing."""
+        """Prepare a launch and run it once, so that a candidate that fails does so before the timing."""
         with sessions.running():
             launch = model.prepare(feed)
             launch()
         return launch
 
     def _alternating(self, launches: dict[str, list[Launch]]) -> dict[str, Timing]:
-        """On CUDA, ConvTranspose makes a new plan at each change of size, also back to one that it has seen."""
+        """Time runs at alternating sizes. CUDA's ConvTranspose plans anew at each change, even to a known size."""
 
         def in_turn(pair: list[Launch]) -> Callable[[], object]:
             return lambda: [launch() for launch in pair]
@@ -135,13 +135,12 @@ def with_options(settings: sessions.SessionSettings, options: Options) -> sessio
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
-    """Return the results whose outputs agree, from the lowest median to the highest."""
     timed = [(result.timing_ms.median, result) for result in results if result.agrees and result.timing_ms]
     return [result for _, result in sorted(timed, key=lambda pair: pair[0])]
 
 
 def leaders(results: Sequence[Result]) -> list[Result]:
-    """Return the fastest result, and each one whose middle half overlaps its own. Only a single leader has won."""
+    """Return the fastest result and all whose interquartile range overlaps its own. Only a sole leader has won."""
     order = ranked(results)
     best = order[0].timing_ms if order else None
     if best and best.runs < 2:  # One run has no range.

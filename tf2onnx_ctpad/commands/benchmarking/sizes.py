@@ -10,7 +10,7 @@ import numpy as np
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
-# Each gives a dynamic axis its new size. The smallest change that the model takes is the fairest.
+# Each of these gives a dynamic axis its new size. The smallest change that the model takes is the fairest.
 _CHANGES: list[Callable[[int, int], int]] = [
     lambda axis, size: size + 32 if axis else size,
     lambda axis, size: size * 2 if axis else size,
@@ -19,7 +19,7 @@ _CHANGES: list[Callable[[int, int], int]] = [
 
 
 def at_another_size(model: Runnable, feed: Feed) -> Feed | None:
-    """None if the model's sizes are fixed, or it takes none of those that we try."""
+    """Return `feed` at another size, or None if the model's sizes are fixed or it takes none of those that we try."""
     declared = {item.name: item.shape for item in model.inputs}
     for change in _CHANGES:
         other = {}

@@ -10,7 +10,7 @@ from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, KEEP_INT8, is_on, without
 
 
 def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettings) -> list[str]:
-    """Return its lines. A CUDA graph or state is served through Runner, since a plain session gets both wrong."""
+    """Return the lines of code. CUDA graphs and state go through Runner, since a plain session gets both wrong."""
     provider = sessions.cuda_options(model, settings)
     entries = without(sessions.entries(model, settings), KEEP_INT8)  # That one matters only on the CPU.
     graph = {CUDA_GRAPH: "1"} if is_on(settings.options, CUDA_GRAPH) else {}

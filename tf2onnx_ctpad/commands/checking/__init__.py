@@ -1,1 +1,1 @@
-"""`check`: inputs, comparison, blame and reports. TensorFlow is reached only through `sources`."""
+"""`check`: comparing a model with its reference, and the reports. TensorFlow is reached only through `sources`."""

@@ -29,7 +29,6 @@ class ReferenceBundle:
     traits: Mapping[str, OutputTraits]
 
     def for_model(self, model: Runnable, notes: list[str]) -> ReferenceBundle:
-        """The same under `model`'s names."""
         inputs = {item.name: item for item in model.inputs}
         optional = [name for name, item in inputs.items() if item.optional]
         feeds = pair(list(inputs), list(self.trials[0].feed), "inputs", notes, optional)
@@ -38,7 +37,7 @@ class ReferenceBundle:
             Trial(
                 {name: conform(inputs[name], trial.feed[stored], "the stored input") for name, stored in feeds.items()},
                 {name: trial.expected[results[name]] for name in model.outputs},
-                {name: trial.draws[stored] for name, stored in results.items() if stored in trial.draws},
+                {name: trial.random_runs[stored] for name, stored in results.items() if stored in trial.random_runs},
                 {name: trial.noise[stored] for name, stored in results.items() if stored in trial.noise},
             )
             for trial in self.trials
@@ -51,14 +50,16 @@ def bundle_of(engine: str, evidence: Evidence, tolerance: Tolerance) -> Referenc
     """Store how far rounding moves each float output, since a bundle cannot run again to show that."""
     trials = []
     for number, trial in enumerate(evidence.trials):
-        floats = [name for name, value in trial.expected.items() if value.dtype.kind == "f" and name not in trial.draws]
+        floats = [
+            name for name, value in trial.expected.items() if value.dtype.kind == "f" and name not in trial.random_runs
+        ]
         noise = {name: evidence.noise(number, name, tolerance.relative(trial.expected[name])) for name in floats}
         trials.append(replace(trial, noise={name: value.astype(np.float32) for name, value in noise.items()}))
     return ReferenceBundle(engine, trials, evidence.traits)
 
 
 def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
-    """Arrays are keyed by position, since a tensor's name need not be a valid name in a zip."""
+    """Write the bundle. Arrays are keyed by position, since a tensor's name need not be a valid name in a zip."""
     first = bundle.trials[0]
     manifest = {"format": FORMAT, "version": FORMAT_VERSION, "engine": bundle.engine, "trials": len(bundle.trials)}
     manifest |= {"inputs": list(first.feed), "outputs": list(first.expected)}
@@ -69,8 +70,8 @@ def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
             for index, value in enumerate(values.values()):
                 arrays[f"trial{number}_{side}{index}"] = value.astype(str) if value.dtype == object else value
         for index, name in enumerate(trial.expected):
-            if name in trial.draws:
-                arrays[f"trial{number}_draws{index}"] = trial.draws[name]
+            if name in trial.random_runs:
+                arrays[f"trial{number}_draws{index}"] = trial.random_runs[name]
             if name in trial.noise:
                 arrays[f"trial{number}_noise{index}"] = trial.noise[name]
     with atomic_writer(path) as stream:

@@ -1,4 +1,4 @@
-"""`check`: run a model and its reference on the same inputs, and say where they part."""
+"""`check`: run a model and its reference on the same inputs, and say where they diverge."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
-from tf2onnx_ctpad.measuring.alignment import align, warn_of_idle_names
+from tf2onnx_ctpad.measuring.alignment import align, warn_of_unmatched_names
 from tf2onnx_ctpad.measuring.comparison import Tolerance, is_nearly_constant
 from tf2onnx_ctpad.measuring.diagnosis import Diagnosis, diagnose
 from tf2onnx_ctpad.measuring.evidence import Evidence, is_from_tensorflow
@@ -53,7 +53,7 @@ class CheckOptions:
     before: bool = True
     tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)  # These shaped the model's inputs and outputs.
     save_reference: PathLike | None = None
-    reports: Sequence[PathLike] = ()  # the files that the caller will write afterwards
+    reports: Sequence[PathLike] = ()  # The files that the caller will write afterwards.
 
     def __post_init__(self) -> None:
         if self.repeat < 1:
@@ -122,15 +122,15 @@ def check_against(loaded: OnnxFile, source: Source, options: CheckOptions, progr
 def run_check(
     loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = quietly
 ) -> CheckReport:
-    refuse_overwrites(options.outputs, loaded.files())  # a model that was only just written has new data files
+    refuse_overwrites(options.outputs, loaded.files())  # A model that was only just written has new data files.
     refuse_to_replace_models(options.outputs)
     notes: list[str] = []
     progress("Loading the model")
     model = onnx_runnable(loaded, options.settings)
     if options.settings.provider == "cpu" and any(item.float16_layers for item in model.traits.values()):
         notes.append("each float16 value was rounded as a GPU stores it, which onnxruntime's CPU provider would skip")
-    if options.settings.provider == "cpu" and (idle := provider_options(options.settings.options)):
-        notes.append(f"{describe(idle)} counted for the copies only, since the values come from the CPU")
+    if options.settings.provider == "cpu" and (ignored := provider_options(options.settings.options)):
+        notes.append(f"{describe(ignored)} counted for the copies only, since the values come from the CPU")
     truth = reference.truth
     progress("Running the reference")
     if isinstance(truth, ReferenceBundle):
@@ -142,7 +142,7 @@ def run_check(
         evidence = Evidence(stored.trials, stored.traits, is_tensorflow=is_from_tensorflow(stored.engine))
     else:
         as_nchw = [reference.renames.get(name, name) for name in options.tf2onnx.as_nchw]
-        warn_of_idle_names(as_nchw, _ends(model), _ends(truth))
+        warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
         truth = align(truth, model.inputs, model.outputs, as_nchw, notes)
         evidence = Evidence.of(truth, make_trials(truth, options.inputs, notes))
     trials = evidence.trials
@@ -187,8 +187,8 @@ def _warnings(loaded: OnnxFile, model: Runnable, trials: Sequence[Trial], option
     yield from serving.cuda_warnings(loaded, options.settings)
     for name in model.outputs:
         if (
-            all(is_nearly_constant(trial.expected[name]) for trial in trials if name not in trial.draws)
-            and name not in trials[0].draws
+            all(is_nearly_constant(trial.expected[name]) for trial in trials if name not in trial.random_runs)
+            and name not in trials[0].random_runs
         ):
             yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
     if options.settings.provider == "cpu" and TensorProto.INT8 in quantized_types(loaded):
@@ -198,7 +198,7 @@ def _warnings(loaded: OnnxFile, model: Runnable, trials: Sequence[Trial], option
         )
 
 
-def _ends(runnable: Runnable) -> list[str]:
+def _io_names(runnable: Runnable) -> list[str]:
     return [*(item.name for item in runnable.inputs), *runnable.outputs]
 
 

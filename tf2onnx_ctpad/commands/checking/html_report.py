@@ -58,7 +58,7 @@ def _table_row(row: ModelRow) -> str:
 
 
 def _maps(report: CheckReport, output: str) -> str:
-    """All rows on one scale, at one trial: the checked model's worst if it fails, else the worst of all."""
+    """Draw each row's error map on one scale, at the checked model's worst trial if it fails, else the worst of all."""
     drawn = [(row, d) for row in report.rows for d in row.differences if d.output == output]
     _, worst = max(
         drawn,
@@ -110,7 +110,6 @@ def _line(levels: Array) -> str:
 
 
 def _outputs(row: ModelRow, difference: Difference) -> str:
-    """The reference's output and the model's, on the reference's scale."""
     if difference.picture is None:
         return ""
     low, high = float(difference.picture.expected.min()), float(difference.picture.expected.max())
@@ -131,7 +130,7 @@ def _curve(levels: Array) -> str:
 
 
 def _growth(report: CheckReport) -> str:
-    """A bar for each op, on a scale of powers of ten."""
+    """Draw a bar for each op's error, on a logarithmic scale."""
     if not report.error_growth:
         return ""
     rows = []
@@ -158,8 +157,8 @@ def _image(colours: Array, description: str) -> str:
 
 
 def _png(colours: Array) -> str:
-    """Written out here because an imaging library would be a heavy dependency for these few lines."""
-    rows = np.pad(colours.astype(np.uint8).reshape(len(colours), -1), ((0, 0), (1, 0)))  # filter byte 0
+    """Encode a PNG in base64. An imaging library would be a heavy dependency for these few lines."""
+    rows = np.pad(colours.astype(np.uint8).reshape(len(colours), -1), ((0, 0), (1, 0)))  # Filter byte 0.
     header = struct.pack(">2I5B", colours.shape[1], colours.shape[0], 8, 2, 0, 0, 0)
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows.tobytes()), b"IEND")
     body = b"".join(

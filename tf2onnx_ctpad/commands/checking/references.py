@@ -39,16 +39,16 @@ class BeforeModel:
 class Reference:
     truth: Runnable | ReferenceBundle
     before: BeforeModel | None = None
-    renames: Mapping[str, str] = field(default_factory=dict)  # flags may name a tensor by its name in the graph
+    renames: Mapping[str, str] = field(default_factory=dict)  # Flags may use a tensor's name in the graph.
 
 
 def from_onnx(loaded: OnnxFile) -> Reference:
-    """The other file is the truth on the CPU, since on CUDA a file that needs repair may itself be wrong."""
+    """Use an ONNX file as the reference. It runs on the CPU, since a file that needs repair may be wrong on CUDA."""
     return Reference(onnx_runnable(loaded, sessions.SessionSettings("cpu")), BeforeModel("before", lambda: loaded))
 
 
 def from_opened(opened: OpenedSource, model: ModelProto, options: Tf2onnxOptions) -> Reference:
-    """`options` are for the stock conversion in the `before` row."""
+    """Use a TensorFlow model as the reference. `options` are for the stock conversion in the `before` row."""
     from tf2onnx_ctpad_handlers import driver
 
     def stock() -> OnnxFile:
@@ -59,7 +59,7 @@ def from_opened(opened: OpenedSource, model: ModelProto, options: Tf2onnxOptions
 
 
 def locate_reference(source: Any, options: SourceOptions, kind: str | None = None) -> Source:
-    """What `source` is: a path, whose `kind` a flag may have given, or a model in memory."""
+    """Identify `source`, which is a model in memory or a path whose `kind` a flag may have given."""
     if isinstance(source, str | os.PathLike):
         kind = kind or _KINDS_BY_SUFFIX.get(Path(source).suffix.lower())
         if kind in _KINDS_BY_SUFFIX.values():
@@ -81,7 +81,7 @@ def needs_tensorflow(source: Source) -> bool:
 def open_reference(
     source: Source, model: ModelProto, options: Tf2onnxOptions, outputs: Sequence[PathLike | None]
 ) -> Reference:
-    """`outputs` are about to be written, and must not be among the source's files."""
+    """Load the reference. Raise if any of `outputs`, which are about to be written, is among its files."""
     refuse_overwrites(outputs, source.files())
     warn_of_unused_options(source, options)
     if source.kind == "onnx":

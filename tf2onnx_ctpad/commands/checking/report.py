@@ -12,24 +12,24 @@ from tf2onnx_ctpad.runtime.options import describe
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 FORMAT_VERSION = 1
-_MOST_ADVISED = 0.1  # of an output's range
+_MOST_ADVISED = 0.1  # The largest atol to advise, as a share of an output's range.
 COLUMNS = ("model", "layers off GPU", "copies", "max error", "mean error", "worst element", "latency", "result")
 
 
 @dataclass(frozen=True)
 class ModelRow:
-    """One model against the reference."""
+    """The result of comparing one model with the reference."""
 
     label: str
-    error: str | None = None  # why it could not be converted, loaded or run
+    error: str | None = None  # Why it could not be converted, loaded or run.
     layers: int | None = None
-    layers_off_gpu: int | None = None  # measured on CUDA; by `audit`'s rules on the CPU
+    layers_off_gpu: int | None = None  # Measured on CUDA, and counted by `audit`'s rules on the CPU.
     differences: tuple[Difference, ...] = ()
     latency_ms: float | None = None
     bits_repeat: bool | None = None
-    placement: tuple[PlacedNode, ...] = ()  # measured, and only on CUDA
-    copies: int | None = None  # between host and GPU: measured on CUDA, and otherwise asked of its provider
-    copies_problem: str | None = None  # why it could not be asked
+    placement: tuple[PlacedNode, ...] = ()  # Measured on CUDA, and empty on the CPU.
+    copies: int | None = None  # Host/GPU copies: measured on CUDA, and otherwise asked of the CUDA provider.
+    copies_problem: str | None = None  # Why the provider could not be asked.
 
     @property
     def passed(self) -> bool:
@@ -41,7 +41,7 @@ class ModelRow:
 
     @property
     def max_error(self) -> float | None:
-        """None if a shape, a type or a NaN differs, since no figure then says how far off the model is."""
+        """The largest error, or None if a shape, a type or a NaN differs, since no figure then describes the error."""
         if any(difference.problem for difference in self.differences):
             return None
         return max((d.max_error for d in self.differences if d.max_error is not None), default=None)
@@ -65,22 +65,22 @@ class CheckReport:
     engine: str
     provider: str
     gpu: str | None
-    trials: tuple[dict[str, list[int]], ...]  # each one's input shapes
+    trials: tuple[dict[str, list[int]], ...]  # The input shapes of each trial.
     before: ModelRow | None
     after: ModelRow
-    first_divergent_layer: str | None = None  # that op, if it is a transposed convolution
+    first_divergent_layer: str | None = None  # `first_divergent_op`, if it is a transposed convolution.
     passes_without_optimiser: bool | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    first_divergent_op: str | None = None  # of any type, by the reference's name for it
+    first_divergent_op: str | None = None  # An op of any type, by its name in the reference.
     first_divergent_op_type: str | None = None
-    error_growth: tuple[OpError, ...] = ()  # for a failure, along the reference's graph
-    why_cpu: str | None = None  # if the provider was "auto"
-    options: dict[str, str] = field(default_factory=dict)  # those that the user gave
+    error_growth: tuple[OpError, ...] = ()  # After a failure, the error at each op of the reference.
+    why_cpu: str | None = None  # Why the provider "auto" chose the CPU.
+    options: dict[str, str] = field(default_factory=dict)  # The serving options that the user gave.
 
     @property
     def passed(self) -> bool:
-        """About the checked model alone, never the `before` row."""
+        """Whether the checked model passes. The `before` row does not count."""
         return self.after.passed
 
     @property
@@ -131,8 +131,9 @@ class CheckReport:
         content = asdict(self)
         for key, row in (("before", self.before), ("after", self.after)):
             content[key] = row and {**content[key], "passed": row.passed, "max_error": row.max_error}
-            for difference in content[key]["differences"] if row else ():
-                del difference["picture"]
+            if row:
+                for difference in content[key]["differences"]:
+                    del difference["picture"]
         header = {"format": "tf2onnx-ctpad check", "version": FORMAT_VERSION, "passed": self.passed}
         return json.dumps(header | content, indent=2)
 

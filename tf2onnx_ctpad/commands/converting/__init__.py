@@ -1,1 +1,1 @@
-"""The flows behind `convert` and `fix`, for the commands and for Python."""
+"""The steps of `convert` and `fix`, shared by the commands and the Python API."""

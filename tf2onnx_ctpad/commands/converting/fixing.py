@@ -1,4 +1,4 @@
-"""`fix`: the passes on a model that is already ONNX."""
+"""`fix`: running the passes on a model that is already ONNX."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Repair:
     outcomes: list[LayerOutcome]
     float16: Float16Outcome | None = None
     verification: Verification | None = None
-    kept_original: Path | None = None  # a copy of the input, if the output replaced one that may still be needed
+    kept_original: Path | None = None  # A copy of the input, if the output replaced one that may still be needed.
 
 
 def fix(
@@ -72,7 +72,7 @@ def repair(
 ) -> Repair:
     """Rewrite `loaded` in memory, and write it to `output`, which may be its own path."""
     inputs = float16_inputs or InputOptions()
-    loaded.protect(output, ())  # now, while the model still names every data file that it came with
+    loaded.protect(output, ())  # Do this while the model still names every data file that it came with.
     refuse_overwrites([output], inputs.files())
     original = loaded.copy() if verify or output else loaded
     result = Repair(run_passes(loaded.model, options, loaded.read_external))
@@ -99,6 +99,6 @@ def reference_for(original: OnnxFile, match: str) -> tuple[OnnxFile, str]:
         return original, "the original"
     spelled_out = original.copy()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CtpadWarning)  # The repair itself has given them.
+        warnings.simplefilter("ignore", CtpadWarning)  # The repair itself has already warned.
         run_passes(spelled_out.model, fix_options("explicit", match), spelled_out.read_external)
     return spelled_out, f"the original with its pads written out as --match {match} reads them"

@@ -1,4 +1,4 @@
-"""From a source to a written model."""
+"""The steps of a conversion, from a source to a written model."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ class ConvertOptions:
     strategy: str = DEFAULT
     output: PathLike | None = None
     output_frozen_graph: PathLike | None = None
-    renames: Mapping[str, str] = field(default_factory=dict)  # by tensor name
-    rename_inputs: Sequence[str] = ()  # by position
+    renames: Mapping[str, str] = field(default_factory=dict)  # New names, keyed by tensor name.
+    rename_inputs: Sequence[str] = ()  # New names, by position.
     rename_outputs: Sequence[str] = ()
     verify: bool = True
-    float16_inputs: InputOptions | None = None  # given for float16: what its values are measured on
+    float16_inputs: InputOptions | None = None  # If given, use float16 and measure value ranges on these.
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
@@ -108,7 +108,7 @@ def _verify(
     def unfused() -> OnnxFile:
         """Convert again without folding, so that a diagnosis finds each of TensorFlow's tensors."""
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CtpadWarning)  # They have been given once.
+            warnings.simplefilter("ignore", CtpadWarning)  # The first conversion has already warned.
             draft = driver.translate(opened.frozen, options.tf2onnx, state_as_io)
             run_passes(draft.model, RewriteOptions(Goal.FIX), draft.weights.read, draft.weights.tensor)
             driver.add_state_defaults(draft)

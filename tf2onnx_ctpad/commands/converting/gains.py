@@ -1,4 +1,4 @@
-"""What a repair has gained, in one sentence."""
+"""A one-sentence comparison of a model before and after its repair."""
 
 from __future__ import annotations
 

@@ -38,7 +38,6 @@ class Float16Outcome:
 
 
 def float16_inputs(float16: bool, data: Data | None) -> InputOptions | None:
-    """From the keywords of the Python API."""
     if data is not None and not float16:
         warn_no_effect("float16_data", "without float16=True")
     return InputOptions(data=data) if float16 else None
@@ -50,15 +49,15 @@ def to_float16(
     read_external: ReadExternal,
     make_tensor: MakeTensor = numpy_helper.from_array,
 ) -> Float16Outcome:
-    """Rewrite `model` in place."""
-    if has_float16_convolution(model):  # its float32 layers were left so for a reason
+    """Make `model` compute in float16 wherever that is safe for `inputs`. It is rewritten in place."""
+    if has_float16_convolution(model):  # Its float32 layers were left so for a reason.
         warn_no_effect("--float16", "on a model that already has float16 convolutions")
         return Float16Outcome(0, [], None)
     try:
         vetoes = measure_vetoes(_with_weights(model, read_external), inputs)
         measured_on: str | None = _description(inputs)
     except CtpadError as error:
-        if inputs.data is not None or inputs != InputOptions():  # the user has said what to measure on
+        if inputs.data is not None or inputs != InputOptions():  # The user has said what to measure on.
             raise
         warn(f"the model's values were not measured, so float16 may overflow. Run `check` on it. The cause: {error}")
         vetoes = float16.Vetoes()

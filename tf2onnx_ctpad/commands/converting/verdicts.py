@@ -26,7 +26,7 @@ class Verification:
     message: str
 
     def tell_python_caller(self) -> None:
-        """An inconclusive model may well be right, so it is logged and gets no CtpadWarning."""
+        """Warn if the model differs. An inconclusive model may well be right, so that verdict is only logged."""
         if self.verdict is Verdict.DIFFERS:
             warnings.warn(self.message, ModelDiffers, stacklevel=2)
         elif self.verdict is Verdict.INCONCLUSIVE:
@@ -41,7 +41,7 @@ def _error_text(difference: Difference) -> str:
     return f"an error of {difference.max_error:.3g}, where its values span {difference.value_range:.3g}"
 
 
-def accusation(engine: str, failure: Difference, diagnosis: Diagnosis) -> Verification:
+def disagreement(engine: str, failure: Difference, diagnosis: Diagnosis) -> Verification:
     how = f": {failure.problem}" if failure.problem else f", which has {_error_text(failure)}"
     if failure.is_small_channel:
         how = f", whose element {list(failure.worst_index or ())} is far off for the size of its neighbours"
@@ -64,7 +64,7 @@ def rounded_by_the_optimiser(engine: str, failure: Difference) -> Verification:
 
 
 def agreement(engine: str, differences: Sequence[Difference], outputs: Sequence[str], remark: str) -> Verification:
-    """Return the verdict on differences that have all passed. Only one without an open doubt starts with "Verified"."""
+    """Return the verdict on differences that all passed. It starts with "Verified" only if no doubt is left."""
     doubts = [item for item in differences if item.excuse and not item.excuse.is_conclusive]
     worst = max(doubts or differences, key=lambda item: (bool(item.excuse), item.max_error or 0))
     if doubts and worst.excuse:

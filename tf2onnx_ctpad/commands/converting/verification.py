@@ -1,4 +1,4 @@
-"""Trying a fresh conversion or repair against its source, on small generated inputs."""
+"""Verifying a fresh conversion or repair against its source, on small generated inputs."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NoReturn
 from tf2onnx_ctpad.commands.converting.verdicts import (
     Verdict,
     Verification,
-    accusation,
     agreement,
+    disagreement,
     not_tried,
     rounded_by_the_optimiser,
 )
@@ -56,14 +56,14 @@ class _CannotTry(Exception):
 def verify(
     source: OpenedSource, converted: ConvertedModel, as_nchw: list[str], unfused: Unfused, inputs: InputOptions
 ) -> Verification:
-    """Raise `CtpadError` if the model is invalid or fails to run. `unfused` converts again, without our passes."""
+    """Verify a conversion, and raise if it is invalid or cannot run. `unfused` converts again without our passes."""
     return _too_large(converted.weight_bytes) or _verify(
         source.runnable, OnnxFile(converted.embedded()), as_nchw, unfused, inputs
     )
 
 
 def verify_rewrite(original: OnnxFile, label: str, rewritten: OnnxFile, inputs: InputOptions) -> Verification:
-    """Do the same for a model that was made from the ONNX model `original`, which the verdict calls `label`."""
+    """Verify a model that was made from the ONNX model `original`, which the verdict calls `label`."""
     if too_large := _too_large(sum(map(external.byte_count, all_tensors(original.model)))):
         return too_large
     try:
@@ -92,7 +92,7 @@ def _verify(
         diagnosis = diagnose(judge, failure, differences, unfused)
         if diagnosis.passes_without_optimiser and judge.traits(failure.output).is_quantized and not failure.problem:
             return rounded_by_the_optimiser(reference.engine, failure)
-        return accusation(reference.engine, failure, diagnosis)
+        return disagreement(reference.engine, failure, diagnosis)
     if differences:
         if all(is_nearly_constant(value) for trial in evidence.trials for value in trial.expected.values()):
             remark += " The source's outputs were nearly constant on generated inputs, so run `check` with --data."
@@ -114,7 +114,7 @@ def _require_small_inputs(loaded: OnnxFile) -> None:
 
 
 def _opened(loaded: OnnxFile) -> tuple[Runnable, sessions.SessionSettings]:
-    _require_small_inputs(loaded)  # first, since onnxruntime computes what follows from fixed sizes as it loads
+    _require_small_inputs(loaded)  # This comes first, since onnxruntime folds what follows from fixed sizes on loading.
     try:
         return onnx_runnable(loaded, _SETTINGS), _SETTINGS
     except CtpadError as error:
@@ -149,11 +149,11 @@ def _evidence(
 ) -> tuple[Runnable, Evidence]:
     try:
         reference = source()
-        if reference.is_stateful and not model.is_stateful:  # the user has been told that only the first call is right
+        if reference.is_stateful and not model.is_stateful:  # We warned that only the first call is right.
             reference = replace(reference, is_stateful=False)
         reference = align(reference, model.inputs, model.outputs, as_nchw, [])
         return reference, Evidence.of(reference, make_trials(reference, inputs, [], _EFFORT))
-    except Exception as error:  # TensorFlow raises anything at all on a model that it cannot run
+    except Exception as error:  # TensorFlow raises any kind of error on a model that it cannot run.
         reason = error.reason if isinstance(error, NoUsableInput) else summary(error)
         raise _CannotTry(f"no usable input was found, as {reason}. Run `check` with --data") from error
 
