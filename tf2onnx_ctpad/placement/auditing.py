@@ -1,4 +1,4 @@
-"""`audit`: what is wrong with a model or keeps it off the GPU, and which command mends it."""
+"""`audit`: what is wrong with a model or keeps it off the GPU, and which command fixes it."""
 
 from __future__ import annotations
 
@@ -48,16 +48,16 @@ class LayerAudit:
     name: str
     place: str
     op: str
-    pads: list[int] | None  # effective, in ONNX's order; negative extends; None when known only at run time
+    pads: list[int] | None  # Effective pads in ONNX's order. Negative ones extend. None if known only at run time.
     on_gpu: bool
     reason: str | None
-    transfer_bytes: int | None  # each run, both ways, counting a dynamic batch as 1; None when sizes are unknown
+    transfer_bytes: int | None  # Bytes copied both ways in a run, with a dynamic batch as 1. None if unknown.
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    severity: str  # "error" or "warning"
+    severity: str  # Either "error" or "warning".
     layer: str | None
     message: str
     remedy: str
@@ -67,10 +67,10 @@ class Finding:
 class AuditReport:
     layers: tuple[LayerAudit, ...]
     findings: tuple[Finding, ...]
-    placement: Placement | None = None  # of every node
-    placement_problem: str | None = None  # why there is none, if it was asked for
-    model: str | None = None  # its path
-    options: dict[str, str] = field(default_factory=dict)  # those that it was judged under
+    placement: Placement | None = None  # The device placement of every node.
+    placement_problem: str | None = None  # Why there is no placement, if it was asked for.
+    model: str | None = None  # The model's path.
+    options: dict[str, str] = field(default_factory=dict)  # The serving options that it was audited under.
 
     @property
     def ok(self) -> bool:
@@ -140,7 +140,7 @@ def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> Audi
 
 
 def _quantization_findings(loaded: OnnxFile, placement: Placement, options: Options) -> Iterator[Finding]:
-    """The entry is advised only after the provider has shown that it helps this model."""
+    """Advise the session entry for quantized weights, but only once the provider has shown that it saves copies."""
     if placement.copies and sessions.is_quantized(loaded) and not is_on(options, FOLD_QUANTIZED_WEIGHTS):
         (answer,) = probe.ask([loaded], options={**options, FOLD_QUANTIZED_WEIGHTS: "1"})
         if isinstance(answer, probe.Answer) and answer.copies < placement.copies:

@@ -1,4 +1,4 @@
-"""The provider's answer as the user needs it: each copy between host and GPU, its cause, and what mends it."""
+"""Each copy between host and GPU in the CUDA provider's placement, with its cause and its fix."""
 
 from __future__ import annotations
 
@@ -30,21 +30,21 @@ class Cause:
 @dataclass(frozen=True)
 class HostCopy:
     tensor: str
-    direction: str  # "to host" or "to GPU"
-    bytes: int | None  # counting a dynamic batch as 1; None when other sizes are unknown
+    direction: str  # Either "to host" or "to GPU".
+    bytes: int | None  # A dynamic batch counts as 1. None if other sizes are unknown.
     cause: Cause
 
 
 @dataclass(frozen=True)
 class Placement:
-    source: str  # "gpu", or "null-libraries"
+    source: str  # Either "gpu" or "null-libraries".
     gpu: str | None
     onnxruntime: str
     copies: int
     transfers: tuple[HostCopy, ...]
-    on_cpu: tuple[Cause, ...]  # all such nodes but the shape arithmetic
-    shape_nodes: int  # on the CPU by design, and the cause of no copy
-    cuda_graph: bool = False  # whether the model can be captured as one, and replayed rightly
+    on_cpu: tuple[Cause, ...]  # Every node on the CPU, except for shape arithmetic.
+    shape_nodes: int  # How many nodes are on the CPU by design, and cause no copy.
+    cuda_graph: bool = False  # Whether the model can be captured as a CUDA graph and replayed correctly.
     cuda_graph_obstacles: tuple[str, ...] = ()
 
     @property
@@ -63,7 +63,7 @@ def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -
     source = "gpu" if answer.gpu else "null-libraries"
     obstacles = [f"{cause.node!r} ({cause.op}) causes a copy between host and GPU" for cause in blamed]
     obstacles += cuda_graphs.obstacles_in_nodes(ModelEditor(model).root)
-    obstacles += cuda_graphs.obstacles_on_the_host(answer.ends_on_host, root)
+    obstacles += cuda_graphs.obstacles_on_the_host(answer.io_on_host, root)
     return Placement(
         source,
         answer.gpu,
@@ -78,7 +78,7 @@ def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -
 
 
 def _types_of(model: ModelProto) -> dict[str, tuple[int, Shape | None]]:
-    """Of every value that a node reads or gives, at a batch of 1."""
+    """Return the dtype and shape of every value that a node reads or writes, at a batch of 1."""
     single = copied(model)
     for value in single.graph.input:
         dims = value.type.tensor_type.shape.dim
@@ -101,7 +101,7 @@ class _Reader:
         return HostCopy(self.answer.untagged(tensor), direction, self._bytes(tensor), cause)
 
     def _culprit(self, scope: Scope, copy: NodeProto) -> NodeProto:
-        """The node that wants the value on the host, or that has it there."""
+        """Return the node that needs the value on the host, or that produces it there."""
         on_host = copy.output[0] if copy.op_type == "MemcpyToHost" else copy.input[0]
         producer = scope.producer(on_host)
         if producer is not None and producer is not copy:

@@ -1,4 +1,4 @@
-"""CUDA libraries that do nothing, on which onnxruntime-gpu's real CUDA provider loads without a GPU.
+"""Stub CUDA libraries, on which onnxruntime-gpu's real CUDA provider loads without a GPU.
 
 The provider then partitions a graph as it would on a GPU. Such a session computes no values.
 """
@@ -32,7 +32,7 @@ def provider_file() -> Path | None:
 
 
 def libraries(further_sources: Sequence[Path] = ()) -> Path:
-    """The folder that holds them, built once for each provider. `CtpadError` says why that cannot be done here."""
+    """Return the folder of stub libraries, built once for each provider. Raise if they cannot be built here."""
     provider = provider_file()
     if provider is None:
         raise CtpadError("onnxruntime-gpu is not installed. Install it in place of onnxruntime: no GPU is needed")
@@ -48,7 +48,7 @@ def libraries(further_sources: Sequence[Path] = ()) -> Path:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 built = _build(provider, sources, Path(scratch))
-                with suppress(OSError):  # another process may have been quicker
+                with suppress(OSError):  # Another process may have been quicker.
                     built.rename(folder)
     return folder
 
@@ -58,7 +58,7 @@ def _build(provider: Path, sources: list[Path], scratch: Path) -> Path:
     with provider.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
         needed = {name.decode() for name in _LIBRARY.findall(content)} | {"libcudnn.so.9"}
         functions = {name.decode() for name in _FUNCTION.findall(content)}
-    functions |= {name.removeprefix("__") for name in functions}  # the linker stores a name inside a longer one
+    functions |= {name.removeprefix("__") for name in functions}  # The linker stores a name inside a longer one.
     defaults = scratch / "defaults.c"
     defaults.write_text("".join(f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in functions))
     objects = [scratch / f"{source.stem}.o" for source in (*sources, defaults)]
@@ -68,7 +68,7 @@ def _build(provider: Path, sources: list[Path], scratch: Path) -> Path:
     result = scratch / "libraries"
     result.mkdir()
     versions = scratch / "versions"
-    for name in needed:  # the provider asks for symbols whose version is the library's own name
+    for name in needed:  # The provider asks for symbols whose version is the library's own name.
         versions.write_text(f"{name} {{ global: *; }};")
         linking = ["-Xlinker", f"-soname={name}", "-Xlinker", f"--version-script={versions}"]
         execute([compiler, "-shared", *objects, *linking, "-o", result / name])

@@ -35,7 +35,7 @@ _LISTED = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]   (\S+) \((.*)\)$")
 
 
 class Unloadable(CtpadError):
-    """The provider was asked, and refuses the model."""
+    """The CUDA provider refuses to load the model."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class Answer:
 
     placed: ModelProto
     log: str
-    names: list[str]  # the model's own, by tag
-    gpu: str | None  # None on libraries that do nothing
-    cpu_nodes: frozenset[tuple[str, str]] | None  # each one's op and name. None if all nodes are there
-    ends_on_host: list[str]  # inputs and outputs
+    names: list[str]  # The nodes' original names, indexed by tag.
+    gpu: str | None  # None on the stub libraries.
+    cpu_nodes: frozenset[tuple[str, str]] | None  # The op and name of each CPU node. None if all are on the CPU.
+    io_on_host: list[str]  # The inputs and outputs that are kept in host memory.
 
     def is_on_cpu(self, node: NodeProto) -> bool:
         return self.cpu_nodes is None or (node.op_type, node.name) in self.cpu_nodes
 
     def says(self, words: str, node: NodeProto) -> bool:
-        """Whether a line of the log has `words`, and then the node or the one that it was made from."""
+        """Return whether a line of the log has `words`, and then the node or the one that it was made from."""
         tag = _TAG.search(node.name)
         return bool(node.name and re.search(f"{re.escape(words)}.*{re.escape(tag[0] if tag else node.name)}", self.log))
 
@@ -80,7 +80,7 @@ def is_copy(node: NodeProto) -> bool:
 def ask(
     models: Sequence[OnnxFile], kernel_library: Path | None = None, options: Options | None = None
 ) -> list[Answer | CtpadError]:
-    """Ask on the GPU if one works. An error for a model says why there is no answer for it."""
+    """Return each model's placement, or an error that says why there is none. Use the GPU if one works."""
     options = without(options or {}, CUDA_GRAPH)  # It moves no node, but can make the provider refuse the model.
     if null_cuda.provider_file() and (gpu := availability.gpu_name()):
         answers = _ask_child(models, None, kernel_library, gpu, options)
@@ -105,7 +105,7 @@ def _ask_child(
                 [*command, *(path.name for path in paths)], cwd=folder, env=environment, capture_output=True
             )
             return [_read(path, own, gpu, child) for path, own in zip(paths, names, strict=True)]
-    except (OSError, ValueError) as error:  # a full disk, or over 2 GB in memory
+    except (OSError, ValueError) as error:  # The disk is full, or the model is over 2 GB in memory.
         return [CtpadError(f"the model cannot be handed to the provider: {summary(error)}")] * len(models)
 
 
@@ -137,8 +137,8 @@ def _read(
             f"the CUDA provider cannot load the model: {summary(Exception(error))}"
         )
     if not path.with_suffix(".done").exists():
-        last_words = "".join(availability.log_text(child.stderr).strip().splitlines()[-1:])
-        return CtpadError(f"the process that asks the CUDA provider ended with {last_words or child.returncode}")
+        last_line = "".join(availability.log_text(child.stderr).strip().splitlines()[-1:])
+        return CtpadError(f"the process that asks the CUDA provider ended with {last_line or child.returncode}")
     log = availability.log_text(path.with_suffix(".log").read_bytes())
     placed = ModelProto.FromString(path.with_suffix(".placed").read_bytes())
     return Answer(placed, log, names, gpu, _cpu_nodes(log), json.loads(path.with_suffix(".done").read_bytes()))

@@ -1,4 +1,4 @@
-"""What is known of the CUDA provider's kernels beyond the installed release, and what mends a node that has none."""
+"""The CUDA kernels that other onnxruntime releases lack, and the fix for a node that has none."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tf2onnx_ctpad.runtime.options import FOLD_QUANTIZED_WEIGHTS
 SAFE_OPSET = 17
 
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-# For each release that was asked, newest first: the first opset at which these ops have no CUDA kernel.
+# For each release that was probed, newest first, this gives the first opset at which ops have no CUDA kernel.
 _GAPS: dict[str, dict[int, tuple[str, ...]]] = {
     "1.32": {22: ("MaxPool", "InstanceNormalization", "Elu", "Selu", "Dropout")},
     "1.26": {
@@ -28,7 +28,7 @@ _GAPS: dict[str, dict[int, tuple[str, ...]]] = {
 
 
 def last_release_without(op_type: str, opset: int) -> str | None:
-    """The newest of the releases that were asked that has no CUDA kernel for the op at this opset."""
+    """Return the newest probed release that has no CUDA kernel for the op at this opset."""
     for release, gaps in _GAPS.items():
         if any(opset >= first and op_type in op_types for first, op_types in gaps.items()):
             return release
