@@ -11,9 +11,9 @@ TOO_MANY_AXES = "it has more than three spatial axes, which cuDNN refuses when t
 
 
 def why_dropped(layer: Layer) -> str | None:
-    """Why the provider sends the node to the CPU."""
+    """Return why the provider sends the node to the CPU, or None if it does not."""
     if layer.is_ours:
-        return None  # with the library it has a CUDA kernel, and without it the function is symmetric
+        return None  # With the library it has a CUDA kernel, and without it the function's pads are symmetric.
     if layer.is_same:
         return "auto_pad=SAME_* may need asymmetric pads, so the provider refuses it"
     if not layer.is_symmetric:

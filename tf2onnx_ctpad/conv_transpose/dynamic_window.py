@@ -10,7 +10,7 @@ from tf2onnx_ctpad.conv_transpose.windows import odd_comes_off_end
 
 
 def rewrite(layer: Layer, match: str) -> None:
-    """The graph's form of `geometry.onnx_window`, taken from the longest output that any window can need."""
+    """ConvTranspose(x, output_shape) becomes Slice(longest ConvTranspose(x)), with `geometry.onnx_window` as nodes."""
     assert layer.output_shape is not None
     build = layer.scope.builder(layer.name)
     spatial = range(2, layer.rank + 2)
@@ -25,12 +25,12 @@ def rewrite(layer: Layer, match: str) -> None:
         room + out - extra - round_up for room, out, extra in zip(slack, layer.output_shape, extras, strict=True)
     )
     total = build.op("Sub", lengths, build.integers(offsets))
-    # max(total, 0) // 2, without Max, which takes integers only from opset 12 on
+    # This is max(total, 0) // 2 without Max, which takes integers only from opset 12 on.
     begins = build.op("Div", build.op("Add", total, build.op("Abs", total)), build.integers([4]))
     if build.opset >= 10:
         ends = build.op("Add", begins, build.integers(layer.output_shape))
         build.op("Slice", value, begins, ends, build.integers(spatial), role="window")
-    else:  # Slice takes only constant bounds
+    else:  # Before opset 10, Slice takes only constant bounds.
         for index, out in enumerate(layer.output_shape):
             positions = build.op("Add", build.slice(begins, [index], [index + 1], [0]), build.integers(range(out)))
             value = build.op("Gather", value, positions, axis=index + 2, role="window")

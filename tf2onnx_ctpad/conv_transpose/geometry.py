@@ -44,38 +44,38 @@ Windows = tuple[Window, ...]
 
 
 def flat(windows: Windows) -> list[int]:
-    """In the order of ONNX's `pads`: every begin, then every end."""
+    """Return the windows in the order of ONNX's `pads`: every begin, then every end."""
     return [window.begin for window in windows] + [window.end for window in windows]
 
 
 def tensorflow_input_size(axis: Axis, out: int, pads: Window | None) -> int:
-    """The only input size for which TensorFlow accepts `out`. `pads` is None for SAME, and zero for VALID."""
+    """Return the only input size for which TensorFlow accepts `out`. `pads` is None for SAME, and zero for VALID."""
     if pads is None:
         return -(-out // axis.stride)
     return (out + pads.begin + pads.end - axis.span) // axis.stride + 1
 
 
 def tensorflow_window(axis: Axis, size: int, out: int, pads: Window | None) -> Window:
-    """TensorFlow's window. It depends on `out - size * stride` alone, which is what lets sizes be dynamic."""
+    """Return TensorFlow's window. It depends on `out - size * stride` alone, which is what lets sizes be dynamic."""
     excess = axis.full(size) - out
     begin = max(excess, 0) // 2 if pads is None else pads.begin
     return Window(begin, excess - begin)
 
 
 def same_begins(axis: Axis) -> list[int]:
-    """TensorFlow's leading SAME pad for any output size, indexed by `(out - 1) % stride`."""
+    """Return TensorFlow's leading SAME pad for any output size, indexed by `(out - 1) % stride`."""
     return [tensorflow_window(axis, 1, out, None).begin for out in range(1, axis.stride + 1)]
 
 
 def onnx_window(excess: int, output_padding: int, odd_off_end: bool) -> Window:
-    """onnxruntime's window when it must drop `excess` positions of the full result: `auto_pad` or `output_shape`."""
+    """Return onnxruntime's window when `auto_pad` or `output_shape` drops `excess` positions of the full result."""
     total = max(excess + output_padding, 0)
     begin = total // 2 if odd_off_end else total - total // 2
     return Window(begin, excess - begin)
 
 
 def onnx_same_excess(axis: Axis, output_padding: int) -> int:
-    """What onnxruntime drops for SAME. Unlike the specification, it adds nothing for a kernel below the stride."""
+    """Return what onnxruntime drops for SAME. Unlike the specification, it adds nothing if kernel < stride."""
     return max(axis.span - axis.stride, -output_padding)
 
 
@@ -89,37 +89,36 @@ class SymmetricPads:
 
     @property
     def window(self) -> Window:
-        """Of the node alone."""
+        """The window of the node alone, without `rest`."""
         return Window(self.pad, self.pad - self.output_padding)
 
 
 def symmetric(window: Window, stride: int) -> SymmetricPads:
-    """The largest equal pads inside `window`. onnxruntime needs `output_padding < stride`, whatever the dilation."""
+    """Return the largest equal pads inside `window`. onnxruntime needs `output_padding < stride` at any dilation."""
     pad = max(min(window.begin, window.end + stride - 1), 0)
     output_padding = min(max(pad - window.end, 0), stride - 1)
     return SymmetricPads(pad, output_padding, Window(window.begin - pad, window.end - pad + output_padding))
 
 
 def is_pads(window: Window, stride: int) -> bool:
-    """Whether non-negative `pads` and a legal `output_padding` can express `window`."""
     return window.begin >= 0 and window.end > -stride
 
 
 def with_taps(window: Window, dilation: int, taps: tuple[int, int]) -> Window:
-    """The same output, as a window of a kernel with zero taps added before and after."""
+    """Return the window that gives the same output once zero taps are added before and after the kernel."""
     return window + Window(taps[0] * dilation, taps[1] * dilation)
 
 
 def taps_to_reach(window: Window, stride: int, dilation: int) -> tuple[int, int]:
-    """The fewest zero taps, before and after, with which `is_pads` holds."""
+    """Return the fewest zero taps, before and after the kernel, with which `is_pads` holds."""
     return max(-(window.begin // dilation), 0), max(-((window.end + stride - 1) // dilation), 0)
 
 
 def taps_to_balance(window: Window, stride: int, dilation: int) -> tuple[int, int] | None:
-    """The fewest zero taps with which symmetric pads need no crop. None if the dilation steps over every solution."""
+    """Return the fewest zero taps with which symmetric pads need no crop, or None if the dilation allows none."""
     before, after = taps_to_reach(window, stride, dilation)
     reached = with_taps(window, dilation, (before, after))
-    lead = reached.begin - reached.end  # must end up as an output_padding, in [0, stride)
+    lead = reached.begin - reached.end  # This must end up as an output_padding, in [0, stride).
     taps = before + max(-(lead // dilation), 0), after + max(-((stride - 1 - lead) // dilation), 0)
     return taps if symmetric(with_taps(window, dilation, taps), stride).rest == Window() else None
 
@@ -130,7 +129,7 @@ class Polyphase:
 
     kernel: int
     pads: Window
-    slots: tuple[tuple[int, int], ...]  # for each original tap: its phase, and its index in the forward kernel
+    slots: tuple[tuple[int, int], ...]  # Each original tap's phase, and its index in the forward kernel.
     rest: Window
 
 
@@ -138,7 +137,7 @@ def polyphase(axis: Axis, window: Window) -> Polyphase:
     # Tap j carries input i to output (i + shift) * stride + phase.
     moves = [divmod(tap * axis.dilation - window.begin, axis.stride) for tap in range(axis.kernel)]
     reach_back, reach_ahead = max(moves[-1][0], 0), -moves[0][0]
-    surplus = window.output_size(axis, 0)  # the output has n * stride + surplus positions
+    surplus = window.output_size(axis, 0)  # The output has n * stride + surplus positions.
     pad_end = max(-(-surplus // axis.stride) + reach_ahead, 0)
     return Polyphase(
         kernel=reach_back + reach_ahead + 1,

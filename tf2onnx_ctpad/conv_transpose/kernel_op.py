@@ -19,7 +19,7 @@ def uses_kernel(model: ModelProto) -> bool:
 
 
 def misleads_tensorrt(model: ModelProto) -> bool:
-    """Whether it has the function as release 0.1.0 wrote it."""
+    """Return whether the model has our function as release 0.1.0 wrote it, which TensorRT misreads."""
     return uses_kernel(model) and any(item.domain == DOMAIN and item.input == _INPUTS[:3] for item in model.functions)
 
 
@@ -34,7 +34,7 @@ def update_imports(model: ModelProto) -> None:
         keep_only(model.opset_import, lambda item: item.domain != DOMAIN)
         model.opset_import.add(domain=DOMAIN, version=OP_VERSION)
         model.functions.insert(0, _crop_function(standard_opset(model)))
-        if model.ir_version < 4:  # it had to list its weights as inputs, which now would make them variable and slow
+        if model.ir_version < 4:  # It had to list its weights as inputs, which would now make them variable and slow.
             weights = {tensor.name for tensor in model.graph.initializer}
             keep_only(model.graph.input, lambda value: value.name not in weights)
         model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)

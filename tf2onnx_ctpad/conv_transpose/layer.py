@@ -45,7 +45,7 @@ class Layer:
     output_shape: tuple[int, ...] | None
     auto_pad: str
     group: int
-    sizes: Shape  # of the input's spatial axes
+    sizes: Shape  # The sizes of the input's spatial axes.
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ class Layer:
 
     @property
     def identity(self) -> tuple[str, str]:
-        """It stays the same from pass to pass, since whatever edits a layer gives its node this name."""
+        """A key that stays the same from pass to pass, since whatever edits a layer gives its node this name."""
         return self.scope.place, self.name
 
     @property
@@ -70,7 +70,7 @@ class Layer:
 
     @property
     def channels(self) -> int | None:
-        """Of the output."""
+        """The number of output channels."""
         shape = self.scope.shape(self.node.input[1])
         return shape[1] * self.group if shape and shape[1] is not None else None
 
@@ -139,7 +139,7 @@ def _validate_node(node: NodeProto) -> None:
             continue
         values = [item.i] if item.name == "group" else list(item.ints)
         if item.name == "output_shape" and values[:1] in ([-1], [0]) and len(values) > 3:
-            values = values[2:]  # it begins with an unknown batch and the channels
+            values = values[2:]  # It begins with an unknown batch and the channels.
         least = 0 if item.name == "output_padding" else 1
         if any(value < least for value in values):
             raise LayerError(label(node), f"malformed attribute {item.name}={values}: values must be at least {least}")
@@ -150,12 +150,12 @@ def read_layers(root: Scope) -> Iterator[Layer]:
 
 
 def read_layer(scope: Scope, node: NodeProto) -> Layer:
-    _validate_node(node)  # again, now that a function's attribute references are bound
+    _validate_node(node)  # Validate again, now that a function's attribute references are bound.
     name = scope.name_of(node)
     lists = {key: tuple(attribute(node, key, ())) for key in _LISTS}
     data_shape, weight_shape = scope.shape(node.input[0]), scope.shape(node.input[1])
     rank = _spatial_rank(name, lists, weight_shape or data_shape)
-    if len(lists["output_shape"]) == rank + 2:  # onnxruntime also takes it with the batch and the channels
+    if len(lists["output_shape"]) == rank + 2:  # onnxruntime also takes it with the batch and the channels.
         lists["output_shape"] = lists["output_shape"][2:]
     for key, values in lists.items():
         if values and len(values) != (needed := rank * 2 if key == "pads" else rank):
@@ -205,4 +205,4 @@ def _spatial_rank(name: str, lists: dict[str, tuple[int, ...]], shape: Shape | N
     for key, values in lists.items():
         if values:
             return (len(values) + 1) // 2 if key == "pads" else len(values)
-    return 0  # with no attribute and no shape, there is nothing to resolve either
+    return 0  # With no attribute and no shape, there is nothing to resolve either.

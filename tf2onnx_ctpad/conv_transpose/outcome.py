@@ -1,4 +1,4 @@
-"""What became of one layer."""
+"""The record of how one layer was rewritten."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from dataclasses import dataclass
 class LayerOutcome:
     name: str
     place: str
-    pads: list[int] | None  # effective, in ONNX's order; negative extends; None when known only at run time
-    asked: str  # the strategy
+    pads: list[int] | None  # Effective pads in ONNX's order. Negative ones extend. None if known only at run time.
+    asked: str  # The name of the strategy that was asked for.
     applied: str
-    form: str  # the applied strategy's
-    refusal: str | None = None  # why the strategy that was asked for cannot take the layer
+    form: str  # The `Strategy.form` of the applied strategy.
+    refusal: str | None = None  # Why the strategy that was asked for cannot take the layer.
     was_rewritten: bool = True
     has_slice: bool = False
     has_output_padding: bool = False

@@ -1,4 +1,4 @@
-"""Layers in words, for our commands' tables and for the log of the stock command."""
+"""Descriptions of layers, for our commands' tables and for the log of the stock command."""
 
 from __future__ import annotations
 

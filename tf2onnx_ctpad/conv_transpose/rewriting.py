@@ -1,4 +1,4 @@
-"""Giving one layer the form of one strategy."""
+"""Applying one strategy to one layer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tf2onnx_ctpad.graph.nodes import attribute
 
 
 def rewrite(layer: Layer, tail: Tail, name: str, strategy: Strategy) -> LayerOutcome:
-    """Queue the edits. A layer that `strategy` refuses gets the default one."""
+    """Queue the edits that give `layer` the form of `strategy`, or of the default one if `strategy` refuses it."""
     try:
         return _apply(layer, tail, name, strategy)
     except Refusal as refusal:

@@ -20,16 +20,16 @@ from tf2onnx_ctpad.graph.operands import integers, sliced_axes
 
 @dataclass(frozen=True)
 class Tail:
-    quantizer: tuple[NodeProto, ...]  # an optional activation, then QuantizeLinear; our crop goes behind them
+    quantizer: tuple[NodeProto, ...]  # An optional activation, then QuantizeLinear. Our crop goes after them.
     slices: tuple[NodeProto, ...]
-    windows: Windows  # the layer's own, plus what `slices` take
-    cropped: Windows  # what `slices` take
-    has_foreign_slice: bool  # `slices` are not just our crop
+    windows: Windows  # The layer's own windows, plus what `slices` remove.
+    cropped: Windows  # What `slices` remove.
+    has_foreign_slice: bool  # Whether `slices` include any that is not our crop.
     is_cut_at_run_time: bool
 
 
 def read_tail(layer: Layer, own: Windows, any_slice: bool) -> Tail:
-    """Absorb our own crop, so that a repaired model can take another strategy, and others' too with `any_slice`."""
+    """Read the nodes after `layer`, absorbing our crop so its strategy can change, and any Slice with `any_slice`."""
     quantizer = quantizer_after(layer)
     value = (quantizer or (layer.node,))[-1].output[0]
     slices: list[NodeProto] = []
@@ -57,16 +57,16 @@ def read_tail(layer: Layer, own: Windows, any_slice: bool) -> Tail:
 
 
 def _is_rest_of(layer: Layer, own: Windows, whole: Windows) -> bool:
-    """Whether `crop`, asked for `whole`, would give the layer the windows `own` and leave the rest to another node."""
+    """Return whether `crop`, asked for `whole`, would give the layer `own` and leave the rest to another node."""
     forms = map(geometry.symmetric, whole, layer.strides)
     return whole != own and tuple(form.window for form in forms) == own
 
 
 def _cuts_at_run_time(layer: Layer, own: Windows, node: NodeProto) -> bool:
-    """Whether `node` takes a computed window from an axis on which the layer gives its longest output."""
+    """Return whether `node` takes a computed window from an axis on which the layer gives its longest output."""
     if is_op(node, "Slice") and integers(layer.scope, node, "ends", 2) is None:
         axes = integers(layer.scope, node, "axes", 3) or []
-    elif is_op(node, "Gather") and layer.scope.constant(node.input[1]) is None:  # the spelling before opset 10
+    elif is_op(node, "Gather") and layer.scope.constant(node.input[1]) is None:  # This is the form before opset 10.
         axes = [attribute(node, "axis", 0)]
     else:
         return False
@@ -103,12 +103,12 @@ def _merged(layer: Layer, windows: Windows, node: NodeProto) -> Windows | None:
             length = windows[index].output_size(layer.axes[index], size)
             start, stop, _ = slice(bounds.start, bounds.end).indices(length)
             if start >= stop:
-                return None  # a convolution cannot have an empty output
+                return None  # A convolution cannot have an empty output.
             merged[index] += Window(start, length - stop)
         elif bounds.start >= 0 and (bounds.end is None or bounds.end < 0):
             merged[index] += Window(bounds.start, -(bounds.end or 0))
             if not layer.kernel or merged[index].output_size(layer.axes[index], 1) < 1:
-                return None  # nor may it have one at some input size
+                return None  # The output must not be empty at any input size.
         else:
             return None
     return tuple(merged)
@@ -118,7 +118,7 @@ def pass_quantizer(layer: Layer, quantizer: tuple[NodeProto, ...], build: Builde
     """Feed the builder's result through `quantizer`. Return its last node, that node's builder and its value."""
     owner = layer.node
     value = build.nodes[-1].output[0]
-    for node in quantizer:  # each stays in its place, since its other inputs may be computed just before it
+    for node in quantizer:  # Each stays in its place, since its other inputs may be computed just before it.
         layer.scope.replace(owner, build.nodes)
         owner = node
         build = layer.scope.builder(layer.name)

@@ -15,12 +15,12 @@ def made_from_tensorflow(model: ModelProto) -> bool:
 
 
 def odd_comes_off_end(layer: Layer, match: str) -> bool:
-    """Which end loses the odd element when a runtime splits the padding itself."""
+    """Return whether the end, and not the beginning, loses the odd element when a runtime splits the padding."""
     return match == "tensorflow" or (layer.auto_pad == "SAME_UPPER") == (match == "ort")
 
 
 def resolve(layer: Layer, match: str) -> Windows | None:
-    """The windows that `match` computes for `layer`, or None if they depend on the input size at run time."""
+    """Return the windows that `match` computes for `layer`, or None if they depend on the input size at run time."""
     odd_off_end = odd_comes_off_end(layer, match)
     extras = (0,) * layer.rank if match == "tensorflow" else layer.output_padding
     if layer.output_shape:
@@ -40,7 +40,7 @@ def resolve(layer: Layer, match: str) -> Windows | None:
 
 
 def _explicit_windows(layer: Layer, match: str) -> Windows:
-    # tf2onnx halves a negative total between the two ends, where TensorFlow extends the far end alone.
+    # tf2onnx splits a negative total between both sides, where TensorFlow extends only the end.
     meant_tensorflow = match == "tensorflow" or (match == "ort" and made_from_tensorflow(layer.scope.index.model))
     windows = []
     for index, (pad, extra) in enumerate(zip(layer.pads, layer.output_padding, strict=True)):
@@ -54,7 +54,7 @@ def _explicit_windows(layer: Layer, match: str) -> Windows:
 
 
 def tensorflow_disagreement(layer: Layer) -> str | None:
-    """How today's onnxruntime departs from the TensorFlow layer that this node was converted from, if it does."""
+    """Return how today's onnxruntime differs from the TensorFlow layer that this node came from, if it does."""
     if not made_from_tensorflow(layer.scope.index.model) or not (layer.output_shape or layer.is_same):
         return None
     spelling = "output_shape" if layer.output_shape else f"auto_pad={layer.auto_pad}"

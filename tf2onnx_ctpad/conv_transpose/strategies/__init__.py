@@ -1,1 +1,1 @@
-"""The ways to write a layer, one a file. `registry` lists them."""
+"""The strategies for writing a layer, one in each module. `registry` lists them."""

@@ -25,7 +25,7 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
         conv_transpose(layer, build, list(layer.node.input), pads, extras, layer.kernel)
         return EmittedLayer(rest)
 
-    if layer.is_quantized:  # a Pad would split the quantized group, and zero taps are exact for integers
+    if layer.is_quantized:  # A Pad would split the quantized group, and zero taps are exact for integers.
         with suppress(Refusal):
             taps = list(map(geometry.taps_to_reach, windows, layer.strides, layer.dilations))
             return emit_with_zero_taps(layer, windows, build, taps)

@@ -27,7 +27,7 @@ def has_form(layer: Layer, tail: Tail) -> bool:
 
 
 def _was_grown(layer: Layer, tail: Tail) -> bool:
-    """Whether the kernel has just the zero taps that this strategy would add if they were taken away."""
+    """Return whether the kernel has just the zero taps that this strategy would add if they were taken away."""
     for index, (leading, trailing) in enumerate(zero_taps_at_the_ends(layer)):
         stride, dilation = layer.strides[index], layer.dilations[index]
         own = tail.windows[index] - tail.cropped[index]

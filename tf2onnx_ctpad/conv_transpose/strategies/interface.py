@@ -25,16 +25,16 @@ class EmittedLayer:
     """The builder's last node holds the layer's result, except that `rest` must still be cropped from it."""
 
     rest: Windows = ()
-    grown_kernel: tuple[int, ...] | None = None  # its size with zero taps, if any were added
-    is_extended: bool = False  # by a Pad
-    result_type: TypeProto | None = None  # to be recorded, for a node that runtimes cannot infer
+    grown_kernel: tuple[int, ...] | None = None  # The kernel's size with zero taps, if any were added.
+    is_extended: bool = False  # Whether a Pad extends the output.
+    result_type: TypeProto | None = None  # The type to record, for a node that runtimes cannot infer.
 
 
 @dataclass(frozen=True)
 class Strategy:
-    form: str  # what a layer has afterwards, in a few words for the report
+    form: str  # What a layer has afterwards, in a few words for the report.
     emit: Callable[[Layer, Windows, Builder], EmittedLayer]
-    # Whether a layer has the form already. Leaving it alone is what makes a second run change nothing.
+    # This tells whether a layer already has the form. Leaving it alone makes a second run change nothing.
     has_form: Callable[[Layer, Tail], bool] = lambda layer, tail: False
 
 
@@ -65,14 +65,13 @@ def conv_transpose(
 
 
 def symmetric_form(layer: Layer, windows: Windows) -> tuple[Windows, list[int], Windows]:
-    """Equal pads, the output_padding to go with them, and what is still to be cropped or extended."""
+    """Return equal pads, the output_padding to go with them, and what is still to be cropped or extended."""
     forms = list(map(geometry.symmetric, windows, layer.strides))
     pads = tuple(Window(form.pad, form.pad) for form in forms)
     return pads, [form.output_padding for form in forms], tuple(form.rest for form in forms)
 
 
 def explicit_form(layer: Layer, windows: Windows) -> tuple[Windows, list[int]]:
-    """`windows` as pads and output_padding."""
     if not all(map(geometry.is_pads, windows, layer.strides)):
         raise Refusal("its output extends further than pads can say")
     return tuple(Window(w.begin, max(w.end, 0)) for w in windows), [max(-window.end, 0) for window in windows]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
 
-DEFAULT = "crop"  # it takes every layer, so it is also what a layer gets when another strategy refuses it
+DEFAULT = "crop"  # It takes every layer, so it is also what a layer gets when another strategy refuses it.
 
 
 def _from_files(*names: str) -> dict[str, Callable[[], Strategy]]:

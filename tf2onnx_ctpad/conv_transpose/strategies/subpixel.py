@@ -30,7 +30,7 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     weights, bias = forward.weights, forward.bias
     phases = math.prod(layer.strides)
     square = layer.rank == 2 and layer.strides[0] == layer.strides[1] > 1
-    phase_major = square and layer.group == 1  # DepthToSpace's default order, which every opset and runtime has
+    phase_major = square and layer.group == 1  # Every opset and runtime has this, DepthToSpace's default order.
     if phase_major:
         order = np.arange(len(weights)).reshape(-1, phases).T.ravel()
         weights = weights[order]
@@ -56,7 +56,7 @@ def forward_convolution(layer: Layer, windows: Windows) -> ForwardConvolution:
     if layer.rank > 3:
         raise Refusal("it has more than three spatial axes")
     plans = list(map(geometry.polyphase, layer.axes, windows))
-    grouped = weights.reshape(layer.group, -1, *weights.shape[1:]).swapaxes(1, 2)  # group, out, in, taps...
+    grouped = weights.reshape(layer.group, -1, *weights.shape[1:]).swapaxes(1, 2)  # [group, out, in, taps...]
     by_output = grouped.reshape(-1, *grouped.shape[2:])
     kernel = [plan.kernel for plan in plans]
     result = np.zeros((len(by_output), *layer.strides, by_output.shape[1], *kernel), weights.dtype)
@@ -69,7 +69,7 @@ def forward_convolution(layer: Layer, windows: Windows) -> ForwardConvolution:
 
 
 def interleave(layer: Layer, forward: ForwardConvolution, build: Builder, value: str) -> None:
-    """DepthToSpace for any rank and strides. Reshape's 0 and -1 stand in for dynamic sizes, so no Shape is needed."""
+    """Add a DepthToSpace for any rank and strides. Reshape's 0 and -1 cover dynamic sizes, so no Shape is needed."""
     rank = layer.rank
     phases = math.prod(layer.strides)
     if phases == 1:
@@ -85,7 +85,7 @@ def interleave(layer: Layer, forward: ForwardConvolution, build: Builder, value:
     if sizes.count(-1) <= 1:
         build.reshape(value, [0, channels, *sizes])
         return
-    for axis in reversed(range(rank)):  # one Reshape can infer only one size
+    for axis in reversed(range(rank)):  # One Reshape can infer only one size.
         value = build.reshape(value, [0, 0, *[0, 0] * axis, -1, 1, *[0, 0] * (rank - 1 - axis)])
     build.squeeze(value, range(3, 2 + 2 * rank, 2))
 

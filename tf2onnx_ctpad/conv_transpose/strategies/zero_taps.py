@@ -35,7 +35,7 @@ def emit_with_zero_taps(layer: Layer, windows: Windows, build: Builder, taps: Ta
 
 
 def zero_taps_at_the_ends(layer: Layer) -> Taps:
-    """For each axis, how many all-zero taps the kernel begins and ends with. Empty if its weights cannot be read."""
+    """Return how many all-zero taps the kernel begins and ends with on each axis, or [] if that cannot be read."""
     try:
         weights, zero = _quantized_weights(layer) if layer.is_quantized else (float_weights(layer), np.array(0))
     except Refusal:
@@ -47,7 +47,7 @@ def zero_taps_at_the_ends(layer: Layer) -> Taps:
 
 
 def _quantized_weights(layer: Layer) -> tuple[Array, Array]:
-    """The stored integers, and their zero point in a shape that broadcasts against them."""
+    """Return the stored integers, and their zero point in a shape that broadcasts against them."""
     scope = layer.scope
     dequantize = scope.producer(layer.node.input[1])
     assert dequantize is not None
