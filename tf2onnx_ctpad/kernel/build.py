@@ -17,7 +17,7 @@ _HOST_SOURCES = ("common/describe.cc", "cpu/kernel.cc", "cpu/paths.cc", "ort/op.
 # Contraction is off in both compilers, so that the only fused multiply-adds are the ones that the source asks for.
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-pthread")
 _NVCC_FLAGS = ("-cudart=static", "-fmad=false", "-ftz=false", "--threads=0", "-Xptxas=-v")
-# So that a copy of the library needs no C++ library, nor the newer glibc that the unused parts of that would.
+# With these, a copy of the library needs no libstdc++, nor the newer glibc that its unused parts would need.
 _SELF_CONTAINED = ("-static-libstdc++", "-Xlinker", "--exclude-libs=ALL", "-Xlinker", "--gc-sections")
 
 
@@ -49,6 +49,6 @@ def _facts(cuda: str | None, architectures: list[int]) -> str:
 
 
 def _code_flags(architectures: list[int]) -> list[str]:
-    """Machine code for each, and PTX of the newest for later GPUs."""
+    """Return the flags for machine code for each architecture, and for PTX of the newest, which later GPUs run."""
     flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]
     return [*flags, f"-gencode=arch=compute_{architectures[-1]},code=compute_{architectures[-1]}"]

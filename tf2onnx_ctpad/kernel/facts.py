@@ -1,4 +1,4 @@
-"""What a built library says of itself, and what a machine needs to run it."""
+"""The build facts that a kernel library reports, and what a machine needs to run it."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from pathlib import Path
 
 from tf2onnx_ctpad.errors import CtpadError
 
-_FIRST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major release of CUDA
+_FIRST_DRIVER = {"11": 450, "12": 525, "13": 580}  # The oldest driver for each major release of CUDA.
 
 
 @dataclass(frozen=True)
 class LibraryFacts:
     version: str
     has_cuda: bool
-    cpu: str | None = None  # the instruction set that it takes on this processor
-    cuda: str | None = None  # the toolkit's release
+    cpu: str | None = None  # The instruction set that it uses on this processor.
+    cuda: str | None = None  # The CUDA toolkit's release.
     architectures: tuple[int, ...] = ()
 
 
@@ -41,7 +41,7 @@ def facts_of(library: Path) -> LibraryFacts:
 
 
 def _require_whole(library: Path) -> None:
-    """Loading a file that was cut off would kill the process. An ELF file ends with its table of sections."""
+    """Raise if the file is truncated, since loading it would kill the process. ELF files end with a section table."""
     with library.open("rb") as stream:
         header = stream.read(64)
     if header.startswith(b"\x7fELF\x02\x01") and len(header) == 64:

@@ -32,12 +32,12 @@ def kernel_library(*, ort_include: PathLike | None = None, cpu_only: bool = Fals
 
 
 def found_library() -> Path | None:
-    """The best one that exists, without building."""
+    """Return the best library that already exists, without building one."""
     return _named() or next(filter(_loads, (_cached_path(cuda) for cuda in (True, False))), None)
 
 
 def from_cache(cpu_only: bool) -> Path:
-    """It is built first if need be."""
+    """Return the cached library, building it first if necessary."""
     with_cuda, plain = _cached_path(True), _cached_path(False)
     if _loads(with_cuda) and not cpu_only:
         return with_cuda
@@ -51,7 +51,7 @@ def from_cache(cpu_only: bool) -> Path:
         raise
     library = _cached_path(bool(toolchain.nvcc))
     with building_in_cache(), _locked(cache_folder()):
-        if not _loads(library):  # the build that we waited for may have made it
+        if not _loads(library):  # The build that we waited for may have made it.
             build.compile_library(toolchain, library)
     return library
 
@@ -76,7 +76,7 @@ def _loads(library: Path) -> bool:
 
 
 def _cached_path(with_cuda: bool) -> Path:
-    """The compilers are no part of the key, so that a machine without them finds it."""
+    """Return the library's path in the cache. The key leaves out the compilers, so a machine without any finds it."""
     digest = hashlib.sha256(f"{__version__}{platform.machine()}".encode())
     for source in (*sorted(build.SOURCES.rglob("*.*")), Path(build.__file__)):
         digest.update(source.read_bytes())
@@ -85,7 +85,7 @@ def _cached_path(with_cuda: bool) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    import fcntl  # not on Windows, where this module must still import
+    import fcntl  # Windows lacks it, and this module must still import there.
 
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:

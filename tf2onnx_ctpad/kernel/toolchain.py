@@ -12,8 +12,8 @@ from pathlib import Path
 from tf2onnx_ctpad.common.programs import execute, find_compiler
 from tf2onnx_ctpad.errors import CtpadError
 
-_ARCHITECTURES = (50, 60, 70, 75, 80, 86, 89, 90, 100, 120)  # a later GPU of the same major version runs these too
-_JETSON_ARCHITECTURES = (53, 62, 72, 87, 110)  # which does not hold for these
+_ARCHITECTURES = (50, 60, 70, 75, 80, 86, 89, 90, 100, 120)  # Later GPUs of the same major version run these too.
+_JETSON_ARCHITECTURES = (53, 62, 72, 87, 110)  # Jetson GPUs need code for their exact architecture.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class Toolchain:
         return found[1] if found else None
 
     def architectures(self) -> list[int]:
-        """Those that we build for and this nvcc knows."""
         if self.nvcc is None:
             return []
         known = set(map(int, re.findall(r"sm_(\d+)", execute([self.nvcc, "--list-gpu-code"]))))
@@ -36,7 +35,7 @@ class Toolchain:
         return sorted(wanted & known)
 
     def has_static_runtime(self) -> bool:
-        """Some distributions package the static C++ library apart."""
+        """Return whether the static C++ library is installed. Some distributions package it separately."""
         return Path(execute([self.cxx, "-print-file-name=libstdc++.a"]).strip()).is_absolute()
 
 
