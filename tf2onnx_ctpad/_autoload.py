@@ -35,5 +35,5 @@ class _AfterImport(MetaPathFinder):
 
 
 def arm() -> None:
-    if not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):  # a venv reads its .pth files twice
+    if not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):  # A venv reads its .pth files twice.
         sys.meta_path.insert(0, _AfterImport())

@@ -69,15 +69,15 @@ def require_choice(what: str, value: str, choices: Collection[str]) -> None:
 
 
 def summary(error: BaseException, limit: int = 400) -> str:
-    """Another library's error on one line, without the stack traces that TensorFlow embeds."""
-    traced = getattr(error, "ag_error_metadata", None)  # AutoGraph puts a stack before the cause
+    """Return another library's error on one line, without the stack traces that TensorFlow embeds."""
+    traced = getattr(error, "ag_error_metadata", None)  # AutoGraph puts a stack trace before the cause.
     text = str(traced.cause_message if traced else getattr(error, "message", None) or error)
     text = re.sub(r"(?s)Detected at node.*?Node: ", "", text)
     text = re.split(
         r"=== Source Location|Stack trace for|Original stack trace|(?:Call a|A)rguments received by|\[\[\{\{node", text
     )[0]
     text = " ".join(re.sub(r"\x1b\[\d+m", "", text).split()) or type(error).__name__
-    if re.search(r"(?i)cuda|cudnn|cublas", text):  # their cause comes after long paths and C++ signatures
+    if re.search(r"(?i)cuda|cudnn|cublas", text):  # Their cause comes after long paths and C++ signatures.
         limit *= 10
         return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
     return text if len(text) <= limit else text[:limit] + "..."

@@ -1,8 +1,8 @@
 """Names that both the command line and the library need. Importing this costs nothing."""
 
 DOMAIN = "ctpad"
-PLUGIN_VERSION = 1  # of `--extra ctpad:1`, which only switches our handlers on and never reaches a file
-OP_VERSION = 1  # of our op's format, which models record as their `ctpad` opset import
+PLUGIN_VERSION = 1  # The version in `--extra ctpad:1`, which only enables our handlers and never reaches a file.
+OP_VERSION = 1  # The version of our op's format, which models record as their `ctpad` opset import.
 KERNEL_OP = "PaddedConvTranspose"
 
 # A model's state is the input `state.NAME`, and the output `state.NAME.next`.

@@ -18,7 +18,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def scratch_beside(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
-    """A temporary name in `path`'s folder, removed afterwards. Disk errors meanwhile are reported against `path`."""
+    """Yield a temporary path in `path`'s folder, and remove it afterwards. Disk errors are reported against `path`."""
     try:
         if path.exists() and not path.is_file():
             raise CtpadError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
@@ -34,7 +34,7 @@ def scratch_beside(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
 
 @contextmanager
 def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
-    target = Path(os.path.realpath(path))  # write through a link instead of replacing it
+    target = Path(os.path.realpath(path))  # Write through a link instead of replacing it.
     with scratch_beside(target) as scratch:
         with scratch.open("xb") as stream:
             yield stream
@@ -60,7 +60,7 @@ def refuse_overwrites(outputs: Iterable[PathLike | None], inputs: Iterable[PathL
 
 
 def unused_stem(stem: Path, suffixes: Sequence[str]) -> Path:
-    """Return `stem`, or it with a number, such that no file has it with any of `suffixes`."""
+    """Return `stem`, numbered if necessary so that no file has it with any of `suffixes`."""
     numbered = (stem.with_name(f"{stem.name}-{number}") for number in itertools.count(2))
     return next(
         candidate
@@ -70,7 +70,7 @@ def unused_stem(stem: Path, suffixes: Sequence[str]) -> Path:
 
 
 def read_head(path: PathLike) -> bytes:
-    """The first bytes of an input file, after ruling out the files that hold no content."""
+    """Return the first bytes of an input file. Raise if it is unreadable, empty or a Git LFS pointer."""
     try:
         with Path(path).open("rb") as stream:
             head = stream.read(4096)

@@ -15,12 +15,12 @@ from tf2onnx_ctpad.errors import CtpadError
 _GRAPH_DEF = re.compile(rb"\n[\x80-\xff]*[\x00-\x7f]\n")
 _SAVED_MODEL = b"\x08\x01\x12"
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-# A Keras architecture in JSON, and TensorFlow's and ONNX's text formats.
+# This matches a Keras architecture in JSON, and TensorFlow's and ONNX's text formats.
 _MODEL_AS_TEXT = re.compile(rb'"class_name"\s*:|^\s*(node|meta_graphs) \{|ir_version:', re.MULTILINE)
 
 
 def tensorflow_format(path: Path) -> str | None:
-    """The `convert` flag that reads `path`, without its dashes, or None if it is not a TensorFlow model."""
+    """Return the `convert` flag that reads `path`, without its dashes, or None if it is not a TensorFlow model."""
     if path.is_dir():
         if (path / "saved_model.pb").is_file() or (path / "saved_model.pbtxt").is_file():
             return "saved-model"
@@ -52,7 +52,7 @@ def _is_keras_archive(path: Path) -> bool:
 
 
 def checkpoint_meta(path: Path) -> Path | None:
-    """The `.meta` file of the TF1 checkpoint that `path` names by its folder, its prefix or any of its files."""
+    """Return the `.meta` file of the TF1 checkpoint that `path` names by its folder, its prefix or any of its files."""
     if path.is_dir() or (path.name == "checkpoint" and path.is_file()):
         folder = path if path.is_dir() else path.parent
         state = folder / "checkpoint"

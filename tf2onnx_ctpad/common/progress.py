@@ -1,4 +1,4 @@
-"""How long work tells its caller what it is doing."""
+"""The callback through which slow work reports its progress."""
 
 from collections.abc import Callable
 
@@ -6,4 +6,4 @@ Progress = Callable[[str], object]
 
 
 def quietly(step: str) -> None:
-    """For callers that show no progress."""
+    """Ignore a progress report."""

@@ -12,7 +12,6 @@ from tf2onnx_ctpad.symbolic.traits import MEASURING
 
 
 def upstream(scope: Scope, name: str) -> list[NodeProto]:
-    """Return the nodes that `name` is computed from."""
     found: dict[int, NodeProto] = {}
     pending = [name]
     while pending:
@@ -24,7 +23,6 @@ def upstream(scope: Scope, name: str) -> list[NodeProto]:
 
 
 def computed_from(scope: Scope, inputs: Iterable[str]) -> Iterator[NodeProto]:
-    """Yield the nodes that depend on the values of `inputs`, and not just on their shapes."""
     varying = set(inputs)
     for node in scope.nodes:
         if not is_kind(node, *MEASURING) and not varying.isdisjoint(reads(node)):

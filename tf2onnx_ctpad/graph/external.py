@@ -14,7 +14,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array, all_tensors
 
 _CHUNK = 8 << 20
-_PAGE = 4096  # runtimes can map a tensor into memory only from an aligned offset
+_PAGE = 4096  # Runtimes can map a tensor into memory only from an aligned offset.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def location_of(tensor: TensorProto) -> str:
 
 
 def extent_of(tensor: TensorProto, folder: Path) -> Extent:
-    """Where `tensor`'s bytes are. Raises unless they all exist inside `folder`."""
+    """Return where `tensor`'s bytes are. Raise unless they all exist inside `folder`."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = location_of(tensor)
     subject = f"the external data of tensor {tensor.name!r}"
@@ -69,7 +69,7 @@ def extent_of(tensor: TensorProto, folder: Path) -> Extent:
 
 def byte_count(tensor: TensorProto, otherwise: int = 0) -> int:
     if not TensorProto.FLOAT <= tensor.data_type < TensorProto.BFLOAT16:
-        return otherwise  # newer types may pack several elements into a byte
+        return otherwise  # Newer types may pack several elements into a byte.
     return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 

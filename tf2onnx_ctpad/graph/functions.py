@@ -30,7 +30,7 @@ def functions_with_layers(model: ModelProto) -> dict[Key, FunctionProto]:
 
 
 def bound(function: FunctionProto, call: NodeProto) -> FunctionProto:
-    """A copy of `function` as `call` sees it: attribute references resolved, and omitted inputs left out."""
+    """Return a copy of `function` as `call` sees it, with attribute references resolved and omitted inputs left out."""
     values = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
     omitted = set(function.input) - {name for name, given in zip(function.input, call.input, strict=False) if given}
     result = FunctionProto()
@@ -55,7 +55,7 @@ def install(model: ModelProto, variants: dict[str, FunctionProto]) -> None:
         function.name = name
     model.functions.extend(variants.values())
 
-    while True:  # dropping one original can leave the originals that it called uncalled too
+    while True:  # Dropping one original can leave the originals that it called uncalled too.
         called = {key_of(node) for node in all_nodes(model)}
         uncalled = {key_of(function) for function in model.functions} & set(originals.values()) - called
         if not uncalled:

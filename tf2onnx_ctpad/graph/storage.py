@@ -45,8 +45,7 @@ class OnnxFile:
         return {external.extent_of(tensor, self.path.parent).path for tensor in external.external_tensors(self.model)}
 
     def files(self) -> list[Path]:
-        """Every file that the model is made of."""
-        if self.path is None:  # runtimes look for the external weights of such a model in the current folder
+        if self.path is None:  # Runtimes look for the external weights of such a model in the current folder.
             return [Path(external.location_of(tensor)) for tensor in external.external_tensors(self.model)]
         return [self.path, *self.data_files()]
 
@@ -79,7 +78,7 @@ def load(model: ModelLike | OnnxFile) -> OnnxFile:
         ) from error
     _require_complete(proto, str(path))
     loaded = OnnxFile(proto, path)
-    loaded.data_files()  # raises now, rather than halfway through the work
+    loaded.data_files()  # This raises now, rather than halfway through the work.
     return loaded
 
 
@@ -124,7 +123,7 @@ def save(loaded: OnnxFile, path: PathLike) -> None:
 
 
 def _unclaimed_data_file(target: Path, content: Path) -> Path:
-    """Two files cannot be replaced in one step, so a data file that some model may be using is never overwritten."""
+    """Return a free or identical data file. Two files cannot be replaced atomically, so none is ever overwritten."""
     names = (f"{target.name}.{number}.data" if number else f"{target.name}.data" for number in itertools.count())
     return next(
         path

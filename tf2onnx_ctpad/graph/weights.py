@@ -16,7 +16,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.nodes import Array
 
-LARGE = 1024  # elements. No tensor that describes a shape has so many
+LARGE = 1024  # No tensor that describes a shape has this many elements.
 
 
 class WeightStore:
@@ -25,7 +25,7 @@ class WeightStore:
         self._numbers = itertools.count()
 
     def tensor(self, value: Array, name: str) -> TensorProto:
-        """A tensor that holds `value`, or refers to it if it is large."""
+        """Return a tensor that holds `value`, or refers to it if it is large."""
         if value.size <= LARGE or value.dtype.kind not in "fiu":
             return numpy_helper.from_array(value, name)
         location = f"weights_{next(self._numbers)}"
@@ -38,7 +38,7 @@ class WeightStore:
         return self._arrays[external.location_of(tensor)]
 
     def release(self, model: ModelProto) -> Iterator[tuple[TensorProto, bytes]]:
-        """Each tensor of `model` that refers here, with its bytes. The arrays are let go of one by one."""
+        """Yield each tensor of `model` that refers to this store, with its bytes. The arrays are freed one by one."""
         tensors = external.external_tensors(model)
         uses = Counter(map(external.location_of, tensors))
         self._arrays = {location: self._arrays[location] for location in uses}

@@ -17,7 +17,7 @@ from tf2onnx_ctpad.graph.nodes import attribute, is_op, is_transposed_convolutio
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 
-MOST_NORMALISED_AXES = 5  # cuDNN's batch normalisation takes no higher rank
+MOST_NORMALISED_AXES = 5  # cuDNN's batch normalisation takes no higher rank.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _upsamples_a_volume(scope: Scope, node: NodeProto) -> bool:
 
 
 def _repeats_a_volume(scope: Scope, node: NodeProto) -> bool:
-    """The CUDA provider's Tile takes 8 axes at most."""
+    """Return whether a Tile can replace this Upsample of a volume. The CUDA provider's Tile takes 8 axes at most."""
     if not _upsamples_a_volume(scope, node) or attribute(node, "mode", b"nearest") != b"nearest":
         return False
     scales = _whole_scales(scope, node)
@@ -143,7 +143,6 @@ FAULTS = [
 
 
 def find_faults(root: Scope, faults: Sequence[CudaFault] = FAULTS) -> Iterator[tuple[Scope, NodeProto, CudaFault]]:
-    """Yield the first fault of each node that has one."""
     for scope, node in root.walk():
         if fault := next((fault for fault in faults if node.input and fault.applies(scope, node)), None):
             yield scope, node, fault

@@ -11,10 +11,11 @@ from tf2onnx_ctpad.passes.job import Job
 
 
 def correct_stored_shapes(root: Scope, job: Job) -> None:
-    """ONNX's checker would now reject them, and a runtime might plan its memory by them."""
-    for scope in root.scopes() if job.respelled else ():
-        if isinstance(scope.body, GraphProto):
-            _correct(scope, scope.body, job.was_misinferred)
+    """Correct or drop stale shapes, which ONNX's checker would reject and a runtime might plan its memory by."""
+    if job.respelled:
+        for scope in root.scopes():
+            if isinstance(scope.body, GraphProto):
+                _correct(scope, scope.body, job.was_misinferred)
 
 
 def _correct(scope: Scope, graph: GraphProto, was_misinferred: bool) -> None:

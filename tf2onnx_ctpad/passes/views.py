@@ -1,4 +1,4 @@
-"""Transposes and unit axes as bookkeeping, so that they cost a node only where something really needs them."""
+"""Tracking transposes and unit axes as views, so that they cost a node only where something really needs them."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ class View:
         return self.select([index for index in range(len(self.axes)) if index not in indices])
 
     def after_dropping(self, indices: Sequence[int]) -> tuple[int | None, ...]:
-        """The axes of the value without `indices`, on a base that has lost them too."""
+        """Return the axes of the value without `indices`, on a base that has lost them too."""
         kept = self.without(indices).axes
         remaining = sorted(axis for axis in kept if axis is not None)
         return tuple(None if axis is None else remaining.index(axis) for axis in kept)
 
     def base_axes(self, axes: Sequence[int]) -> list[int] | None:
-        """`axes` of the value as axes of the base, unless one of them is an added axis."""
+        """Return `axes` of the value as axes of the base, or None if one of them is an added axis."""
         mapped = [mapped for axis in axes if (mapped := self.axes[axis]) is not None]
         return mapped if len(mapped) == len(axes) else None
 
     def to_base(self, operand: Array) -> Array | None:
-        """A constant that broadcasts against the value, arranged to broadcast against the base."""
+        """Rearrange a constant that broadcasts against the value to broadcast against the base, or return None."""
         if operand.ndim > len(self.axes):
             return None
         full = operand.reshape((1,) * (len(self.axes) - operand.ndim) + operand.shape)
@@ -90,7 +90,7 @@ class Views:
         return view.is_plain or view in self._made
 
     def realise(self, view: View) -> str:
-        """The name of a tensor that is laid out as `view`, adding the nodes for it once."""
+        """Return the name of a tensor that is laid out as `view`, adding the nodes for it once."""
         if not self.is_free(view):
             if view.units:
                 self._made[view] = self.build.unsqueeze(self.realise(view.without(view.units)), view.units)
