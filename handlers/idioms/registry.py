@@ -19,5 +19,6 @@ _FILES = [
     "dense",
     "normalisation",
     "repeats",
+    "pixel_shuffle",
 ]
 IDIOMS: list[Idiom] = [importlib.import_module(f"{__package__}.{name}").IDIOM for name in _FILES]
