@@ -78,7 +78,7 @@ def refuse_unsupported_ops(draft: Draft) -> None:
     if draft.options.continue_on_error:
         warn(f"{problem}. The file will not load")
         return
-    advice = _better_opset(draft.frozen, draft.options, draft.conversion.state_as_io) or refusals.way_out(unknown)
+    advice = _better_opset(draft.frozen, draft.options, draft.conversion.state_as_io) or refusals.advice(unknown)
     raise UnsupportedOps(f"{problem}. {advice}")
 
 
@@ -119,7 +119,7 @@ def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) 
         raise moved("it converted the graph without our handlers")
     clean_up(model)
     _import_custom_domains(model)
-    _warn_of_idle_names(source, model, options)
+    _warn_of_unused_names(source, model, options)
     return Draft(model, weights, source, options, conversion)
 
 
@@ -184,7 +184,7 @@ def _call_stock(frozen: FrozenGraph, graph_def: Any, options: Tf2onnxOptions) ->
     return model
 
 
-def _warn_of_idle_names(frozen: FrozenGraph, model: ModelProto, options: Tf2onnxOptions) -> None:
+def _warn_of_unused_names(frozen: FrozenGraph, model: ModelProto, options: Tf2onnxOptions) -> None:
     for op_type in set(options.custom_ops or ()) - {node.op_type for node in all_nodes(model)}:
         warn_no_effect("--custom-ops", f"on {op_type}, which the model does not hold")
     if frozen.graph_def is not None:

@@ -46,7 +46,7 @@ def describe(unknown: dict[str, str], opset: int, frozen: FrozenGraph) -> str:
     return f"tf2onnx cannot convert these ops at opset {opset}: {listed}"
 
 
-def way_out(unknown: dict[str, str]) -> str:
+def advice(unknown: dict[str, str]) -> str:
     if any(re.search(r"(^|/)random_[a-z]+[a-z_\d]*/.*Image", node) for node in unknown.values()):
         return "An augmentation layer was saved switched on. Export a function that calls the model with training=False"
     if any(op.startswith("StatelessRandom") for op in unknown):

@@ -1,4 +1,4 @@
-"""What we need from the source itself, before tf2onnx's reading of it loses that."""
+"""Patches for how tf2onnx reads a model. They keep what it would otherwise lose."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def freeze_function(
     if not functions.can_freeze(func):
         return original(func, input_names, output_names, large_model)
     captured = {inner.name for _, inner in func.graph.captures}
-    input_names[:] = [name for name in input_names if name not in captured]  # the caller goes on with this list
+    input_names[:] = [name for name in input_names if name not in captured]  # The caller goes on with this list.
     conversion = state.of_our_call()
     graph_def, values = functions.freeze(func, input_names, output_names, bool(conversion and conversion.state_as_io))
     if conversion:
@@ -40,14 +40,14 @@ def optimise_graph(original: Any, input_names: list[str], output_names: list[str
     return _for_stock(*functions.freeze_graph(graph_def, input_names, output_names), [*input_names, *output_names])
 
 
-def _for_stock(graph_def: Any, weights: weight_placeholders.Weights, ends: list[str]) -> Any:
-    if not state.of_our_call():  # ours does this later, once the shapes are pinned
+def _for_stock(graph_def: Any, weights: weight_placeholders.Weights, io_tensors: list[str]) -> Any:
+    if not state.of_our_call():  # Our own call does this later, once the shapes are pinned.
         own = [*(stock_argument("custom_ops") or ()), *(stock_argument("custom_op_handlers") or ())]
-        graph_def = complex_numbers.without_complex_numbers(graph_def, weights, ends, own)
+        graph_def = complex_numbers.without_complex_numbers(graph_def, weights, io_tensors, own)
     return weight_placeholders.with_weights(graph_def, weights)
 
 
-def fold_no_draws(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+def fold_all_but_random_ops(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     operations = [op for op in graph.get_operations() if not random_seeds.is_random_op(op.type)]
     return original(SimpleNamespace(get_operations=lambda: operations), *args, **kwargs)
 
@@ -81,9 +81,9 @@ def read_tflite(original: Any, tflite_path: str, input_names: Any = None, output
             content, conversion.frozen = tflite_variables.without_variables(content, conversion.state_as_io)
             tflite_path = str(Path(folder, "plain.tflite"))
             Path(tflite_path).write_bytes(content)
-            ends = conversion.frozen.state_io
-            input_names = input_names and [*input_names, *(item.input for item in ends)]
-            output_names = output_names and [*output_names, *(item.output for item in ends)]
+            variables = conversion.frozen.state_io
+            input_names = input_names and [*input_names, *(item.input for item in variables)]
+            output_names = output_names and [*output_names, *(item.output for item in variables)]
             if not conversion.is_our_call:
                 functions.warn_of_frozen_state(conversion.frozen.state)
         main, others = original(tflite_path, input_names, output_names)
@@ -101,12 +101,12 @@ def read_tfjs(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _bfloat16_layers(graph: Any) -> set[str]:
-    """tf2onnx silently reads bfloat16 as float16, whose range is far smaller."""
+    """Return the layers that compute in bfloat16. tf2onnx silently reads that type as float16, whose range is far smaller."""
     return {op.name for op in graph.get_operations() if op.type in SPATIAL_RANKS and op.outputs[0].dtype == tf.bfloat16}
 
 
 def _rankless_inputs(graph: Any) -> dict[str, list[None] | None]:
-    """Inputs of unknown rank, which tf2onnx takes for scalars, with the shape that a layer reading one implies."""
+    """Return the inputs of unknown rank, with any shape that a layer implies. tf2onnx takes them for scalars."""
     shapes: dict[str, list[None] | None] = {}
     for op in graph.get_operations():
         if op.type == "Placeholder" and op.outputs[0].shape.rank is None:

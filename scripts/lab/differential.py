@@ -1,4 +1,4 @@
-"""`scripts/differential`: random graphs through `convert` and through chains of `fix`, against their sources."""
+"""`scripts/differential`: random graphs through `convert`, `fix` and the symbolic sizes, against their sources."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
+from lab import real_sizes
 from lab.cases import onnx_graphs
 from lab.cases.dice import Dice
 from lab.cases.layer_space import Array
@@ -122,7 +123,42 @@ def try_fix(seed: int, verify: bool = True) -> Verdict:
     return verdict
 
 
-TRIALS: dict[str, Callable[[int], Verdict]] = {"convert": try_convert, "fix": try_fix}
+def _onnx_model_of(graph: RandomGraph) -> ModelProto:
+    """Return stock's model, which is full of size arithmetic, or our own where stock's gives no numbers."""
+    import tf2onnx
+
+    with suppress(Exception):
+        model: ModelProto = tf2onnx.convert.from_function(graph.function, graph.signature, graph.opset)[0]
+        if not _judge(model, [(x, onnx_graphs.run_plainly(model, x)) for x, _ in graph.examples]).is_fault:
+            return model
+    return convert.from_function(graph.function, graph.signature, graph.opset, verify=False)[0]
+
+
+def try_sizes(seed: int) -> Verdict:
+    """Hold the symbolic sizes against real runs, in TensorFlow's graph and in an ONNX model. Then fold that model."""
+    from lab.cases import tf_graphs
+
+    graph = tf_graphs.draw(seed)
+    function = graph.function.get_concrete_function(*graph.signature)
+    if found := [item for x, _ in graph.examples for item in real_sizes.mistakes_in_tensorflow(function, x)]:
+        return Verdict("misproved", f"TensorFlow: {found[0]}")
+    try:
+        model = _onnx_model_of(graph)
+    except CtpadError as error:
+        return Verdict("refused", summary(error))
+    if found := [item for x, _ in graph.examples for item in real_sizes.mistakes_in_onnx(model, {"x": x})]:
+        return Verdict("misproved", f"ONNX: {found[0]}")
+    strategy = Dice(seed).pick(*STRATEGIES)
+    try:
+        folded = fix(model, strategy=strategy, fold=True, verify=False)
+        if fix(folded, strategy=strategy, fold=True, verify=False) != folded:
+            return Verdict("unsettled", f"{strategy}: a second run changes it")
+    except Exception as error:
+        return Verdict("crashed", f"{strategy}: {type(error).__name__}: {summary(error)}")
+    return _judge(folded, [(x, onnx_graphs.run_plainly(model, x)) for x, _ in graph.examples])
+
+
+TRIALS: dict[str, Callable[[int], Verdict]] = {"convert": try_convert, "fix": try_fix, "sizes": try_sizes}
 
 
 def main() -> int:

@@ -83,7 +83,7 @@ def test_only_an_edit_costs_a_new_index(model, indexed, inferred, monkeypatch):
     for owner, name in ((editor, "ModelIndex"), (shapes, "infer")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, real=real, name=name: calls.append(name) or real(*args))
-    fix(model, fold=True, verify=False)
+    fix(model, verify=False)
     assert (calls.count("ModelIndex"), calls.count("infer")) == (indexed, inferred)
 
 

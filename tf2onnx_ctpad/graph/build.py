@@ -30,7 +30,7 @@ class UniqueNames:
 
 
 class Builder:
-    """Collects nodes in running order. Each method returns the name of the value that it made."""
+    """A builder collects nodes in running order. Each method returns the name of the value that it made."""
 
     def __init__(
         self, opset: int, fresh: Callable[[str], str], prefix: str, make_tensor: MakeTensor = numpy_helper.from_array
@@ -55,12 +55,12 @@ class Builder:
         return self.nodes[-1].output[0]
 
     def finish(self, output: str) -> list[NodeProto]:
-        """The nodes, with the last one's result named `output`."""
+        """Return the nodes, with the last one's result named `output`."""
         self.nodes[-1].output[0] = output
         return self.nodes
 
     def constant(self, value: Array, role: str = "constant") -> str:
-        if self.opset < 9 and value.dtype.kind in "iu":  # Constant held only floats then
+        if self.opset < 9 and value.dtype.kind in "iu":  # Before opset 9, a Constant holds only floats.
             return self.op(
                 "Cast", self.constant(value.astype(np.float64)), to=helper.np_dtype_to_tensor_dtype(value.dtype)
             )
@@ -81,11 +81,11 @@ class Builder:
         return self.cast(value, TensorProto.INT64)
 
     def size(self, value: str, axis: int) -> str:
-        """One size of `value`, as a scalar."""
+        """Return the size of one axis of `value`, as a scalar."""
         return self.op("Gather", self.op("Shape", value), self.number(axis, TensorProto.INT64))
 
     def count_to(self, limit: str) -> str:
-        """0, 1, ... below the int64 scalar `limit`."""
+        """Return the numbers from 0 up to the int64 scalar `limit`, which is left out."""
         if self.opset >= 11:
             return self.op("Range", self.number(0, TensorProto.INT64), limit, self.number(1, TensorProto.INT64))
         ones = self.op("ConstantOfShape", self.unsqueeze(limit, [0]), value=numpy_helper.from_array(np.ones(1, bool)))
@@ -107,7 +107,7 @@ class Builder:
         return self.op("Pad", value, self.integers(pads), role=role)
 
     def scale_and_shift(self, value: str, scale: Array, shift: Array) -> str:
-        """Along axis 1, in one node. The variance and the epsilon add up to exactly 1, also in float16."""
+        """Scale and shift along axis 1 in one node. The variance and epsilon add up to exactly 1, also in float16."""
         operands = (scale, shift, np.zeros_like(scale), np.full_like(scale, 1 - 2**-10))
         return self.op("BatchNormalization", value, *map(self.constant, operands), epsilon=2**-10)
 

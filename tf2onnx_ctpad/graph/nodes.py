@@ -43,7 +43,7 @@ def is_transposed_convolution(node: NodeProto) -> bool:
 
 
 def channels_first(rank: int) -> list[int]:
-    """The permutation from TensorFlow's usual layout to ONNX's."""
+    """Return the permutation from TensorFlow's usual layout to ONNX's."""
     return [0, rank - 1, *range(1, rank - 1)]
 
 
@@ -52,7 +52,7 @@ def channels_last(rank: int) -> list[int]:
 
 
 def label(node: NodeProto) -> str:
-    """What to call a node in a message: many producers leave nodes unnamed."""
+    """Return a name for the node in a message, since many producers leave nodes unnamed."""
     return node.name or next(iter(node.output), node.op_type)
 
 
@@ -67,7 +67,7 @@ def optional_input(node: NodeProto, index: int) -> str:
 def edited(
     node: NodeProto, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None, **attributes: Any
 ) -> NodeProto:
-    """A copy of `node` with the given parts replaced. An attribute given as None is removed."""
+    """Return a copy of `node` with the given parts replaced. An attribute given as None is removed."""
     result = NodeProto()
     result.CopyFrom(node)
     if inputs is not None:
@@ -91,7 +91,7 @@ def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
 
 
 def reads(node: NodeProto) -> Iterator[str]:
-    """The names that `node` reads, including those that its subgraphs read."""
+    """Yield the names that `node` reads, including those that its subgraphs read."""
     yield from filter(None, node.input)
     for _, graph in subgraphs(node):
         yield from output_names(graph)
@@ -105,7 +105,7 @@ def check_depth(depth: int) -> None:
 
 
 def bodies(body: Body, depth: int = 0) -> Iterator[Body]:
-    """`body` and every subgraph in it, outermost first."""
+    """Yield `body` and every subgraph in it, outermost first."""
     check_depth(depth)
     yield body
     for node in body.node:
@@ -141,7 +141,7 @@ def output_names(body: Body) -> list[str]:
 
 
 def names_in(root: Body) -> set[str]:
-    """Every value name and node name in `root` and its subgraphs."""
+    """Return every value name and node name in `root` and its subgraphs."""
     names: set[str] = set()
     for body in bodies(root):
         if isinstance(body, GraphProto):

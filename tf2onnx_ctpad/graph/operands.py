@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from tf2onnx_ctpad.graph.nodes import attribute, is_op, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.symbolic.operation import OPEN_END
+from tf2onnx_ctpad.symbolic.expressions import UNLIMITED
 
 
 def integers(scope: Scope, node: NodeProto, name: str, index: int) -> list[int] | None:
@@ -39,7 +39,7 @@ def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, SliceBoun
     shape = scope.shape(node.input[0]) or (None,) * rank
     changed: dict[int, SliceBounds | None] = {}
     for axis, start, end in zip(axes, starts, ends, strict=False):
-        bounds = SliceBounds(start, None if end >= (shape[axis % rank] or OPEN_END) else end)
+        bounds = SliceBounds(start, None if end >= (shape[axis % rank] or UNLIMITED) else end)
         if bounds != SliceBounds(0, None):
             changed[axis % rank] = bounds
     return changed

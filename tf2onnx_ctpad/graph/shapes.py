@@ -21,8 +21,8 @@ from tf2onnx_ctpad.graph.nodes import (
 )
 from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
 
-_SHAPE_SIZED = 64  # inference reads only tensors that describe shapes, and those are this small
-_NO_SCHEMA = "not.inferred"  # a domain from whose nodes nothing is inferred
+_SHAPE_SIZED = 64  # Inference reads only tensors that describe shapes, and those are this small.
+_NO_SCHEMA = "not.inferred"  # Nothing is inferred from the nodes of this domain.
 
 
 def shape_of(value_type: TypeProto | None) -> Shape | None:
@@ -45,7 +45,7 @@ def infer(
     input_types: Iterable[TypeProto | None] = (),
     pinned: Mapping[str, Sequence[int]] | None = None,
 ) -> GraphProto:
-    """Return a weightless twin of `body`, node for node, annotated with inferred types.
+    """Return a copy of `body` without its weights, annotated with inferred types.
 
     A function takes `input_types`. With `pinned`, a graph's inputs get those shapes, and shape arithmetic is followed.
     """
@@ -78,7 +78,7 @@ def infer(
         try:
             inferred = onnx.shape_inference.infer_shapes(twin, data_prop=bool(pinned)).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
-            return twin.graph  # every caller copes with unknown shapes
+            return twin.graph  # Every caller copes with unknown shapes.
         if not _distrust_wrong_ranks(twin.graph, inferred):
             return inferred
 
@@ -125,9 +125,13 @@ def _twin_node(node: NodeProto, stored: dict[str, TensorProto]) -> NodeProto:
 
 
 def _is_misinferred(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:
-    """ONNX's inference may disagree with a runtime on SAME with an output_padding or a short kernel."""
+    """Return whether ONNX's inference may give this node a fixed size that a run does not.
+
+    It takes Attention's unknown sizes for 0. For a ConvTranspose, it disagrees with runtimes on SAME with an
+    `output_padding` or a short kernel.
+    """
     if not is_transposed_convolution(node):
-        return False
+        return is_op(node, "Attention")
     references = {item.name for item in node.attribute if item.ref_attr_name}
     if "auto_pad" not in references and attribute(node, "auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER"):
         return False

@@ -15,7 +15,7 @@ from onnx import NodeProto
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
 from tf2onnx_ctpad.graph.nodes import edited, label, traits_of
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.symbolic.expressions import ZERO, Size, whole_factor
+from tf2onnx_ctpad.symbolic.expressions import ZERO, Size, is_at_most, whole_factor
 from tf2onnx_ctpad.symbolic.operation import Operation, Unproved
 from tf2onnx_ctpad.symbolic.shape_rules import remaining_size
 from tf2onnx_ctpad.symbolic.traits import Kind
@@ -70,7 +70,7 @@ def _slice(op: Operation, node: NodeProto, build: Builder) -> NodeProto:
 def _constant_bound(bound: Size, size: Size, is_forward: bool) -> int:
     if bound.value is not None:
         return bound.value
-    if is_forward and (bound - size).is_never_negative:
+    if is_forward and is_at_most(size, bound):
         return TO_THE_END
     from_the_end = (bound - size).value
     if not is_forward or from_the_end is None or not bound.is_never_negative:  # A negative bound would wrap around.

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, Array, attribute, is_kind
 from tf2onnx_ctpad.graph.weights import LARGE
-from tf2onnx_ctpad.symbolic.operation import OPEN_END
+from tf2onnx_ctpad.symbolic.expressions import UNLIMITED
 from tf2onnx_ctpad.symbolic.traits import Kind
 
 _CASTS = {*range(TensorProto.FLOAT, TensorProto.BFLOAT16)} - {TensorProto.STRING}
@@ -54,7 +54,7 @@ def _slice(node: NodeProto, value: Array, *bounds: Array | None) -> Array:
     index = [slice(None)] * value.ndim
     axes, steps = lists["axes"] or range(count), lists["steps"] or [1] * count
     for axis, start, end, step in zip(axes, lists["starts"], lists["ends"], steps, strict=True):
-        if step < 0 and (start < -value.shape[axis] or end >= OPEN_END):
+        if step < 0 and (start < -value.shape[axis] or end >= UNLIMITED):
             raise ValueError("onnxruntime clamps these bounds differently from Python")
         index[axis] = slice(start, end, step)
     return value[tuple(index)]

@@ -102,8 +102,16 @@ Pair = tuple[Size, Size]
 
 
 def _remainder(size: Size) -> Pair | None:
-    quotients = (unknown.operands for unknown in size.unknowns if unknown.function == "floordiv")
-    return next(((left, right) for left, right in quotients if size == left % right), None)
+    for left, right in (unknown.operands for unknown in size.unknowns if unknown.function == "floordiv"):
+        for dividend in (left, right - 1 - left):  # The second is what rounding up leaves.
+            if size == dividend % right:
+                return dividend, right
+    return None
+
+
+def _difference(size: Size) -> Pair | None:
+    subtracted = -polynomial(term for term in size.terms if term[1] < 0)
+    return (size + subtracted, subtracted) if subtracted.terms and size != -subtracted else None
 
 
 def _sum(size: Size) -> Pair | None:
@@ -133,6 +141,7 @@ def _operands_of(*functions: str) -> Callable[[Size], Pair | None]:
 # Each row has an op, its first opset for int64, a way to split a size into its operands, and its neutral element.
 _OPS: list[tuple[str, int, Callable[[Size], Pair | None], Size | None]] = [
     ("Mod", 10, _remainder, None),
+    ("Sub", 7, _difference, ZERO),
     ("Add", 7, _sum, ZERO),
     ("Mul", 7, _product, ONE),
     ("Div", 7, _operands_of("floordiv", "truncdiv"), ONE),

@@ -23,7 +23,7 @@ _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _RANGES: dict[int, range] = {
     TensorProto.INT32: range(-(2**31), 2**31),
     TensorProto.INT64: range(-(2**63), 2**63),
-    TensorProto.FLOAT: range(2**24),
+    TensorProto.FLOAT: range(-(2**24), 2**24),
     TensorProto.BOOL: range(2),
 }
 
@@ -116,7 +116,7 @@ class SymbolicSizes(ABC):
         value = self.constant(tensor) if self._is_followed(tensor, self.declared_shape(tensor)) else None
         if value is None or value.dtype.kind not in "fib" or not np.isfinite(value).all():
             return None
-        if value.dtype.kind == "f" and ((value <= 0) | (value % 1 != 0)).any():
+        if value.dtype.kind == "f" and ((value % 1 != 0) | (np.signbit(value) & (value == 0))).any():
             return None
         return np.array([Size(int(number)) for number in value.ravel()], object).reshape(value.shape)
 
@@ -168,7 +168,11 @@ def _fits(size: Size, dtype: int) -> bool:
     """Return whether a tensor of `dtype` holds `size` exactly, given that sizes themselves fit any of these types."""
     if dtype == TensorProto.BOOL:
         return size in (ZERO, ONE)
-    if dtype not in _RANGES or (dtype == TensorProto.FLOAT and not size.is_never_negative):
+    if dtype not in _RANGES:
+        return False
+    if dtype == TensorProto.FLOAT and not size.terms:
+        return abs(size.constant) < 2**63 and int(np.float32(size.constant)) == size.constant
+    if dtype == TensorProto.FLOAT and not size.is_from_shapes:
         return False
     numbers = (size.constant, *(count for _, count in size.terms))
     is_in_range = all((abs(number) if size.terms else number) in _RANGES[dtype] for number in numbers)

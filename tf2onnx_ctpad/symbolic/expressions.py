@@ -11,6 +11,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+# Producers write this number, or a larger one, for "no limit", as in a slice that runs to the end. It is read so here.
+UNLIMITED = 10**9
+
 
 @dataclass(frozen=True, order=True)
 class Unknown:
@@ -155,6 +158,8 @@ def apply(function: str, left: Size, right: Size, is_never_negative: bool) -> Si
 
 def _floor_divide(size: Size, divisor: int) -> Size:
     """Take the whole multiples out first, so that `(n - 2) // 2 + 1` and `n // 2` get the same form."""
+    if size.terms and size.terms[0][1] < 0:  # Then `-(-n // 2)` and `(n + 1) // 2` get the same form too.
+        return -_floor_divide(-size + divisor - 1, divisor)
     whole = polynomial((factors, count // divisor) for factors, count in _all_terms(size))
     rest = size - whole * divisor
     if not rest.terms:
@@ -178,10 +183,19 @@ def divide_toward_zero(left: Size, right: Size) -> Size:
     return left.divided_exactly(right) or apply("truncdiv", left, right, False)
 
 
+def is_at_most(left: Size, right: Size) -> bool:
+    """Return whether `left <= right` is proved."""
+    for size, limit in ((left, right), (right, -left)):
+        is_ordinary = size.terms and all(abs(count) < 2**16 for _, count in _all_terms(size))
+        if (limit.value or 0) >= UNLIMITED and is_ordinary and size.is_from_shapes:
+            return True
+    return (right - left).is_never_negative or (right.is_never_negative and (-left).is_never_negative)
+
+
 def maximum(left: Size, right: Size) -> Size:
     is_never_negative = left.is_never_negative or right.is_never_negative
     for larger, smaller in ((left, right), (right, left)):
-        if (larger - smaller).is_never_negative:
+        if is_at_most(smaller, larger):
             return larger.as_length(is_never_negative)
     first, second = sorted((left, right), key=str)
     return apply("max", first, second, is_never_negative)
@@ -190,7 +204,7 @@ def maximum(left: Size, right: Size) -> Size:
 def minimum(left: Size, right: Size) -> Size:
     is_never_negative = left.is_never_negative and right.is_never_negative
     for larger, smaller in ((left, right), (right, left)):
-        if (larger - smaller).is_never_negative:
+        if is_at_most(smaller, larger):
             return smaller
     first, second = sorted((left, right), key=str)
     return apply("min", first, second, is_never_negative)

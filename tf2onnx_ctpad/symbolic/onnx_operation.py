@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tf2onnx_ctpad.symbolic.expressions import ZERO, Size
+from tf2onnx_ctpad.symbolic.expressions import UNLIMITED, ZERO, Size
 from tf2onnx_ctpad.symbolic.operation import (
-    OPEN_END,
     Index,
     Operation,
     Sizes,
@@ -57,7 +56,7 @@ class OnnxOperation(Operation):
             size = self.shape()[axis]
             if step < 0 and start != Size(-1) and not (start.is_never_negative or (size + start).is_never_negative):
                 raise Unproved  # ONNX clamps such a start to the first element, and Python takes nothing.
-            if step < 0 and (end.value or 0) >= OPEN_END:
+            if step < 0 and (end.value or 0) >= UNLIMITED:
                 raise Unproved  # onnxruntime departs from the specification here.
             indices[axis] = Span(start, end, step)
         return indices

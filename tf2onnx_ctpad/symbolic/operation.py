@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 Array = npt.NDArray[Any]
 Sizes = Sequence[Size | None]  # None stands for a size that is not proved.
-OPEN_END = 2**31 - 1  # Producers write this number, or a larger one, for a slice that runs to the end.
 
 
 class Unproved(Exception):

@@ -7,8 +7,18 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size, broadcast, maximum, minimum, product_of, simplest
-from tf2onnx_ctpad.symbolic.operation import OPEN_END, Operation, Sizes, Span, Unproved, constant, lengths
+from tf2onnx_ctpad.symbolic.expressions import (
+    ONE,
+    ZERO,
+    Size,
+    broadcast,
+    is_at_most,
+    maximum,
+    minimum,
+    product_of,
+    simplest,
+)
+from tf2onnx_ctpad.symbolic.operation import Operation, Sizes, Span, Unproved, constant, lengths
 from tf2onnx_ctpad.symbolic.traits import Kind
 
 
@@ -182,16 +192,14 @@ def sliced_length(size: Size, span: Span) -> Size | None:
     if step < 0:
         if size.value is not None and all(bound is None or bound.value is not None for bound in (start, end)):
             return Size(len(range(size.value)[span.as_slice()]))
-        is_whole = start in (None, Size(-1)) and (end is None or (end.value or 0) <= -OPEN_END)
+        starts_at_the_back = start is None or start == Size(-1) or is_at_most(size - 1, start)
+        is_whole = starts_at_the_back and (end is None or is_at_most(end, -size - 1))
         return (size - step - 1) // -step if is_whole else None
-    start = start or ZERO
-    if not all(bound.is_never_negative or bound.is_negative for bound in (start, end or ZERO)):
+    start, end = start or ZERO, end or size
+    if not all(bound.is_never_negative or bound.is_negative for bound in (start, end)):
         return None
     first = start if start.is_never_negative else maximum(size + start, ZERO)
-    if end is None or (end.value or 0) >= OPEN_END:
-        last = size
-    else:
-        last = minimum(end, size) if end.is_never_negative else size + end
+    last = minimum(end, size) if end.is_never_negative else size + end
     return (maximum(last - first, ZERO) + step - 1) // step
 
 

@@ -9,12 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size, divide_toward_zero, maximum, minimum, product_of
+from tf2onnx_ctpad.symbolic.expressions import (
+    ONE,
+    ZERO,
+    Size,
+    divide_toward_zero,
+    is_at_most,
+    maximum,
+    minimum,
+    product_of,
+)
 from tf2onnx_ctpad.symbolic.operation import Array, Operation, Span, Unproved, constant
 from tf2onnx_ctpad.symbolic.shape_rules import permutation, split_sizes
 from tf2onnx_ctpad.symbolic.traits import RESHAPING, Kind
 
-EXACT_ON_FLOATS = ("Identity", "Cast", "Add", "Mul")  # These keep positive whole numbers whole.
+EXACT_ON_FLOATS = ("Identity", "Cast", "Add", "Sub", "Mul", "Neg", "Max", "Min", "Where")  # These keep numbers whole.
 
 
 def result_values(op: Operation) -> Sequence[Any]:
@@ -34,9 +43,9 @@ def _result_shape(op: Operation) -> list[int]:
 
 def _less(left: Size, right: Size) -> Size:
     """Booleans are 0 and 1."""
-    if (left - right).is_negative:
+    if is_at_most(left + 1, right) or is_at_most(left, right - 1):
         return ONE
-    if (left - right).is_never_negative:
+    if is_at_most(right, left):
         return ZERO
     raise Unproved
 
@@ -44,9 +53,8 @@ def _less(left: Size, right: Size) -> Size:
 def _equal(left: Size, right: Size) -> Size:
     if left == right:
         return ONE
-    for larger, smaller in ((left, right), (right, left)):
-        if (smaller - larger).is_negative or (larger.is_never_negative and smaller.is_negative):
-            return ZERO
+    if _less(left, right) == ONE or _less(right, left) == ONE:
+        return ZERO
     raise Unproved
 
 
@@ -68,6 +76,9 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
     "Greater": lambda left, right: _less(right, left),
     "LessOrEqual": lambda left, right: ONE - _less(right, left),
     "GreaterOrEqual": lambda left, right: ONE - _less(left, right),
+    "And": minimum,
+    "Or": maximum,
+    "Not": lambda value: ONE - value,
     "Where": lambda condition, if_true, if_false: if_true if constant(condition) else if_false,
 }
 _REDUCTIONS: dict[str, Callable[[Array], Size]] = {

@@ -39,6 +39,13 @@ def _operand(dice: Dice, x: Any) -> Any:
     return dice.array(shape)
 
 
+def _require_room(x: Any, weights: Any, rates: list[int], padding: str) -> None:
+    """Where a VALID window does not fit, oneDNN's kernels sometimes return garbage instead of an empty result."""
+    for size, kernel, rate in zip(x.shape[1:-1], weights.shape, rates, strict=False):
+        if padding == "VALID" and size is not None and size <= (kernel - 1) * rate:
+            raise ValueError("the window does not fit")
+
+
 def _as_documented(function: Callable[[Any], Any], rank: int, strides: list[int]) -> Step:
     """TensorFlow's plain 3D CPU kernels shift a SAME window that is shorter than its stride, and XLA does not."""
 
@@ -77,6 +84,7 @@ def convolution(dice: Dice, x: Any) -> Step:
     def convolve(x: Any) -> Any:
         if x.shape[-1] not in (None, weights.shape[-2]):
             raise ValueError("the number of groups would change from run to run")
+        _require_room(x, weights, options.get("dilations", [1] * rank), padding)
         return tf.nn.convolution(x, weights, padding=padding, **options)
 
     return _as_documented(convolve, rank, options.get("strides", [1]))
@@ -87,7 +95,12 @@ def depthwise(dice: Dice, x: Any) -> Step:
     weights = dice.weights([*dice.several(2, 1, 2, 3), x.shape[-1], dice.pick(1, 2)])
     stride, rate = dice.pick((1, 1), (2, 1), (3, 1), (1, 2))
     padding = dice.pick("SAME", "VALID")
-    return lambda x, _: tf.nn.depthwise_conv2d(x, weights, [1, stride, stride, 1], padding, dilations=[rate, rate])
+
+    def step(x: Any, _: Any) -> Any:
+        _require_room(x, weights, [rate, rate], padding)
+        return tf.nn.depthwise_conv2d(x, weights, [1, stride, stride, 1], padding, dilations=[rate, rate])
+
+    return step
 
 
 @_step(2)
