@@ -72,6 +72,12 @@ def _filled(node: NodeProto, shape: Array) -> Array:
     return np.broadcast_to(value, shape.tolist())
 
 
+def _range(node: NodeProto, start: Array, limit: Array, step: Array) -> Array:
+    if start % 1 or step % 1 or not step or not abs(limit) + abs(start) < LARGE:
+        raise ValueError("runtimes round a fraction differently, and a long range would make the model larger")
+    return np.asarray(np.arange(start.item(), limit.item(), step.item()), start.dtype)
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda node, *inputs: function(*inputs)
 
@@ -101,6 +107,7 @@ _OPERATIONS: dict[str, Any] = {
     "ConstantOfShape": _filled,
     "Expand": lambda node, value, shape: np.broadcast_to(value, np.broadcast_shapes(value.shape, shape.tolist())),
     "Gather": lambda node, value, indices: np.take(value, indices, attribute(node, "axis", 0)),
+    "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
     "Squeeze": lambda node, value, axes=None: np.squeeze(value, _axes(node, axes)),

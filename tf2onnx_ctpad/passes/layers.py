@@ -77,7 +77,9 @@ def apply_strategy_inside_extensions(root: Scope, job: Job) -> None:
         for index, outcome in enumerate(job.outcomes)
         if outcome.refusal and outcome.is_extended
     }
-    for layer in read_layers(root) if refused else ():
+    if not refused:
+        return
+    for layer in read_layers(root):
         if layer.identity in refused:
             first = job.outcomes[refused[layer.identity]]
             second = _apply(layer, job)

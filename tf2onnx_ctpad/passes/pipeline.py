@@ -15,6 +15,7 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
+    broadcasts,
     constant_branches,
     constant_folding,
     cuda_faults,
@@ -44,6 +45,7 @@ def simplify(root: Scope, job: Job) -> None:
     for run in (
         constant_folding.fold_constants,
         constant_branches.inline_constant_branches,
+        broadcasts.drop_needless_broadcasts,
         size_arithmetic.simplify_size_arithmetic,
     ):
         if not root.has_edits:
@@ -87,13 +89,13 @@ def run_passes(
     validate(model)
     if standard_opset(model) < _OLDEST_OPSET and options.goal is Goal.FIX_AND_FOLD:
         options = replace(options, goal=Goal.FIX)
-    editor = ModelEditor(model, read_external, make_tensor)
-    outcomes, was_edited = _run_once(editor, options)
+    outcomes, was_edited = _run_once(ModelEditor(model, read_external, make_tensor), options)
     # A later pass can make work for an earlier one, and a second `fix` must find none.
     for _ in range(_MOST_ROUNDS):
         if not was_edited or options.goal is not Goal.FIX_AND_FOLD:
             break
-        later, was_edited = _run_once(editor, options)
+        # Each round needs a new index, since the one before may have added our op's function.
+        later, was_edited = _run_once(ModelEditor(model, read_external, make_tensor), options)
         outcomes = _updated(outcomes, later)
     return outcomes
 

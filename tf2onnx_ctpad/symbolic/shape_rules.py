@@ -31,7 +31,7 @@ def result_shapes(op: Operation) -> Sequence[Sizes]:
     return [rule(op)] if rule else []
 
 
-def _broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
+def broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=ONE)
     return [functools.reduce(broadcast, column) for column in columns][::-1]
 
@@ -41,7 +41,7 @@ def _replaced(shape: Sizes, axis: int, *sizes: Size | None) -> Sizes:
 
 
 def _elementwise(op: Operation) -> Sizes:
-    return _broadcast_shapes(*(op.shape(index) for index in range(len(op.inputs)) if op.has_input(index)))
+    return broadcast_shapes(*(op.shape(index) for index in range(len(op.inputs)) if op.has_input(index)))
 
 
 def _reduction(op: Operation) -> Sizes:
@@ -74,7 +74,7 @@ def _matrix_product(op: Operation) -> Sizes:
     swaps_left, swaps_right = op.transposed_operands()
     rows = [left[-1 if swaps_left else -2]] if len(left) > 1 else []
     columns = [right[-2 if swaps_right else -1]] if len(right) > 1 else []
-    return [*_broadcast_shapes(left[:-2], right[:-2]), *rows, *columns]
+    return [*broadcast_shapes(left[:-2], right[:-2]), *rows, *columns]
 
 
 def _einsum(op: Operation) -> Sizes:
@@ -87,7 +87,7 @@ def _einsum(op: Operation) -> Sizes:
         dotted = len(rest) - len(labels) + 1
         for label in labels:
             count = dotted if label == "." else 1
-            shapes[label], rest = _broadcast_shapes(shapes[label], rest[:count]), rest[count:]
+            shapes[label], rest = broadcast_shapes(shapes[label], rest[:count]), rest[count:]
     return [size for label in result.replace("...", ".") for size in shapes[label]]
 
 
@@ -234,7 +234,7 @@ _FOR_FIRST_RESULT: dict[Kind, Callable[[Operation], Sizes]] = {
     Kind.GATHER: lambda op: _replaced(op.shape(), op.axis_of(op.axis()), *op.shape(1)),
     Kind.PAD: lambda op: [size + added for size, added in zip(op.shape(), op.pads(), strict=True)],
     Kind.TILE: lambda op: [size * count for size, count in zip(op.shape(), op.values(1), strict=True)],
-    Kind.EXPAND: lambda op: op.values(1) if op.type == "BroadcastTo" else _broadcast_shapes(op.shape(), op.values(1)),
+    Kind.EXPAND: lambda op: op.values(1) if op.type == "BroadcastTo" else broadcast_shapes(op.shape(), op.values(1)),
     Kind.FILL: lambda op: list(op.array(0).ravel()),
     Kind.RANGE: _range,
 }

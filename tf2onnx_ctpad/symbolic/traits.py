@@ -99,7 +99,7 @@ _TABLE = [
     (Traits(Kind.SOFTMAX), "LogSoftmax", "LogSoftmax"),
     (Traits(Kind.NORMALISATION, 7), "BatchNormalization", "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"),
     (Traits(Kind.NORMALISATION), "InstanceNormalization", ""),
-    (Traits(Kind.QUANTIZER),
+    (Traits(Kind.QUANTIZER),  # Stock's TFLite handlers put ONNX's two ops among TensorFlow's.
      "QuantizeLinear DequantizeLinear com.microsoft.QuantizeLinear com.microsoft.DequantizeLinear",
      "QuantizeLinear DequantizeLinear TFL_QUANTIZE TFL_DEQUANTIZE FakeQuantWithMinMaxVars FakeQuantWithMinMaxArgs "
      "FakeQuantWithMinMaxVarsPerChannel"),
