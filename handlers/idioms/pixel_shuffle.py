@@ -38,13 +38,20 @@ class _Shuffle:
 def _pattern(context: Context, reshape: Node) -> None:
     transpose = context.producer(reshape.input[0], "Transpose")
     if transpose is None or len(context.shape(transpose.input[0])) != 6 or len(context.shape(reshape.output[0])) != 4:
-        return
+        return None
     perm = transpose.get_attr_value("perm") or context.sizes.integers(transpose.input[1])
-    spelling = next((item for item in _SPELLINGS if list(map(item[0].index, item[1])) == perm), None)
-    if spelling is None:
-        raise NearMiss("its Transpose does not put each block beside its row and its column")
-    axes, _, mode = spelling
-    n, h, w, c, i, j = (context.shape(transpose.input[0])[axes.index(name)] for name in "nhwcij")
+    spellings = [(axes, mode) for axes, after, mode in _SPELLINGS if list(map(axes.index, after)) == perm]
+    miss = NearMiss("its Transpose does not put each block beside its row and its column")
+    for axes, mode in spellings:  # Two spellings have the same Transpose, and only the sizes tell them apart.
+        try:
+            return _replace(context, reshape, transpose.input[0], axes, mode)
+        except NearMiss as reason:
+            miss = reason
+    raise miss
+
+
+def _replace(context: Context, reshape: Node, blocks: str, axes: str, mode: str) -> None:
+    n, h, w, c, i, j = (context.shape(blocks)[axes.index(name)] for name in "nhwcij")
     if not i.value or i != j:
         raise NearMiss(f"its blocks are {i} by {j}, and DepthToSpace takes only square ones of a fixed size")
     if context.graph.get_dtype(reshape.output[0]) not in (TensorProto.FLOAT, TensorProto.FLOAT16):
@@ -52,7 +59,7 @@ def _pattern(context: Context, reshape: Node) -> None:
     if mode == "CRD" and context.graph.opset < 11:
         raise NearMiss("this order of the channels needs opset 11 or later")
     found = _Shuffle(i.value, mode, axes.startswith("nhw"))
-    earlier = context.before_reshaping(transpose.input[0])
+    earlier = context.before_reshaping(blocks)
     source = next((name for name in earlier if context.sizes.shape(name) == found.shape(n, h, w, c * i * j)), None)
     if source is None or context.shape(reshape.output[0]) != found.shape(n, h * i, w * j, c):
         raise NearMiss("its Reshapes are not proved to split only the channels, and to join each block to its pixel")
