@@ -62,7 +62,7 @@ def replace_seeded_ops(graph_def: GraphDef, changing: Collection[str], outputs: 
             continue
         if first is not node:
             warn(
-                f"the draws {first.name!r} and {node.name!r} share a seed, so their numbers are related. "
+                f"the random ops {first.name!r} and {node.name!r} share a seed, so their numbers are related. "
                 "In ONNX they are independent. To keep them related, draw once and use the result twice"
             )
         _make_stateful(node)

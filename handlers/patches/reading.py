@@ -101,7 +101,7 @@ def read_tfjs(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _bfloat16_layers(graph: Any) -> set[str]:
-    """Return the layers that compute in bfloat16. tf2onnx silently reads that type as float16, whose range is far smaller."""
+    """Return the layers that compute in bfloat16. tf2onnx silently reads it as float16, with a smaller range."""
     return {op.name for op in graph.get_operations() if op.type in SPATIAL_RANKS and op.outputs[0].dtype == tf.bfloat16}
 
 

@@ -46,7 +46,9 @@ def source_options(args: argparse.Namespace) -> SourceOptions:
 
 def reference_source(args: argparse.Namespace, kind: str | None, path: str) -> Source:
     source = locate_reference(path, source_options(args), kind)
-    warn_if_given(args, ["--rename-inputs", "--rename-outputs"], "here: ends are matched by name, then by position")
+    warn_if_given(
+        args, ["--rename-inputs", "--rename-outputs"], "here: inputs and outputs are matched by name, then by position"
+    )
     if source.kind == "reference" and args.command == "check":
         warn_if_given(args, ["--no-before"], "on a reference bundle")
     if needs_tensorflow(source):

@@ -139,7 +139,7 @@ def add_repair(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--match", choices=MATCHES, default="ort", help="whose result an ambiguous node keeps (default: ort)"
     )
-    parser.add_argument("--fold", action="store_true", help="fold per-channel constants into the layers before them")
+    parser.add_argument("--fold", action="store_true", help="also make the whole model lean, as convert does")
 
 
 def add_option(parser: argparse._ActionsContainer) -> None:

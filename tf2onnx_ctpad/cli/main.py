@@ -38,7 +38,7 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=description, description=description, usage=f"%(prog)s {usage}", prog=f"{parser.prog} {name}"
         )
         child._negative_number_matcher = re.compile(r"-\.?\d")  # Otherwise `--range -1,1` is taken for a flag.
-        child.add_argument("-v", "--verbose", action="count", default=0, help="show the logs of TensorFlow and tf2onnx")
+        child.add_argument("-v", "--verbose", action="count", default=0, help="show logs, and why an idiom was left")
         child.add_argument("--debug", action="store_true", help="show tracebacks")
         return child
 

@@ -127,8 +127,8 @@ def _twin_node(node: NodeProto, stored: dict[str, TensorProto]) -> NodeProto:
 def _is_misinferred(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:
     """Return whether ONNX's inference may give this node a fixed size that a run does not.
 
-    It takes Attention's unknown sizes for 0. For a ConvTranspose, it disagrees with runtimes on SAME with an
-    `output_padding` or a short kernel.
+    It takes Attention's unknown sizes for 0. For a transposed convolution, it disagrees with runtimes on SAME with
+    an `output_padding` or a short kernel.
     """
     if not is_transposed_convolution(node):
         return is_op(node, "Attention")

@@ -60,7 +60,7 @@ def warn_of_unmatched_names(as_nchw: Collection[str], ours: Sequence[str], their
     known = set(map(plain, [*ours, *theirs]))
     for name in as_nchw:
         if plain(name) not in known:
-            warn(f"{name!r} is given as channels first, but matches nothing. The model's ends are: {', '.join(ours)}")
+            warn(f"{name!r} is given as channels first, but matches nothing. The model has: {', '.join(ours)}")
 
 
 def _permuted(value: Array, perm: Callable[[int], list[int]], wanted: bool) -> Array:

@@ -64,7 +64,7 @@ def problem_with(model_runs: Callable[[int], Iterator[Array]], expected: Array, 
     """Return how the model's runs differ from those stacked in `expected`. A mean may be off by `allowance`."""
     actual = np.stack(list(model_runs(len(expected))))
     if not varies(actual) and not any(varies(np.stack([run, actual[0]])) for run in model_runs(8 * len(expected))):
-        return "the reference draws anew in each run, and the model always gives the same" if varies(expected) else None
+        return "the reference is random, and the model gives the same in every run" if varies(expected) else None
     if len(expected) < RUNS:
         return _gross_difference(actual, expected) if expected[0].size > _MANY else None
     pooled = np.nan_to_num(

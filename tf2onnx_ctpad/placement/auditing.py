@@ -119,7 +119,7 @@ def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> Audi
     if isinstance(answer, RefusedOption):
         raise answer
     if isinstance(answer, probe.Unloadable):
-        remedy = "mend the errors above, if any. A model with a custom op loads only with that op's library"
+        remedy = "fix the errors above, if any. A model with a custom op loads only with that op's library"
         finding = Finding("does-not-load", "warning", None, str(answer), remedy)
         return replace(report, findings=(*report.findings, finding), placement_problem="the model must load")
     if isinstance(answer, CtpadError):

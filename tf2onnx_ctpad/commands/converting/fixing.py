@@ -44,9 +44,9 @@ def fix(
 ) -> ModelProto:
     """Return a copy of `model`, a ModelProto or a path, whose transposed convolutions stay on the GPU.
 
-    `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". `fold` also folds
-    the per-channel constants that follow a layer into it. `float16` makes it compute so where that is safe for
-    `float16_data`. A path's external weights are loaded into the result.
+    `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". `fold` also makes
+    the whole model lean, as `convert` does. `float16` makes it compute so where that is safe for `float16_data`.
+    A path's external weights are loaded into the result.
 
     Unless `verify` is false, a changed model is run beside the original if onnxruntime is installed. A clear difference
     gives a `CtpadWarning`, and a model that no longer loads or runs a `CtpadError`.
