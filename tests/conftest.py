@@ -1,6 +1,7 @@
 """Shared fixtures. Nothing here imports TensorFlow, since some CI steps run without it."""
 
 import os
+import sys
 from collections import namedtuple
 from pathlib import Path
 
@@ -16,6 +17,29 @@ os.environ.setdefault("CTPAD_CACHE", str(Path(__file__).parents[1] / ".cache" / 
 pytest.register_assert_rewrite("kernel_support", "support", "tf_support")
 
 Result = namedtuple("Result", "code out err")
+
+
+class SkipAtTensorFlow:
+    """An import hook that skips whichever test or test module imports TensorFlow."""
+
+    def find_spec(self, name, path, target=None):
+        if name in ("tensorflow", "keras", "tf_keras", "tf2onnx"):
+            pytest.skip("--quick leaves out TensorFlow", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the tests that need neither TensorFlow nor a compiler")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        sys.meta_path.insert(0, SkipAtTensorFlow())
+
+
+def pytest_runtest_setup(item):
+    is_slow = {"library", "null_libraries", "models"} & set(item.fixturenames) or "kernel" in item.path.parts[-2:]
+    if item.config.getoption("quick") and (is_slow or item.get_closest_marker("starts_tensorflow")):
+        pytest.skip("--quick leaves out TensorFlow, compilers and published models")
 
 
 def unavailable(reason):

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 from lab.cases.layer_space import LIMITS, relative_error
 
@@ -78,3 +79,8 @@ def assert_safe_for_cuda(model):
             pads = values.get("pads", [0, 0])
             assert pads[: len(pads) // 2] == pads[len(pads) // 2 :] and min(pads) >= 0
             assert "output_shape" not in values and not values.get("auto_pad", b"").startswith(b"SAME")
+
+
+def sampled(cases, count):
+    """Parameters of which the suite runs the first `count`. The CI step `sweeps` runs the others."""
+    return [pytest.param(case, marks=[pytest.mark.sweep] * (index >= count)) for index, case in enumerate(cases)]

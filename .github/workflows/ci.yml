@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix: # separate jobs, since the environments together would fill a runner's disk
-        steps: ["lint tests cuda_build installs", "old_stack other_runtimes", "native gpu_rehearsal", "lower_bounds cuda_host_code"]
+        steps: ["lint tests cuda_build installs", "sweeps", "old_stack other_runtimes", "native gpu_rehearsal", "lower_bounds cuda_host_code"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 from lab.cases.onnx_layers import draw, layer_model, make_model, random_array
-from support import STRATEGIES, assert_close, attributes, ops, run
+from support import STRATEGIES, assert_close, attributes, ops, run, sampled
 from tf2onnx_ctpad import audit, fix
 
 X, W = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1)
@@ -34,7 +34,7 @@ def form(model):
     return [(node.op_type, attributes(node) if "Conv" in node.op_type else None) for node in model.graph.node]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", sampled(range(60), 20))
 def test_a_renamed_model_changes_strategy_as_the_original_does(seed):
     model, x = draw(seed)
     cropped = fix(model)

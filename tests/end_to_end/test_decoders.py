@@ -8,12 +8,12 @@ from lab.cases.decoders import DECODERS
 from lab.cases.decoders_in_keras import keras_decoder
 from lab.cases.onnx_layers import random_array
 from lab.cases.yardsticks import yardstick
-from support import ops, run
+from support import ops, run, sampled
 from tf2onnx_ctpad import check, convert, fix
 from tf_support import converted
 
 
-@pytest.mark.parametrize("version", [3, 2], ids=["Keras 3", "Keras 2"])
+@pytest.mark.parametrize("version", sampled([3, 2], 1), ids=["Keras 3", "Keras 2"])
 @pytest.mark.parametrize("name", DECODERS)
 def test_right_and_on_the_gpu(name, version, place):
     source = keras_decoder(name, version)

@@ -2,21 +2,26 @@
 
 import pytest
 
-from lab.differential import try_convert, try_fix
+from lab.differential import try_convert, try_fix, try_sizes
+from support import sampled
 
 
 @pytest.mark.filterwarnings("ignore::tf2onnx_ctpad.CtpadWarning")
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize("first", sampled(range(0, 80, 20), 1))
 def test_random_graphs_convert_rightly(first):
     verdicts = {seed: try_convert(seed) for seed in range(first, first + 20)}
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault} == {}
     assert sum(verdict.kind == "right" for verdict in verdicts.values()) >= 15
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", sampled(range(0, 300, 50), 2))
 def test_chains_of_fix_keep_the_values(first):
     verdicts = {seed: try_fix(seed, verify=seed >= 250) for seed in range(first, first + 50)}  # Verifying is slow.
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.kind != "right"} == {}
+
+
+def test_a_fold_that_can_only_follow_our_op_once_its_function_is_there():
+    assert try_fix(285).kind == "right"
 
 
 @pytest.mark.parametrize("seed", [1915, 4242])
@@ -30,3 +35,10 @@ def test_an_outputs_stored_size_that_was_inferred_wrongly_and_cannot_be_confirme
 )
 def test_a_right_model_is_not_accused(seed):
     assert try_convert(seed).kind == "right"
+
+
+@pytest.mark.parametrize("first", sampled(range(0, 100, 10), 1))
+def test_symbolic_sizes_hold_in_real_runs(first):
+    verdicts = {seed: try_sizes(seed) for seed in range(first, first + 10)}
+    assert {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault} == {}
+    assert sum(verdict.kind == "right" for verdict in verdicts.values()) >= 7

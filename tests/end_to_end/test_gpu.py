@@ -16,7 +16,8 @@ from lab.gpu.gpu_report import Mode, Status
 from tf2onnx_ctpad.commands.demo_networks import unet
 from tf2onnx_ctpad.runtime import availability
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "scripts")}
+PATHS = [str(Path(__file__).parents[2] / "scripts"), os.environ.get("PYTHONPATH")]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, PATHS))}
 
 
 @pytest.fixture(scope="module")

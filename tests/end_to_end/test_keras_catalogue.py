@@ -4,11 +4,11 @@ import pytest
 
 from lab.cases import keras_catalogue
 from lab.cases.onnx_layers import random_array
-from support import assert_close, assert_safe_for_cuda, run
+from support import assert_close, assert_safe_for_cuda, run, sampled
 from tf2onnx_ctpad import CtpadError, convert
 
 
-@pytest.mark.parametrize("is_fixed", [True, False], ids=["fixed", "any size"])
+@pytest.mark.parametrize("is_fixed", sampled([False, True], 1), ids=["any size", "fixed"])
 @pytest.mark.parametrize("name", keras_catalogue.names())
 def test_right_or_refused_by_name(name, is_fixed):
     if name.startswith("ConvLSTM") and not is_fixed:

@@ -25,6 +25,7 @@ def shell(command, folder):
     return result.stdout
 
 
+@pytest.mark.starts_tensorflow
 def test_demo_and_every_command(tmp_path):
     (own := tmp_path / "unet3d.keras").write_bytes(b"the user's own")
     demo = shell("tf2onnx-ctpad demo --save .", tmp_path)

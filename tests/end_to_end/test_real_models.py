@@ -17,6 +17,7 @@ def blob(*sizes):
     return (ball + 0.9 * (abs(radius - 0.6) < 0.04)).astype(np.float32)
 
 
+@pytest.mark.sweep
 def test_deepbrain(models, cli, tmp_path, library):
     folder, data, bundle = models / "deepbrain", tmp_path / "head.npy", tmp_path / "reference.npz"
     np.save(data, blob(128, 128, 128)[None, ..., None])

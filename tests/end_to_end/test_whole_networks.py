@@ -1,10 +1,12 @@
-"""Networks in which the transposed convolution is the least of the trouble, from the command line."""
+"""Whole networks, in which the transposed convolution is the least of the trouble."""
 
 import onnx
 import pytest
 import tensorflow as tf
 
-from support import assert_safe_for_cuda
+from lab.cases.networks import network
+from support import assert_close, assert_safe_for_cuda, ops, run
+from tf2onnx_ctpad import fix
 from tf_support import keras_of
 
 
@@ -53,3 +55,14 @@ def test_converts_and_passes_check(name, cli, tmp_path):
         result = cli(*command)
         assert result.code == 0, result
     assert_safe_for_cuda(onnx.load(output))
+
+
+@pytest.mark.parametrize("name", ["2D U-Net, any size", "3D U-Net, any size"])
+def test_stocks_file_becomes_as_lean_as_our_own(name):
+    source = network(name, width=2)
+    stock = source.stock()
+    for strategy in ("crop", "kernel"):
+        folded = fix(stock, strategy=strategy, match="tensorflow", fold=True, verify=False)
+        assert fix(folded, strategy=strategy, fold=True, verify=False) == folded
+        assert len(ops(folded)) <= 1.5 * len(ops(source.ours(strategy))) and "Shape" not in ops(folded)
+        assert_close(run(folded, source.x), source.expected())

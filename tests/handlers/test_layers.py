@@ -1,19 +1,16 @@
 """The whole space of TensorFlow layers: the oracle against TensorFlow, and our conversion against the oracle."""
 
-import functools
-
 import onnx
 import pytest
 
 from lab.cases import tf_layers
 from lab.cases.layer_space import draw
-from support import SHAPE_ARITHMETIC, STRATEGIES, assert_close, assert_safe_for_cuda, open_session, ops
+from support import SHAPE_ARITHMETIC, STRATEGIES, assert_close, assert_safe_for_cuda, open_session, ops, sampled
 from tf2onnx_ctpad import convert, fix
 
 SEEDS = range(200)
 
 
-@functools.cache
 def converted(seed):
     """Each strategy takes its turn in the conversion itself; the others start from that result."""
     spec = draw(seed)
@@ -44,16 +41,17 @@ def test_the_draws_cover_the_space():
     assert {name: len({getattr(spec, name) for spec in specs}) for name in counts} == counts
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sampled(SEEDS, 60))
 def test_oracle_agrees_with_tensorflow(seed):
     spec = draw(seed)
     assert_close(tf_layers.tensorflow_output(spec), spec.arranged(spec.expected))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_conversion_agrees_with_oracle(seed):
+@pytest.mark.parametrize("seed", sampled(SEEDS, 60))
+def test_conversion_agrees_with_oracle(seed, request):
     spec = draw(seed)
-    for strategy, model in converted(seed).items():
+    models = converted(seed)
+    for strategy, model in models.items():
         assert_matches_oracle(model, spec)
         onnx.checker.check_model(model, full_check=True)
         if strategy != "explicit":
@@ -66,12 +64,6 @@ def test_conversion_agrees_with_oracle(seed):
                 assert [op for op in ops(model) if op != "Transpose"] in (["ConvTranspose"], ["ConvTranspose", "Slice"])
             if strategy == "subpixel":
                 assert "ConvTranspose" not in ops(model)
-
-
-@pytest.mark.parametrize(
-    "seed", [seed for seed in SEEDS if seed % len(STRATEGIES) != 2 and draw(seed).dtype != "float64"]
-)
-def test_conversion_agrees_with_oracle_through_the_kernel_library(seed, library):
-    model = converted(seed)["kernel"]
-    assert "PaddedConvTranspose" in ops(model)
-    assert_matches_oracle(model, draw(seed), library)
+    if "kernel" in models and spec.dtype != "float64":
+        assert "PaddedConvTranspose" in ops(models["kernel"])
+        assert_matches_oracle(models["kernel"], spec, request.getfixturevalue("library"))

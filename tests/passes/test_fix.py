@@ -10,7 +10,7 @@ from onnx import AttributeProto, TensorProto, helper
 
 from lab.cases.layer_space import scatter
 from lab.cases.onnx_layers import draw, layer_model, make_model, random_array
-from support import STRATEGIES, assert_close, assert_safe_for_cuda, attributes, nodes, ops, run
+from support import STRATEGIES, assert_close, assert_safe_for_cuda, attributes, nodes, ops, run, sampled
 from tf2onnx_ctpad import CtpadError, CtpadWarning, LayerError, audit, fix
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)
@@ -38,7 +38,7 @@ def assert_kept(model, strategy="crop", library=None, **feed):
     return fixed
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", sampled(range(300), 100))
 def test_every_spelling_keeps_onnxruntimes_output(seed):
     model, x = draw(seed)
     for strategy in STRATEGIES:
