@@ -125,3 +125,56 @@ def test_inlined_branches_may_use_the_same_names():
     model = folded(f"r = Relu(x) condition = Less(zero, one) {first} {BRANCHES.replace('(r)', '(a)')}")
     onnx.checker.check_graph(onnx.shape_inference.infer_shapes(model).graph)
     assert ops(model) == ["Relu", "Neg", "Exp", "Neg", "Exp"]
+
+
+def constant(name, *values, kind="ints"):
+    return f"{name} = Constant<value_{kind}={list(values)}>()"
+
+
+SIZE_OF_P = "s = Shape(p) y = Cast<to=1>(s)"
+DISPUTED = {
+    "a scale of 0.7": (
+        f"{constant('k', 1.0, 1.0, 0.7, 0.7, kind='floats')} p = Resize(x, , k) {SIZE_OF_P}",
+        [1, 1, 10, 30],
+    ),
+    "a window that starts in the pads": (
+        f"p = MaxPool<kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x) {SIZE_OF_P}",
+        [1, 1, 5, 5],
+    ),
+    "SAME with a dilation": (
+        f'p = MaxPool<kernel_shape=[2, 2], dilations=[2, 2], auto_pad="SAME_UPPER">(x) {SIZE_OF_P}',
+        [1, 1, 9, 9],
+    ),
+    "backwards to the largest end": (
+        f"{constant('b', -1)} {constant('e', 2**63 - 1)} p = Slice(x, b, e, b, b) {SIZE_OF_P}",
+        [1, 5],
+    ),
+    "an input below the window": (
+        f"""p = MaxPool<kernel_shape=[2], strides=[2]>(x) s = Shape(p) t = Shape(x) {constant("k", 1, 1, 2)}
+        h = Div(t, k) d = Sub(s, h) y = Cast<to=1>(d)""",
+        [1, 1, 1],
+    ),
+    "a loop's variable that grows": (
+        """k = Constant<value=int64 {3}>() y = Loop(k, , x) <body = step(int64 i, bool c, float[1, 2] v) =>
+        (bool d, float[?, 2] w) { d = Identity(c) s = Shape(v) o = ConstantOfShape(s) w = Concat<axis=0>(v, o) }>""",
+        [1, 2],
+    ),
+    "a hash that overflows": (
+        """s = Shape(x) a = Cast<to=6>(s) p = Constant<value=int32 {1103515245}>() r = Constant<value=int32 {5}>()
+        b = Mul(a, p) m = Mod(b, r) y = Cast<to=1>(m)""",
+        [3],
+    ),
+    "a cube in float32": (
+        "s = Shape(x) a = Cast<to=1>(s) b = Mul(a, a) c = Mul(b, a) d = Add(c, a) y = Sub(d, c)",
+        [999],
+    ),
+}
+
+
+@pytest.mark.parametrize("is_fixed", [True, False], ids=["fixed", "any size"])
+@pytest.mark.parametrize("name", DISPUTED)
+def test_a_size_is_the_runtimes_where_theory_differs(name, is_fixed):
+    body, shape = DISPUTED[name]
+    model = parsed_model(body, f"float{shape if is_fixed else '[' + ', '.join('?' * len(shape)) + ']'} x")
+    x = random_array(shape)
+    assert np.array_equal(run_plainly(fix(model, fold=True, verify=False), x)[0], run_plainly(model, x)[0])

@@ -6,9 +6,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
+import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
+from tf2onnx_ctpad.graph.misinferred import inexact_scales, is_misinferred
 from tf2onnx_ctpad.graph.nodes import (
     STANDARD_DOMAINS,
     Body,
@@ -23,6 +25,7 @@ from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
 
 _SHAPE_SIZED = 64  # Inference reads only tensors that describe shapes, and those are this small.
 _NO_SCHEMA = "not.inferred"  # Nothing is inferred from the nodes of this domain.
+_UNKNOWN_SCALES = "ctpad/unknown scales"  # With these, a Resize still gets its rank and its type.
 
 
 def shape_of(value_type: TypeProto | None) -> Shape | None:
@@ -63,6 +66,7 @@ def infer(
         twin.graph.node.extend(_twin_node(node, {}) for node in body.node)
         for name, value_type in zip(body.input, input_types, strict=False):
             twin.graph.input.append(ValueInfoProto(name=name, type=value_type))
+    twin.graph.input.append(onnx.helper.make_tensor_value_info(_UNKNOWN_SCALES, TensorProto.FLOAT, None))
     imported = {item.domain for item in twin.opset_import}
     for domain, version in {**SINGLE_OP_DOMAINS, _NO_SCHEMA: 1}.items():
         if domain not in imported:
@@ -79,13 +83,13 @@ def infer(
             inferred = onnx.shape_inference.infer_shapes(twin, data_prop=bool(pinned)).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
             return twin.graph  # Every caller copes with unknown shapes.
-        if not _distrust_wrong_ranks(twin.graph, inferred):
+        types = {name: value for body in bodies(inferred) for name, value in types_in(cast(GraphProto, body)).items()}
+        if not _distrust_wrong_ranks(twin.graph, types) and not _distrust_loop_variables(twin.graph, types):
             return inferred
 
 
-def _distrust_wrong_ranks(twin: GraphProto, inferred: GraphProto) -> bool:
+def _distrust_wrong_ranks(twin: GraphProto, types: Mapping[str, TypeProto]) -> bool:
     """Mark the nodes at which inference gave up halfway, and return whether there are any."""
-    types = {name: value for body in bodies(inferred) for name, value in types_in(cast(GraphProto, body)).items()}
     found = False
     for node in (node for body in bodies(twin) for node in body.node if is_transposed_convolution(node)):
         result, source = (shape_of(types.get(names[0])) for names in (node.output, node.input))
@@ -95,11 +99,26 @@ def _distrust_wrong_ranks(twin: GraphProto, inferred: GraphProto) -> bool:
     return found
 
 
+def _distrust_loop_variables(twin: GraphProto, types: Mapping[str, TypeProto]) -> bool:
+    """Drop each declared size of a loop's variable that its first or next value lacks. Return whether any was."""
+    found = False
+    for node in (node for body in bodies(twin) for node in body.node if is_op(node, "Loop")):
+        body = attribute(node, "body")
+        for first, variable, following in zip(node.input[2:], body.input[2:], body.output[1:], strict=False):
+            shapes = [shape_of(types.get(name)) or () for name in (first, following.name)]
+            for axis, dim in enumerate(variable.type.tensor_type.shape.dim):
+                if dim.HasField("dim_value") and any(shape[axis : axis + 1] != (dim.dim_value,) for shape in shapes):
+                    dim.Clear()
+                    found = True
+    return found
+
+
 def _twin_graph(graph: GraphProto, inputs_override: bool = True) -> GraphProto:
     twin = GraphProto(name=graph.name, input=graph.input)
     fed = {value.name for value in graph.input} if inputs_override else set()
     twin.initializer.extend(_weightless(tensor) for tensor in graph.initializer if tensor.name not in fed)
     stored = {tensor.name: tensor for tensor in graph.initializer}
+    stored |= {node.output[0]: tensor for node in graph.node if (tensor := _constant_of(node)) is not None}
     twin.node.extend(_twin_node(node, stored) for node in graph.node)
     # Stored shapes go stale when someone edits a model's inputs, so they count only where nothing can infer them.
     inferable = (*STANDARD_DOMAINS, *SINGLE_OP_DOMAINS)
@@ -112,6 +131,15 @@ def _twin_graph(graph: GraphProto, inputs_override: bool = True) -> GraphProto:
     return twin
 
 
+def _constant_of(node: NodeProto) -> TensorProto | None:
+    if not is_op(node, "Constant") or len(node.attribute) != 1:
+        return None
+    (item,) = node.attribute
+    if item.ints or item.floats:
+        return onnx.numpy_helper.from_array(np.array(item.ints or item.floats))
+    return item.t if item.HasField("t") else None
+
+
 def _twin_node(node: NodeProto, stored: dict[str, TensorProto]) -> NodeProto:
     if is_op(node, "Constant") and len(node.attribute) == 1 and node.attribute[0].HasField("t"):
         return onnx.helper.make_node("Constant", [], node.output, value=_weightless(node.attribute[0].t))
@@ -119,30 +147,11 @@ def _twin_node(node: NodeProto, stored: dict[str, TensorProto]) -> NodeProto:
     twin.CopyFrom(node)
     for (_, original), (_, graph) in zip(subgraphs(node), subgraphs(twin), strict=True):
         graph.CopyFrom(_twin_graph(original))
-    if _is_misinferred(node, stored):
+    if is_misinferred(node, stored):
         twin.domain = _NO_SCHEMA
+    elif scales := inexact_scales(node, stored):
+        twin.input[:] = [_UNKNOWN_SCALES if name == scales else name for name in node.input]
     return twin
-
-
-def _is_misinferred(node: NodeProto, stored: Mapping[str, TensorProto]) -> bool:
-    """Return whether ONNX's inference may give this node a fixed size that a run does not.
-
-    It takes Attention's unknown sizes for 0. For a transposed convolution, it disagrees with runtimes on SAME with
-    an `output_padding` or a short kernel.
-    """
-    if not is_transposed_convolution(node):
-        return is_op(node, "Attention")
-    references = {item.name for item in node.attribute if item.ref_attr_name}
-    if "auto_pad" not in references and attribute(node, "auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER"):
-        return False
-    if references:
-        return True
-    weights = stored.get(node.input[1]) if len(node.input) > 1 else None
-    kernel = attribute(node, "kernel_shape") or (weights.dims[2:] if weights else [1])
-    try:
-        return any(attribute(node, "output_padding", ())) or min(kernel) < max(attribute(node, "strides", [1]))
-    except (TypeError, ValueError):
-        return True  # The layer's reader reports malformed attributes.
 
 
 def _weightless(tensor: TensorProto) -> TensorProto:

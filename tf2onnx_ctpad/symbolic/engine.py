@@ -18,6 +18,7 @@ from tf2onnx_ctpad.symbolic.value_rules import EXACT_ON_FLOATS, result_values
 
 MOST_VALUES = 20  # No tensor of sizes or pads has more elements.
 _LONGEST_EXPRESSION = 1000  # A longer one, in characters, becomes a new symbol. That keeps the work linear.
+_LARGEST_FACTOR = 2**24  # A larger one suggests arithmetic that is meant to overflow, as in a hash.
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 # The types whose values are followed, and the range that each holds exactly.
 _RANGES: dict[int, range] = {
@@ -161,7 +162,12 @@ def _results_of(rule: Callable[[Operation], Sequence[Any]], op: Operation) -> Se
 
 
 def _is_manageable(size: Size) -> bool:
-    return not size.terms or len(str(size)) <= _LONGEST_EXPRESSION
+    if not size.terms:
+        return True
+    if len(str(size)) > _LONGEST_EXPRESSION or abs(size.constant) >= 2**32:
+        return False
+    inner = (operand for unknown in size.unknowns for operand in unknown.operands)
+    return all(abs(count) < _LARGEST_FACTOR for _, count in size.terms) and all(map(_is_manageable, inner))
 
 
 def _fits(size: Size, dtype: int) -> bool:
@@ -172,8 +178,8 @@ def _fits(size: Size, dtype: int) -> bool:
         return False
     if dtype == TensorProto.FLOAT and not size.terms:
         return abs(size.constant) < 2**63 and int(np.float32(size.constant)) == size.constant
-    if dtype == TensorProto.FLOAT and not size.is_from_shapes:
-        return False
+    if dtype == TensorProto.FLOAT and (not size.is_from_shapes or any(len(factors) > 1 for factors, _ in size.terms)):
+        return False  # Such a number may have more digits than float32.
     numbers = (size.constant, *(count for _, count in size.terms))
     is_in_range = all((abs(number) if size.terms else number) in _RANGES[dtype] for number in numbers)
     return is_in_range and _is_manageable(size)

@@ -83,6 +83,13 @@ class OnnxOperation(Operation):
             for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True))
         ]
 
+    def steps(self, size: Size, window: Window) -> Size | None:
+        """Where the input is shorter than the window, onnxruntime rounds toward zero and so still takes one step."""
+        if window.padding is None or window.padding >= window.span - 1:
+            return super().steps(size, window)
+        last_start = (size + window.padding - window.span).divided_exactly(Size(window.stride))
+        return None if last_start is None else last_start + 1
+
     def output_channels(self) -> Size:
         return self.shape(1)[0]
 
@@ -116,8 +123,12 @@ class OnnxOperation(Operation):
         return bool(self.attribute("transA", 0)), bool(self.attribute("transB", 0))
 
 
+def is_exact_scale(scale: float) -> bool:
+    """Return whether a runtime's float32 product of a size and `scale` is exact."""
+    return float(scale).is_integer() or math.frexp(scale)[0] == 0.5
+
+
 def _scaled(size: Size, scale: float) -> Size | None:
-    """Return `floor(size * scale)` for the scales at which a runtime's float32 product is exact."""
-    if scale.is_integer():
-        return size * int(scale)
-    return size // int(1 / scale) if math.frexp(scale)[0] == 0.5 else None
+    if not is_exact_scale(scale):
+        return None
+    return size * int(scale) if scale >= 1 else size // int(1 / scale)

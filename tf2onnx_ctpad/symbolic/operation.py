@@ -137,6 +137,11 @@ class Operation(ABC):
     @abstractmethod
     def windows(self) -> list[Window]: ...
 
+    def steps(self, size: Size, window: Window) -> Size | None:
+        """Return the number of the window's positions along an axis of `size`."""
+        last_start = size - 1 if window.padding is None else size + window.padding - window.span
+        return last_start // window.stride + 1
+
     @abstractmethod
     def output_channels(self) -> Size: ...
 

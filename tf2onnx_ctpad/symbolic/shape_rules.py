@@ -61,10 +61,7 @@ def _top_k(op: Operation) -> Sequence[Sizes]:
 def _sliding_window(op: Operation) -> Sizes:
     batch, *sizes = op.shape()
     channels = sizes.pop(op.channel_axis() - 1)
-    result = [batch]
-    for size, window in zip(sizes, op.windows(), strict=True):
-        last_start = size - 1 if window.padding is None else size + window.padding - window.span
-        result.append(last_start // window.stride + 1)
+    result = [batch, *(op.steps(size, window) for size, window in zip(sizes, op.windows(), strict=True))]
     result.insert(op.channel_axis(), channels if op.traits.kind is Kind.POOLING else op.output_channels())
     return result
 
