@@ -27,7 +27,7 @@ from tf2onnx_ctpad.graph.operands import integers, sliced_axes
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.weights import LARGE
 from tf2onnx_ctpad.passes.evaluation import can_evaluate, evaluate
-from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.passes.job import Goal, Job
 from tf2onnx_ctpad.symbolic.traits import Kind
 
 _LOSSLESS = {(TensorProto.INT32, TensorProto.INT64), (TensorProto.FLOAT16, TensorProto.FLOAT)}
@@ -35,12 +35,14 @@ _LOSSLESS = {(TensorProto.INT32, TensorProto.INT64), (TensorProto.FLOAT16, Tenso
 
 def fold_constants(root: Scope, job: Job) -> None:
     for scope in root.scopes():
-        _Sweep(scope).run()
+        _Sweep(scope, may_grow=job.options.goal is Goal.CONVERT).run()
 
 
 class _Sweep:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, may_grow: bool) -> None:
+        """Unless the file `may_grow`, weights that are shared or stored in a narrow type stay as they are."""
         self._scope = scope
+        self._may_grow = may_grow
         self._aliases: dict[str, str] = {}
         self._computed: dict[str, Array] = {}
         self._seen: dict[Hashable, NodeProto] = {}
@@ -96,7 +98,11 @@ class _Sweep:
             inputs.append(self._constant(name) if name else None)
             if name and inputs[-1] is None:
                 return None
-        return evaluate(node, inputs)
+        value = evaluate(node, inputs)
+        if value is None or self._may_grow or value.size <= LARGE:
+            return value
+        private = (item for name, item in zip(node.input, inputs, strict=True) if self._scope.sole_consumer(name))
+        return value if value.nbytes <= sum(item.nbytes for item in private if item is not None) else None
 
     def _shortened(self, node: NodeProto) -> NodeProto:
         """Skip the Cast before a Cast, or the Reshape before a Reshape, where that makes no difference."""

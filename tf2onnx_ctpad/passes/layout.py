@@ -8,6 +8,7 @@ False if it cannot. Views that meet cancel, and the others are built where a nod
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -53,20 +54,21 @@ def _simplify(scope: Scope) -> None:
         for name in node.output:
             if name in scope.outputs:
                 views.publish(name)
-    # Moving a view past a fork can multiply it, so the result is kept only if it is no worse.
-    nodes = [new for _, build in views.edits for new in build.nodes]
-    if _outline(nodes) != _outline(scope.nodes) and _cost(nodes) <= _cost(scope.nodes):
+    # Moving a view past a fork can multiply it, so the result is kept only if it is better.
+    if _cost([new for _, build in views.edits for new in build.nodes]) < _cost(scope.nodes):
         views.apply()
 
 
-def _outline(nodes: list[NodeProto]) -> list[str]:
-    """Return the ops whose order shows a change. A later pass moves layout nodes back before a DequantizeLinear."""
-    return [node.op_type for node in nodes if not is_op(node, "Constant", "DequantizeLinear")]
-
-
-def _cost(nodes: list[NodeProto]) -> int:
+def _cost(nodes: list[NodeProto]) -> tuple[int, int]:
+    """Return the number of layout nodes, and then how early they come. A late one lets a bias fold into its layer."""
+    # A later pass moves layout nodes back before a DequantizeLinear, so that does not count.
+    is_layout = [
+        is_kind(node, *LAYOUT) for node in nodes if not is_op(node, "Constant", "DequantizeLinear", "Identity")
+    ]
+    behind = itertools.accumulate(not flag for flag in reversed(is_layout))
+    earliness = sum(count for count, flag in zip(behind, reversed(is_layout), strict=True) if flag)
     flat_layers = sum(is_op(node, "ConvTranspose") and len(attribute(node, "strides", ())) == 1 for node in nodes)
-    return sum(is_kind(node, *LAYOUT) for node in nodes) - flat_layers
+    return sum(is_layout) - flat_layers, earliness
 
 
 def _transpose(views: Views, node: NodeProto) -> bool:

@@ -5,6 +5,8 @@ Transpose(DequantizeLinear(q))  ->  DequantizeLinear(Transpose(q))
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from tf2onnx_ctpad.graph.nodes import edited, is_kind, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
@@ -16,6 +18,8 @@ def transpose_before_dequantizing(root: Scope, job: Job) -> None:
         for node in scope.nodes:
             if not is_op(node, "DequantizeLinear") or scope.shape(node.input[1]) not in ((), (1,)):
                 continue
+            if scope.dtype(node.input[0]) not in (TensorProto.INT8, TensorProto.UINT8):
+                continue  # The layout ops lack kernels for 4-bit integers and 8-bit floats.
             chain = [node]
             while (follower := scope.sole_consumer(chain[-1].output[0])) is not None and is_kind(follower, *LAYOUT):
                 chain.append(follower)
