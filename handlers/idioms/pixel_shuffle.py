@@ -40,6 +40,7 @@ def _pattern(context: Context, reshape: Node) -> None:
     if transpose is None or len(context.shape(transpose.input[0])) != 6 or len(context.shape(reshape.output[0])) != 4:
         return None
     perm = transpose.get_attr_value("perm") or context.sizes.integers(transpose.input[1])
+    perm = [axis % 6 for axis in perm or ()]
     spellings = [(axes, mode) for axes, after, mode in _SPELLINGS if list(map(axes.index, after)) == perm]
     miss = NearMiss("its Transpose does not put each block beside its row and its column")
     for axes, mode in spellings:  # Two spellings have the same Transpose, and only the sizes tell them apart.

@@ -41,6 +41,9 @@ def clean_up(model: ModelProto) -> None:
     for node in all_nodes(model):
         if is_op(node, "Identity"):
             del node.input[1:]  # Some handlers leave the other inputs in place.
+        if is_op(node, "Transpose"):
+            for perm in (item.ints for item in node.attribute if item.name == "perm"):
+                perm[:] = [axis % len(perm) for axis in perm]  # TensorFlow takes negative axes, and ONNX does not.
         if is_op(node, *SPATIAL_RANKS) or node.op_type.startswith(OP_PREFIX):
             raise LayerError(label(node), "tf2onnx left it unconverted: its log has the reason")
 

@@ -80,3 +80,8 @@ def test_the_manuals_example_of_an_idiom_works(monkeypatch):
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
     monkeypatch.setattr(mapping, "IDIOMS", [names["IDIOM"] if item is IDIOM else item for item in IDIOMS])
     assert "DepthToSpace" in ops(agree(shuffle, ANY, *SHAPES))
+
+
+def test_negative_axes_in_a_transpose():
+    agree(lambda x: tf.matmul(x, tf.transpose(x, [0, 1, -1, -2])), ANY, *SHAPES)
+    assert "DepthToSpace" in ops(agree(lambda x: shuffle(x, perm=(0, 1, 3, 2, -2, -1)), ANY, *SHAPES))
