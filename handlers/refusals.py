@@ -47,10 +47,8 @@ def describe(unknown: dict[str, str], opset: int, frozen: FrozenGraph) -> str:
 
 
 def advice(unknown: dict[str, str]) -> str:
-    if any(re.search(r"(^|/)random_[a-z]+[a-z_\d]*/.*Image", node) for node in unknown.values()):
-        return "An augmentation layer was saved switched on. Export a function that calls the model with training=False"
     if any(op.startswith("StatelessRandom") for op in unknown):
-        return "A draw with a fixed seed converts only at a fixed size. Pin the shape, or draw with a SeedGenerator"
+        return "A random op with a fixed seed converts only at a fixed size. Pin the shape, or use a SeedGenerator"
     if "TensorStridedSliceUpdate" in unknown:
         return "That is an assignment to a slice. Concatenate the new value, and assign the variable whole"
     advice = "No opset helps. Build that part from other ops, or move it out of the model"

@@ -72,7 +72,7 @@ def summary(error: BaseException, limit: int = 400) -> str:
     """Return another library's error on one line, without the stack traces that TensorFlow embeds."""
     traced = getattr(error, "ag_error_metadata", None)  # AutoGraph puts a stack trace before the cause.
     text = str(traced.cause_message if traced else getattr(error, "message", None) or error)
-    text = re.sub(r"(?s)Detected at node.*?Node: ", "", text)
+    text = re.sub(r"(?s)Detected at node.*?Node: |make_sure failure: ", "", text)
     text = re.split(
         r"=== Source Location|Stack trace for|Original stack trace|(?:Call a|A)rguments received by|\[\[\{\{node", text
     )[0]

@@ -20,5 +20,7 @@ _FILES = [
     "normalisation",
     "repeats",
     "pixel_shuffle",
+    "symmetric_pad",
+    "patches",
 ]
 IDIOMS: list[Idiom] = [importlib.import_module(f"{__package__}.{name}").IDIOM for name in _FILES]

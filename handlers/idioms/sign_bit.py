@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
+from tf2onnx_ctpad_handlers.ops.activations import has_sign_bit
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 
@@ -26,8 +27,7 @@ def _pattern(context: Context, less: Node) -> None:
 
 
 def _emit(op: Op, found: None) -> None:
-    build, x = op.build, op.inputs[0]
-    op.finish(op.main("Less", build.op("Add", x, build.op("Reciprocal", x)), build.number(0, op.dtype())))
+    op.finish(has_sign_bit(op.build, op.inputs[0], op.build.number(0, op.dtype())))
 
 
 IDIOM = Idiom("sign bit", ("Less",), _pattern, _emit)

@@ -1,4 +1,4 @@
-"""Elementwise functions that ONNX lacks, in forms that keep their relative accuracy."""
+"""Elementwise functions that ONNX or the CUDA provider lacks, in forms that keep their relative accuracy."""
 
 from __future__ import annotations
 
@@ -52,14 +52,61 @@ def erfc(op: Op) -> None:
 
     def formula(build: Builder, x: str, number: Callable[[float], str]) -> str:
         t = build.op("Div", number(2), build.op("Add", build.op("Abs", x), number(2)))
-        centred = build.op("Sub", t, number(0.5))
-        exponent = number(coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
-            exponent = build.op("Add", build.op("Mul", exponent, centred), number(coefficient))
+        exponent = _polynomial(build, build.op("Sub", t, number(0.5)), list(map(number, coefficients)))
         tail = build.op("Mul", t, build.op("Exp", build.op("Sub", exponent, build.op("Mul", x, x))))
         return build.op("Where", build.op("Less", x, number(0)), build.op("Sub", number(2), tail), tail)
 
     emit_formula(formula, op)
+
+
+def atan(op: Op) -> None:
+    """Emit a polynomial, since the CUDA provider has no Atan. Above 1, it takes pi / 2 - atan(1 / x)."""
+
+    def formula(build: Builder, x: str, number: Callable[[float], str]) -> str:
+        angle = _first_quadrant(op, build.op("Abs", x), number(1), number)
+        return build.op("Mul", angle, build.op("Sign", x))
+
+    emit_formula(formula, op)
+
+
+def atan2(op: Op) -> None:
+    def formula(build: Builder, y: str, number: Callable[[float], str]) -> str:
+        x = op.cast(1, TensorProto.FLOAT) if op.dtype() == TensorProto.FLOAT16 else op.inputs[1]
+        angle = _first_quadrant(op, build.op("Abs", y), build.op("Abs", x), number)
+        angle = build.op("Where", has_sign_bit(build, x, number(0)), build.op("Sub", number(math.pi), angle), angle)
+        return build.op("Where", has_sign_bit(build, y, number(0)), build.op("Neg", angle), angle)
+
+    emit_formula(formula, op)
+
+
+def has_sign_bit(build: Builder, x: str, zero: str) -> str:
+    """Return whether `x` is negative or -0, which its reciprocal tells from 0."""
+    return build.op("Less", build.op("Add", x, build.op("Reciprocal", x)), zero)
+
+
+def _first_quadrant(op: Op, y: str, x: str, number: Callable[[float], str]) -> str:
+    """Return the angle of a point whose coordinates are not negative. That of the origin is 0."""
+    build, is_double = op.build, op.dtype() == TensorProto.DOUBLE
+    is_steep = build.op("Greater", y, x)
+    larger = build.op("Max", build.op("Where", is_steep, y, x), number(2.3e-308 if is_double else 1.2e-38))
+    t = build.op("Div", build.op("Where", is_steep, x, y), larger)
+    coefficients = list(map(number, _atan_quotient(19 if is_double else 8)))
+    angle = build.op("Mul", t, _polynomial(build, build.op("Mul", t, t), coefficients))
+    return build.op("Where", is_steep, build.op("Sub", number(math.pi / 2), angle), angle)
+
+
+def _polynomial(build: Builder, x: str, coefficients: list[str]) -> str:
+    value = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        value = build.op("Add", build.op("Mul", value, x), coefficient)
+    return value
+
+
+@functools.cache
+def _atan_quotient(degree: int) -> list[float]:
+    """Return a polynomial p with atan(t) = t * p(t * t) between 0 and 1."""
+    fitted = np.polynomial.Chebyshev.interpolate(lambda s: np.arctan(s**0.5) / s**0.5, degree, [0, 1])
+    return [float(value) for value in fitted.convert(kind=np.polynomial.Polynomial).coef]
 
 
 @functools.cache

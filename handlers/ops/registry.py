@@ -19,6 +19,8 @@ from tf2onnx_ctpad_handlers.ops import (
     crop_and_resize,
     diagonal,
     einsum,
+    fake_quant,
+    flips,
     integers,
     pooling,
     random_ops,
@@ -27,6 +29,7 @@ from tf2onnx_ctpad_handlers.ops import (
     select,
     shape_n,
     split,
+    warps,
 )
 from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
 
@@ -61,6 +64,14 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (activations.erfc, ["Erfc"]),
     (activations.expm1, ["Expm1"]),
     (activations.log1p, ["Log1p"]),
+    (activations.atan, ["Atan"]),
+    (activations.atan2, ["Atan2"]),
+    (
+        fake_quant.fake_quant,
+        ["FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"],
+    ),
+    (flips.reverse, ["ReverseV2"]),
+    (warps.projective_transform, ["ImageProjectiveTransformV2", "ImageProjectiveTransformV3"]),
     (integers.floor_mod, ["FloorMod"]),
     (integers.floor_divide, ["FloorDiv"]),
     (integers.one_hot, ["OneHot"]),

@@ -101,6 +101,11 @@ class Builder:
             return self.op("Slice", value, role=role, starts=starts, ends=ends, axes=axes)
         return self.op("Slice", value, self.integers(starts), self.integers(ends), self.integers(axes), role=role)
 
+    def flip(self, value: str, axes: Sequence[int]) -> str:
+        """Reverse the order along `axes`, which needs opset 10."""
+        bounds = ([-1] * len(axes), [-TO_THE_END] * len(axes), axes, [-1] * len(axes))
+        return self.op("Slice", value, *map(self.integers, bounds)) if axes else value
+
     def pad(self, value: str, pads: Sequence[int], role: str = "") -> str:
         if self.opset < 11:
             return self.op("Pad", value, role=role, pads=pads)

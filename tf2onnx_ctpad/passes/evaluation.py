@@ -72,6 +72,11 @@ def _filled(node: NodeProto, shape: Array) -> Array:
     return np.broadcast_to(value, shape.tolist())
 
 
+def _clip(node: NodeProto, value: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    low, high = (attribute(node, name, given) for name, given in (("min", low), ("max", high)))
+    return np.asarray(np.clip(value, low, high), value.dtype)
+
+
 def _range(node: NodeProto, start: Array, limit: Array, step: Array) -> Array:
     if start % 1 or step % 1 or not step or not abs(limit) + abs(start) < LARGE:
         raise ValueError("runtimes round a fraction differently, and a long range would make the model larger")
@@ -103,6 +108,7 @@ _OPERATIONS: dict[str, Any] = {
     "Min": lambda node, *inputs: np.minimum.reduce(np.broadcast_arrays(*inputs)),
     "Mod": lambda node, left, right: (np.fmod if attribute(node, "fmod", 0) else np.mod)(left, right),
     "Cast": lambda node, value: value.astype(helper.tensor_dtype_to_np_dtype(attribute(node, "to")), copy=False),
+    "Clip": _clip,
     "Concat": lambda node, *inputs: np.concatenate(inputs, attribute(node, "axis")),
     "ConstantOfShape": _filled,
     "Expand": lambda node, value, shape: np.broadcast_to(value, np.broadcast_shapes(value.shape, shape.tolist())),

@@ -15,6 +15,7 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
+    activations,
     broadcasts,
     constant_branches,
     constant_folding,
@@ -58,6 +59,7 @@ ALWAYS = Goal.FIX | WHOLE_GRAPH
 PASSES = [
     Pass(layers.spell_out_pads, ALWAYS, until_settled=True),
     Pass(simplify, WHOLE_GRAPH, until_settled=True),
+    Pass(activations.merge_activations, WHOLE_GRAPH),
     Pass(layout.cancel_transposes, WHOLE_GRAPH),
     Pass(quantized_layout.transpose_before_dequantizing, WHOLE_GRAPH),
     Pass(simplify, WHOLE_GRAPH, until_settled=True),
