@@ -15,7 +15,15 @@ from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers.compatibility import internal
-from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, random_seeds, variables, weight_placeholders
+from tf2onnx_ctpad_handlers.freezing import (
+    cudnn,
+    graph_defs,
+    grappler,
+    random_seeds,
+    settled_branches,
+    variables,
+    weight_placeholders,
+)
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, node_of
 from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
 
@@ -61,8 +69,8 @@ def freeze(
     weights: Weights = {}
     graph_def = function.graph.as_graph_def()
     set_aside = weight_placeholders.set_constants_aside(graph_def)
-    graph_def = grappler.inlined(graph_def, [tensor.name for tensor in (*function.inputs, *function.outputs)])
-    weight_placeholders.take_back(graph_def, set_aside, weights)
+    kept = [tensor.name for tensor in (*function.inputs, *function.outputs)]
+    graph_def = grappler.inlined(graph_def, kept)
 
     by_handle = {id(variable.handle): variable for variable in function.graph.variables}
     captured_variables = {}
@@ -72,13 +80,15 @@ def freeze(
             captured_variables[node_of(inner.name)] = by_handle[id(outer)]
         elif outer.dtype != tf.resource:
             values[node_of(inner.name)] = outer
+    graph_def = settled_branches.take_settled_branches(graph_def, captured_variables, kept)
+    weight_placeholders.take_back(graph_def, set_aside, weights)
+    cudnn.use_cudnns_order(graph_def)
     rewritten, assigned = variables.to_values(graph_def, captured_variables)
     values |= {name: captured_variables.pop(name).read_value() for name in rewritten}
     nodes = graph_defs.by_name(graph_def)
     for name, value in values.items():
-        weight_placeholders.hold(
-            nodes[name], np.asarray(value), weights
-        )  # No copy is needed, because a later assignment gets a buffer of its own.
+        # No copy is needed, because a later assignment gets a buffer of its own.
+        weight_placeholders.hold(nodes[name], np.asarray(value), weights)
     random_seeds.replace_seeded_ops(graph_def, [item.first for item in assigned], outputs)
     state = variables.carrying_state(graph_def, assigned, outputs)
     state_io = _expose_state(graph_def, state, weights) if state_as_io else []
@@ -123,4 +133,5 @@ def freeze_graph(graph_def: GraphDef, inputs: list[str], outputs: list[str]) -> 
     set_aside = weight_placeholders.set_constants_aside(graph_def)
     graph_def = grappler.inlined(graph_def, [*inputs, *outputs])
     weight_placeholders.take_back(graph_def, set_aside, weights)
+    cudnn.use_cudnns_order(graph_def)
     return grappler.simplified(graph_def, weights, [*inputs, *outputs]), weights

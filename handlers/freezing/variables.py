@@ -64,6 +64,16 @@ def to_values(graph_def: GraphDef, variables: dict[str, Any]) -> tuple[list[str]
     return rewritten, assigned
 
 
+def written(graph_def: GraphDef, handles: set[str]) -> set[str]:
+    """Return those of `handles` whose variables the graph may assign, also inside the functions that it calls."""
+    accesses, aliases = _accesses(graph_def, handles)
+    return {
+        handle
+        for handle in handles
+        if any(_writes(graph_def, node, {handle, *aliases[handle]}) for node in accesses[handle])
+    }
+
+
 def _is_plain(node: NodeDef) -> bool:
     return node.op in _PLAIN_ACCESSES and not (node.op == "ResourceGather" and node.attr["batch_dims"].i)
 

@@ -46,6 +46,10 @@ def set_constants_aside(graph_def: GraphDef) -> list[Array]:
     return values
 
 
+def is_set_aside(node: NodeDef) -> bool:
+    return _SET_ASIDE in node.attr
+
+
 def take_back(graph_def: GraphDef, values: list[Array], weights: Weights) -> None:
     """Turn the emptied constants of the main graph into placeholders, and give all others their values back."""
     for node in graph_def.node:
@@ -76,7 +80,7 @@ def fold_constants(graph_def: GraphDef, weights: Weights, io_nodes: Collection[s
         {name for name in read if node_of(name) in fixed and _is_worth_folding(name, nodes, weights, origin)}
     )
     if wanted:
-        for name, value in zip(wanted, _compute(graph_def, weights, wanted), strict=True):
+        for name, value in zip(wanted, compute(graph_def, weights, wanted), strict=True):
             holder = graph_def.node.add(name=f"{name.replace(':', '_')}/folded")
             hold(holder, np.asarray(value), weights)
     replaced = {name: f"{name.replace(':', '_')}/folded" for name in wanted}
@@ -101,7 +105,7 @@ def _is_worth_folding(tensor: str, nodes: dict[str, NodeDef], weights: Weights, 
     return origin(node_of(tensor)) not in weights and not graph_defs.upstream(nodes, [tensor]).isdisjoint(weights)
 
 
-def _compute(graph_def: GraphDef, weights: Weights, tensors: list[str]) -> list[Array]:
+def compute(graph_def: GraphDef, weights: Weights, tensors: list[str]) -> list[Array]:
     part = graph_defs.pruned(graph_def, tensors)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(part, name="")
