@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.runtime.runnable import Runnable
+from tf2onnx_ctpad.sources.cudnn import without_cudnn
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.running import function_runnable, graph_runnable
 from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions
@@ -108,7 +109,8 @@ def _trace_keras(
     traced_names: list[str] = []
 
     def flat_call(*tensors: Any) -> list[Any]:
-        result = call(*tf.nest.pack_sequence_as(signature, list(tensors)))
+        with without_cudnn(model):
+            result = call(*tf.nest.pack_sequence_as(signature, list(tensors)))
         if isinstance(result, dict) and not any(map(tf.nest.is_nested, result.values())):
             traced_names[:] = map(str, result)
             values = list(result.values())

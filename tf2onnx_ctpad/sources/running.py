@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
+from tf2onnx_ctpad.sources import cudnn
 from tf2onnx_ctpad_handlers.freezing import graph_defs, random_seeds
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
@@ -57,14 +58,17 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
     """Run `graph_def`, which has `frozen`'s tensor names and defaults to `frozen`'s own graph."""
     weights = {f"{name}:0": value for name, value in frozen.values.weights.items()} if graph_def is None else {}
     graph_def = frozen.graph_def if graph_def is None else graph_def
+    engine = f"TensorFlow {tf.__version__}"
+    if cudnn.uses_cudnn(graph_def):
+        graph_def, engine = cudnn.written_out(graph_def), f"{engine} with cuDNN's op written out"
     graph = _imported(graph_def)
     session = cpu_session(graph)
     prefers_xla = bool(quirks_in(graph))
     tensors = {frozen.renames.get(name, name): graph.get_tensor_by_name(name) for name in frozen.inputs or ()}
     outputs = {frozen.renames.get(name, name): name for name in frozen.outputs or ()}
 
-    def fetch(names: list[str], feed: Feed) -> list[Array]:
-        values = weights | {tensors[name].name: value for name, value in feed.items()}
+    def fetch(names: list[str], feed: Feed, state: Feed | None = None) -> list[Array]:
+        values = weights | (state or {}) | {tensors[name].name: value for name, value in feed.items()}
 
         @tf.function(jit_compile=True, autograph=False)  # type: ignore[untyped-decorator]
         def compiled(*arguments: Any) -> Any:
@@ -73,6 +77,15 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
         return _plain_or_xla(
             lambda: session.run(names, values), lambda: compiled(*map(tf.constant, values.values())), prefers_xla
         )
+
+    def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
+        variables, calls = frozen.values.state_io, []
+        state: Feed = {}
+        for feed in feeds:
+            results = fetch([*outputs.values(), *(item.output for item in variables)], feed, state)
+            state = {item.input: value for item, value in zip(variables, results[len(outputs) :], strict=True)}
+            calls.append(results[: len(outputs)])
+        return calls
 
     def trace(feed: Feed) -> Trace:
         traced = _computed_from(graph, {tensor.name for tensor in tensors.values()})
@@ -110,13 +123,14 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
         for name, tensor in tensors.items()
     ]
     return Runnable(
-        f"TensorFlow {tf.__version__}",
+        engine,
         inputs,
         list(outputs),
-        lambda feeds: [fetch(list(outputs.values()), feed) for feed in feeds],
+        run_calls,
         {name: _traits(graph_def, tensor) for name, tensor in outputs.items()},
         trace=trace,
         inner_sizes=inner_sizes,
+        is_stateful=bool(frozen.values.state_io),
     )
 
 
@@ -176,6 +190,8 @@ def function_runnable(
 ) -> Runnable:
     """Run `eager`, or else `call`, on the inputs in order. Only the trace comes from the frozen graph."""
     runnable = graph_runnable(frozen)
+    if cudnn.uses_cudnn(frozen.graph_def):
+        return runnable  # The source itself would need a GPU.
     compiled = tf.function(call, jit_compile=True, autograph=False)
     prefers_xla = bool(quirks_in(_imported(frozen.graph_def))) and not frozen.values.state
 
