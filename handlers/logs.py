@@ -15,7 +15,7 @@ _NOISE = (
     *("Replacing scalar output shape", "Error loading model into tflite", "shape mismatch between caller", "SKIP"),
     *("Tensorflow op [", "Unsupported ops", "Failed to convert", "infer a inexistent node", "dtype should not be None"),
     *("only support float32 type for Gemm", "have different ranks", "isn't the part of bi-rnn", "Removed %s"),
-    *("TF freezing failed", "Failed to apply"),
+    *("TF freezing failed", "Failed to apply", "Could not parse attributes for custom op"),
 )
 
 

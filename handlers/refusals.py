@@ -11,6 +11,13 @@ from onnx import ModelProto
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, label, standard_opset
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 
+_OUT_OF_SCOPE = {
+    "Xla": "XLA's own ops have no ONNX form. For a model from JAX, export to ONNX from JAX itself",
+    "(Batch)?Matrix(Inverse|Solve|Triangular)": "ONNX cannot invert a matrix. Compute the inverse outside the model",
+    "(TFL_)?(Mfcc|AudioSpectrogram)": "Compute these features with tf.signal's stft and mel matrix, which convert",
+    "Dilation2D": "ONNX has no morphology. With a flat structuring element, use max pooling",
+}
+
 
 def unsupported_ops(model: ModelProto) -> dict[str, str]:
     """Return the first node of each non-ONNX op. Stock copies unknown ops into the model, and reports success."""
@@ -51,6 +58,8 @@ def advice(unknown: dict[str, str]) -> str:
         return "A random op with a fixed seed converts only at a fixed size. Pin the shape, or use a SeedGenerator"
     if "TensorStridedSliceUpdate" in unknown:
         return "That is an assignment to a slice. Concatenate the new value, and assign the variable whole"
+    if reasons := [reason for pattern, reason in _OUT_OF_SCOPE.items() if any(re.match(pattern, op) for op in unknown)]:
+        return ". ".join(reasons)
     advice = "No opset helps. Build that part from other ops, or move it out of the model"
     if any(op.startswith("TFL_") for op in unknown):
         return advice

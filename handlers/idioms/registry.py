@@ -22,5 +22,8 @@ _FILES = [
     "pixel_shuffle",
     "symmetric_pad",
     "patches",
+    "cudnn",
+    "whole_sequences",
+    "uniform_rows",
 ]
 IDIOMS: list[Idiom] = [importlib.import_module(f"{__package__}.{name}").IDIOM for name in _FILES]

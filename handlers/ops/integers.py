@@ -63,3 +63,23 @@ def one_hot(op: Op) -> None:
     is_hot = op.main("Equal", build.unsqueeze(op.cast(0, TensorProto.INT64), [axis]), classes)
     is_plain = np.array_equal(np.asarray(on), 1) and np.array_equal(np.asarray(off), 0)
     op.finish(build.cast(is_hot, op.result_dtype) if is_plain else where(op, is_hot, *op.inputs[2:]))
+
+
+# Each has ONNX's op, and the first opset at which that takes integers.
+COMPARISONS = {
+    "Less": ("Less", 9),
+    "Greater": ("Greater", 9),
+    "LessEqual": ("LessOrEqual", 12),
+    "GreaterEqual": ("GreaterOrEqual", 12),
+    "Maximum": ("Max", 12),
+    "Minimum": ("Min", 12),
+}
+
+
+def compare(op: Op) -> None:
+    """Compare integers as they are. Stock casts them to float32, which loses digits above 16 million."""
+    op_type, first_opset = COMPARISONS[op.type]
+    if op.dtype() in (TensorProto.INT32, TensorProto.INT64) and op.build.opset >= first_opset:
+        op.finish(op.main(op_type, *op.inputs))
+    else:
+        op.leave_to_stock()

@@ -29,6 +29,7 @@ from tf2onnx_ctpad_handlers.ops import (
     select,
     shape_n,
     split,
+    strided_slice,
     warps,
 )
 from tf2onnx_ctpad_handlers.ops.op import Op, as_stock_handler
@@ -74,6 +75,8 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (warps.projective_transform, ["ImageProjectiveTransformV2", "ImageProjectiveTransformV3"]),
     (integers.floor_mod, ["FloorMod"]),
     (integers.floor_divide, ["FloorDiv"]),
+    (integers.compare, list(integers.COMPARISONS)),
+    (strided_slice.strided_slice, ["StridedSlice"]),
     (integers.one_hot, ["OneHot"]),
     (select.select, ["Select", "SelectV2"]),
     (crop_and_resize.crop_and_resize, ["CropAndResize"]),

@@ -22,6 +22,15 @@ def upstream(scope: Scope, name: str) -> list[NodeProto]:
     return list(found.values())
 
 
+def depends_on(scope: Scope, names: Iterable[str], source: NodeProto) -> bool:
+    """Return whether `source` must run before any of `names` is known, even if only for a shape."""
+    later = set(source.output)
+    for node in scope.nodes:
+        if not later.isdisjoint(reads(node)):
+            later.update(node.output)
+    return not later.isdisjoint(filter(None, names))
+
+
 def computed_from(scope: Scope, inputs: Iterable[str]) -> Iterator[NodeProto]:
     varying = set(inputs)
     for node in scope.nodes:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import numpy.typing as npt
 import onnx
@@ -97,6 +98,44 @@ def reads(node: NodeProto) -> Iterator[str]:
         yield from output_names(graph)
         for inner in graph.node:
             yield from reads(inner)
+
+
+def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
+    """Return a copy of `node` in which values have new names, in its subgraphs too."""
+    result = edited(node)
+    inner = [cast(GraphProto, body) for _, graph in subgraphs(result) for body in bodies(graph)]
+    for graph in inner:
+        for values in (graph.input, graph.output, graph.value_info, graph.initializer):
+            for value in values:
+                value.name = names.get(value.name, value.name)
+    for item in (result, *(item for graph in inner for item in graph.node)):
+        for field in (item.input, item.output):
+            field[:] = [names.get(name, name) for name in field]
+    return result
+
+
+def in_running_order(nodes: Iterable[NodeProto]) -> list[NodeProto]:
+    """Return the nodes in their order, but with each one put off until what it reads has been computed."""
+    nodes = list(nodes)
+    missing = {name for node in nodes for name in node.output}
+    waiting: dict[str, list[NodeProto]] = defaultdict(list)
+    pending, ordered = nodes[::-1], []
+    while pending:
+        node = pending.pop()
+        own = {name for _, graph in subgraphs(node) for name in names_defined_in(graph)}
+        if (name := next((name for name in reads(node) if name in missing and name not in own), None)) is not None:
+            waiting[name].append(node)
+            continue
+        ordered.append(node)
+        missing.difference_update(node.output)
+        pending += reversed([reader for name in node.output for reader in waiting.pop(name, ())])
+    return ordered + [node for readers in waiting.values() for node in readers]  # Those are in a cycle.
+
+
+def names_defined_in(root: GraphProto) -> Iterator[str]:
+    for graph in cast(Iterator[GraphProto], bodies(root)):
+        yield from (value.name for field in (graph.input, graph.initializer) for value in field)
+        yield from (name for node in graph.node for name in node.output)
 
 
 def check_depth(depth: int) -> None:

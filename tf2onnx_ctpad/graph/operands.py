@@ -1,14 +1,15 @@
-"""Reading the operands that moved from attributes to inputs between opsets."""
+"""Reading a node's operands, also those that moved from attributes to inputs between opsets."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnx import NodeProto
+from onnx import NodeProto, numpy_helper
 
-from tf2onnx_ctpad.graph.nodes import attribute, is_op, optional_input
+from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.symbolic.expressions import UNLIMITED
+from tf2onnx_ctpad.symbolic.traits import RESHAPING, Kind
 
 
 def integers(scope: Scope, node: NodeProto, name: str, index: int) -> list[int] | None:
@@ -43,3 +44,29 @@ def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, SliceBoun
         if bounds != SliceBounds(0, None):
             changed[axis % rank] = bounds
     return changed
+
+
+def flipped_axes(scope: Scope, node: NodeProto, rank: int) -> set[int] | None:
+    """Return the axes that a Slice reverses, if it does nothing else."""
+    if not is_op(node, "Slice") or len(node.input) < 5:
+        return None
+    starts, ends, axes, steps = (integers(scope, node, "", index) or [0] for index in range(1, 5))
+    is_flip = set(starts) == set(steps) == {-1} and max(ends) <= -UNLIMITED and integers(scope, node, "", 3)
+    return {axis % rank for axis in axes} if is_flip else None
+
+
+def filling(scope: Scope, name: str) -> float | None:
+    """Return the number that every element of a tensor is proved to be, whatever its sizes."""
+    node = scope.producer(name)
+    if (value := scope.constant(name)) is not None:
+        return (
+            float(value.flat[0])
+            if value.size and value.dtype.kind in "fiub" and (value == value.flat[0]).all()
+            else None
+        )
+    if node is not None and is_op(node, "ConstantOfShape"):
+        return float(numpy_helper.to_array(attribute(node, "value")).item()) if node.attribute else 0
+    if node is not None and is_op(node, "Concat"):
+        numbers = {filling(scope, part) for part in node.input}
+        return numbers.pop() if len(numbers) == 1 else None
+    return filling(scope, node.input[0]) if node is not None and is_kind(node, *RESHAPING, Kind.EXPAND) else None

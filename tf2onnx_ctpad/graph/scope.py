@@ -21,6 +21,7 @@ from tf2onnx_ctpad.graph.nodes import (
     attribute,
     bodies,
     check_depth,
+    in_running_order,
     is_op,
     keep_only,
     label,
@@ -136,9 +137,14 @@ class Scope:
         for child in itertools.chain.from_iterable(self._children.values()):
             yield from child.scopes()
 
+    def inner_scopes(self, node: NodeProto) -> Sequence[Scope]:
+        return self._children.get(id(node), ())
+
+    def defines(self, name: str) -> bool:
+        return name in self._producers or name in self._stored or name in self.inputs
+
     def _home(self, name: str) -> Scope:
-        defined = name in self._producers or name in self._stored or name in self.inputs
-        return self if defined or self.parent is None else self.parent._home(name)
+        return self if self.defines(name) or self.parent is None else self.parent._home(name)
 
     def _type(self, name: str) -> TypeProto | None:
         return self._home(name)._types.get(name)
@@ -210,6 +216,9 @@ class Scope:
     def replace(self, node: NodeProto, nodes: Sequence[NodeProto]) -> None:
         self._edits[id(node)] = nodes
 
+    def is_replaced(self, node: NodeProto) -> bool:
+        return id(node) in self._edits
+
     def commit(self) -> bool:
         """Apply the queued edits, innermost first, and drop what they left unused. Return whether anything changed."""
         changed = bool(self._edits)
@@ -220,7 +229,7 @@ class Scope:
                     if isinstance(child.body, FunctionProto):
                         node.op_type = self._variant_name(child.body)
         if changed:
-            self._rebuild([new for node in self.nodes for new in self._edits.get(id(node), (node,))])
+            self._rebuild(in_running_order([new for node in self.nodes for new in self._edits.get(id(node), (node,))]))
         return changed
 
     def _variant_name(self, function: FunctionProto) -> str:

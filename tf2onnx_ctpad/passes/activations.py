@@ -178,7 +178,9 @@ def _ramp_of(scope: Scope, node: NodeProto, depth: int) -> _Ramp | None:
         for gate, factor in (operands, operands[::-1]):
             ramp = _ramp(scope, gate, depth)
             if math.isfinite(ramp.high - ramp.low) and not ramp.factor:
-                return replace(ramp, factor=factor)
+                other = _ramp(scope, factor, depth)  # Grappler may have moved the division onto it.
+                is_scaled = other == _Ramp(other.x, other.slope)
+                return replace(ramp.times(other.slope), factor=other.x) if is_scaled else replace(ramp, factor=factor)
     if len(operands) > 1:
         return None
     ramp, is_first = _ramp(scope, operands[0], depth), node.input[0] == operands[0]

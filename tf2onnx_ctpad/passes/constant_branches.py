@@ -5,11 +5,9 @@ If(true, then_branch, else_branch)  ->  the nodes of then_branch
 
 from __future__ import annotations
 
-from typing import cast
-
 from onnx import GraphProto, NodeProto, helper
 
-from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_op, label
+from tf2onnx_ctpad.graph.nodes import attribute, is_op, label, renamed
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 
@@ -28,10 +26,9 @@ def inline_constant_branches(root: Scope, job: Job) -> None:
 
 def _inlined(scope: Scope, node: NodeProto, branch: GraphProto, node_names: set[str]) -> list[NodeProto]:
     """Return the branch's nodes, ending in the If's outputs. Another subgraph may use the same names inside."""
-    graph = GraphProto()
-    graph.CopyFrom(branch)
-    defined = [*(item.name for item in graph.initializer), *(name for inner in graph.node for name in inner.output)]
-    _rename_values(graph, {name: scope.names.fresh(name) for name in defined if name})
+    defined = [*(item.name for item in branch.initializer), *(name for inner in branch.node for name in inner.output)]
+    names = {name: scope.names.fresh(name) for name in defined if name}
+    graph = attribute(renamed(helper.make_node("If", [], [], branch=branch), names), "branch")
     for inner in graph.node:
         if inner.name and inner.name in node_names:
             inner.name = scope.names.fresh(inner.name)
@@ -44,13 +41,3 @@ def _inlined(scope: Scope, node: NodeProto, branch: GraphProto, node_names: set[
             build.op("Identity", result.name)
             build.finish(output)
     return build.nodes
-
-
-def _rename_values(root: GraphProto, names: dict[str, str]) -> None:
-    for graph in cast(list[GraphProto], list(bodies(root))):
-        for values in (graph.input, graph.output, graph.value_info, graph.initializer):
-            for value in values:
-                value.name = names.get(value.name, value.name)
-        for node in graph.node:
-            for field in (node.input, node.output):
-                field[:] = [names.get(name, name) for name in field]

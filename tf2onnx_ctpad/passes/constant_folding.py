@@ -9,21 +9,25 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
 from tf2onnx_ctpad.graph.nodes import (
     STANDARD_DOMAINS,
     Array,
     attribute,
+    bodies,
     edited,
     is_kind,
     is_op,
     label,
+    names_defined_in,
+    output_names,
     reads,
+    renamed,
     subgraphs,
     traits_of,
 )
-from tf2onnx_ctpad.graph.operands import integers, sliced_axes
+from tf2onnx_ctpad.graph.operands import flipped_axes, integers, sliced_axes
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.weights import LARGE
 from tf2onnx_ctpad.passes.evaluation import can_evaluate, evaluate
@@ -38,6 +42,27 @@ def fold_constants(root: Scope, job: Job) -> None:
         _Sweep(scope, may_grow=job.options.goal is Goal.CONVERT).run()
 
 
+def split_constants(root: Scope, job: Job) -> None:
+    """Fold a Split of a constant. The sweep below takes only nodes with one result."""
+    for scope, node in root.walk():
+        if is_op(node, "Split") and scope.is_stored(node.input[0]) and scope.outputs.isdisjoint(node.output):
+            axis = attribute(node, "axis", 0)
+            sizes = [(scope.shape(name) or (None,) * (abs(axis) + 1))[axis] for name in node.output]
+            value = (
+                scope.constant(node.input[0])
+                if job.options.goal is Goal.CONVERT or scope.sole_consumer(node.input[0])
+                else None
+            )
+            if value is not None and all(sizes):
+                build = scope.builder(label(node))
+                for name, part in zip(
+                    node.output, np.split(value, np.cumsum([size or 0 for size in sizes])[:-1], axis), strict=True
+                ):
+                    build.constant(part, "weights")
+                    build.finish(name)
+                scope.replace(node, build.nodes)
+
+
 class _Sweep:
     def __init__(self, scope: Scope, may_grow: bool) -> None:
         """Unless the file `may_grow`, weights that are shared or stored in a narrow type stay as they are."""
@@ -47,19 +72,17 @@ class _Sweep:
         self._computed: dict[str, Array] = {}
         self._seen: dict[Hashable, NodeProto] = {}
         self._producers: dict[str, NodeProto] = {}
-        # These names are read where we do not rename, so a node must still produce each.
-        self._fixed_names = scope.outputs | {
-            name for node in scope.nodes if any(subgraphs(node)) for name in reads(node)
-        }
+        # A node must still produce these names: a subgraph cannot give another graph's value, or tell two of one name.
+        inner = [graph for node in scope.nodes for _, graph in subgraphs(node)]
+        self._fixed_names = scope.outputs | {name for graph in inner for name in names_defined_in(graph)}
+        self._fixed_names |= {name for graph in inner for body in bodies(graph) for name in output_names(body)}
 
     def run(self) -> None:
         results = [(node, self._visit(node)) for node in self._scope.nodes]
         renames = self._drop_final_identities(results)
         for original, node in results:
-            if node is not None and not renames.keys().isdisjoint([*node.input, *node.output]):
-                node = edited(
-                    node, *([renames.get(name, name) for name in field] for field in (node.input, node.output))
-                )
+            if node is not None and not renames.keys().isdisjoint([*reads(node), *node.output]):
+                node = renamed(node, renames)
             if node is None or (node.input and node.input[:1] == node.output[:1]):
                 self._scope.replace(original, [])
             elif node is not original:
@@ -67,8 +90,8 @@ class _Sweep:
 
     def _visit(self, node: NodeProto) -> NodeProto | None:
         """Return the node that takes this one's place, or None if it is dropped."""
-        if not self._aliases.keys().isdisjoint(node.input):
-            node = edited(node, [self._aliases.get(name, name) for name in node.input])
+        if not self._aliases.keys().isdisjoint(reads(node)):
+            node = renamed(node, self._aliases)
         if node.domain not in STANDARD_DOMAINS or not node.output or any(subgraphs(node)):
             return node
         node = self._shortened(node)
@@ -105,14 +128,21 @@ class _Sweep:
         return value if value.nbytes <= sum(item.nbytes for item in private if item is not None) else None
 
     def _shortened(self, node: NodeProto) -> NodeProto:
-        """Skip the Cast before a Cast, or the Reshape before a Reshape, where that makes no difference."""
+        """Skip a Cast or a Reshape where that makes no difference to its reader, and let two flips cancel."""
         before = self._producers.get(node.input[0]) if node.input else None
+        if is_op(node, "Gather") and is_op(cast := self._producers.get(node.input[1]), "Cast") and cast is not None:
+            is_wide = self._scope.dtype(cast.input[0]) == TensorProto.INT64
+            return edited(node, [node.input[0], cast.input[0]]) if is_wide else node
         if before is None or before.op_type != node.op_type:
             return node
         if is_op(node, "Cast") and (self._scope.dtype(before.input[0]), attribute(before, "to")) in _LOSSLESS:
             return edited(node, before.input)
         if is_op(node, "Reshape") and (target := self._constant(node.input[1])) is not None and target.all():
             return edited(node, [before.input[0], node.input[1]])
+        if is_op(node, "Slice") and (rank := len(self._scope.shape(node.input[0]) or ())):
+            axes = flipped_axes(self._scope, node, rank)
+            if axes and axes == flipped_axes(self._scope, before, rank):
+                return helper.make_node("Identity", before.input[:1], node.output, node.name)
         return node
 
     def _equal_values(self, node: NodeProto) -> list[str] | None:

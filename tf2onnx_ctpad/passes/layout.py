@@ -283,10 +283,10 @@ def _drop_unit_axis(views: Views, node: NodeProto) -> bool:
     """Turn a 2D convolution, pooling or normalisation of an input with an added axis into a 1D one."""
     scope = views.scope
     view = views.pending.get(node.input[0])
-    if view is None or len(view.axes) != 4 or view.units not in ([2], [3]) or len(node.output) != 1:
+    if view is None or len(view.axes) != 4 or len(node.output) != 1 or view.units not in ([2], [3], [1, 2], [1, 3]):
         return False
-    unit = view.units[0] - 2
-    other = 3 - view.units[0]
+    unit = view.units[-1] - 2
+    other = 1 - unit
     has_weights = is_op(node, "Conv", "ConvTranspose")
     kernel = (scope.shape(node.input[1]) or ())[2:] if has_weights else attribute(node, "kernel_shape", (1, 1))
     pads = attribute(node, "pads", [0] * 4)
@@ -296,7 +296,7 @@ def _drop_unit_axis(views: Views, node: NodeProto) -> bool:
     if extras[unit] or (has_weights and is_op(scope.producer(node.input[1]), "DequantizeLinear")):
         return False
 
-    inputs = [views.realise(view.without(view.units)), "", *map(views.actual, node.input[2:])][: len(node.input)]
+    inputs = [views.realise(view.without([unit + 2])), "", *map(views.actual, node.input[2:])][: len(node.input)]
     if has_weights:
         inputs[1] = _without_axis(views, node.input[1], unit + 2)
     elif len(inputs) > 1:

@@ -16,18 +16,25 @@ from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
     activations,
+    algebra,
     broadcasts,
     constant_branches,
     constant_folding,
     cuda_faults,
+    dense_layers,
     dense_layout,
     device_placement,
     fold,
     layers,
     layout,
+    loop_layout,
+    loops,
     pads,
     quantized_layout,
+    recurrent_layers,
+    recurrent_loops,
     scale_shift,
+    single_ops,
     size_arithmetic,
     stored_shapes,
 )
@@ -41,17 +48,33 @@ class Pass:
     until_settled: bool = False  # It then runs again for as long as it edits.
 
 
-def simplify(root: Scope, job: Job) -> None:
-    """Run the first of these passes that finds work. Each can make more work for the others."""
-    for run in (
-        constant_folding.fold_constants,
-        constant_branches.inline_constant_branches,
-        broadcasts.drop_needless_broadcasts,
-        size_arithmetic.simplify_size_arithmetic,
-    ):
-        if not root.has_edits:
-            run(root, job)
+def first_of(*passes: Callable[[Scope, Job], None]) -> Callable[[Scope, Job], None]:
+    """Return a pass that runs the first of `passes` that finds work. Each can make more work for the others."""
 
+    def run(root: Scope, job: Job) -> None:
+        for step in passes:
+            if not root.has_edits:
+                step(root, job)
+
+    return run
+
+
+simplify = first_of(
+    constant_folding.fold_constants,
+    constant_folding.split_constants,
+    constant_branches.inline_constant_branches,
+    broadcasts.drop_needless_broadcasts,
+    algebra.simplify_algebra,
+    size_arithmetic.simplify_size_arithmetic,
+    loops.simplify_loops,
+    recurrent_loops.replace_recurrent_loops,
+    recurrent_layers.simplify_recurrent_layers,
+)
+arrange_layout = first_of(
+    loop_layout.put_channels_first_in_variables,
+    layout.cancel_transposes,
+    loop_layout.move_transposes_out,
+)
 
 WHOLE_GRAPH = Goal.FIX_AND_FOLD | Goal.CONVERT
 ALWAYS = Goal.FIX | WHOLE_GRAPH
@@ -60,11 +83,13 @@ PASSES = [
     Pass(layers.spell_out_pads, ALWAYS, until_settled=True),
     Pass(simplify, WHOLE_GRAPH, until_settled=True),
     Pass(activations.merge_activations, WHOLE_GRAPH),
-    Pass(layout.cancel_transposes, WHOLE_GRAPH),
+    Pass(arrange_layout, WHOLE_GRAPH, until_settled=True),
     Pass(quantized_layout.transpose_before_dequantizing, WHOLE_GRAPH),
     Pass(simplify, WHOLE_GRAPH, until_settled=True),
     Pass(pads.fold_pads_into_convolutions, WHOLE_GRAPH),
     Pass(dense_layout.absorb_transposes, WHOLE_GRAPH),
+    Pass(dense_layers.fold_scales, Goal.CONVERT),  # In other files, a runtime may know the scale as part of attention.
+    Pass(constant_folding.fold_constants, Goal.CONVERT),
     Pass(fold.fold_into_forward_convolutions, WHOLE_GRAPH),
     Pass(layers.drop_zero_biases_of_our_op, ALWAYS),
     Pass(fold.fold_into_layers, WHOLE_GRAPH),
@@ -75,9 +100,12 @@ PASSES = [
     Pass(layers.apply_strategy, ALWAYS),
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
     Pass(cuda_faults.replace_faulty_nodes, ALWAYS, until_settled=True),
+    Pass(single_ops.merge_pairs, Goal.CONVERT),
+    Pass(loops.simplify_loops, WHOLE_GRAPH, until_settled=True),  # It moves out the weights that were made since.
     Pass(device_placement.keep_data_on_the_gpu, WHOLE_GRAPH),
 ]
 _MOST_ROUNDS = 10
+_MOST_REPEATS = 200  # The model is right after any edit, so stopping early could only leave it less lean.
 _OLDEST_OPSET = 7  # Before it, ops broadcast in another way.
 
 
@@ -106,7 +134,9 @@ def _run_once(editor: ModelEditor, options: RewriteOptions) -> tuple[list[LayerO
     job = Job(options)
     was_edited = False
     for step in PASSES:
-        while options.goal in step.goals:
+        if options.goal not in step.goals:
+            continue
+        for _ in range(_MOST_REPEATS):
             step.run(editor.root, job)
             has_edited = editor.commit()
             was_edited |= has_edited

@@ -88,6 +88,13 @@ def _einsum(op: Operation) -> Sizes:
     return [size for label in result.replace("...", ".") for size in shapes[label]]
 
 
+def _recurrent(op: Operation) -> Sequence[Sizes]:
+    if op.attribute("layout", 0):
+        raise Unproved
+    (length, batch, _), (directions, _, units) = op.shape(), op.shape(2)
+    return [[length, directions, batch, units], *[[directions, batch, units]] * 2]
+
+
 def permutation(op: Operation) -> list[int]:
     return op.integers(1, "perm") or list(reversed(range(len(op.shape()))))
 
@@ -237,6 +244,7 @@ _FOR_FIRST_RESULT: dict[Kind, Callable[[Operation], Sizes]] = {
 }
 _FOR_EACH_RESULT: dict[Kind, Callable[[Operation], Sequence[Sizes]]] = {
     Kind.TOP_K: _top_k,
+    Kind.RECURRENT: _recurrent,
     Kind.SPLIT: _split,
     Kind.UNSTACK: _unstack,
 }

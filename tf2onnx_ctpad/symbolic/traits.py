@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     TRANSPOSED_CONVOLUTION = enum.auto()
     MATRIX_PRODUCT = enum.auto()
     EINSUM = enum.auto()
+    RECURRENT = enum.auto()
     POOLING = enum.auto()
     GLOBAL_POOLING = enum.auto()
     RESIZE = enum.auto()
@@ -93,8 +94,8 @@ _TABLE = [
     (Traits(Kind.SAME_SHAPE, 7), "LayerNormalization", ""),
     (Traits(Kind.SAME_SHAPE),
      "CumSum LRN LpNormalization Hardmax Trilu ReverseSequence ScatterND ScatterElements CastLike",
-     "BiasAdd Cumsum Cumprod LRN ReverseV2 Roll MatrixBandPart EnsureShape CheckNumerics TensorScatterUpdate "
-     "TensorScatterAdd TFL_L2_NORMALIZATION"),
+     "BiasAdd Cumsum Cumprod LRN ReverseV2 ReverseSequence Roll MatrixBandPart EnsureShape CheckNumerics "
+     "TensorScatterUpdate TensorScatterAdd TFL_L2_NORMALIZATION"),
     (Traits(Kind.SOFTMAX, 7), "Softmax", "Softmax"),
     (Traits(Kind.SOFTMAX), "LogSoftmax", "LogSoftmax"),
     (Traits(Kind.NORMALISATION, 7), "BatchNormalization", "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"),
@@ -115,6 +116,7 @@ _TABLE = [
      "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput"),
     (Traits(Kind.MATRIX_PRODUCT), "MatMul Gemm", "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3"),
     (Traits(Kind.EINSUM), "Einsum", "Einsum"),
+    (Traits(Kind.RECURRENT), "LSTM GRU RNN", ""),
     (Traits(Kind.POOLING, 7), "MaxPool AveragePool", "MaxPool MaxPool3D AvgPool AvgPool3D"),
     (Traits(Kind.GLOBAL_POOLING, 7), "GlobalAveragePool GlobalMaxPool", ""),
     (Traits(Kind.RESIZE, 7),

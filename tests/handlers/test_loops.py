@@ -1,0 +1,110 @@
+"""The loops that remain do in each iteration only what changes, and branches that are settled are taken."""
+
+import pytest
+import tensorflow as tf
+
+from lab.cases.onnx_layers import random_array
+from support import attributes, nodes, ops
+from tf2onnx_ctpad import CtpadError, fix
+from tf_support import agree, converted, keras_of, stacked
+
+KERNEL = random_array([3, 3, 2, 2])
+
+
+def the_loop(model):
+    (loop,) = (node for node in nodes(model) if node.op_type == "Loop")
+    return loop, attributes(loop)["body"]
+
+
+def assert_lean(model):
+    loop, body = the_loop(model)
+    assert loop.input[0] and not loop.input[1] and not {"Transpose", "Less", "Shape"} & set(ops(body))
+    assert all(len(tensor.dims) < 2 for tensor in body.initializer)
+    assert fix(model, fold=True, verify=False) == fix(fix(model, fold=True, verify=False), fold=True, verify=False)
+
+
+def test_conv_lstm_and_map_fn(place):
+    models = []
+    for keras, rank in ((keras_of(3), 2), (keras_of(2), 2), (keras_of(3), 1)):
+        layer = getattr(keras.layers, f"ConvLSTM{rank}D")(2, 3, padding="same", return_sequences=rank == 2)
+        signature = [None, None, *[4, 6][:rank], 2]
+        models.append(
+            agree(stacked(keras, signature, layer), signature, [1, 3, *signature[2:]], [2, 1, *signature[2:]])
+        )
+
+    def each_image(x):
+        return tf.map_fn(lambda image: tf.nn.relu(tf.nn.conv2d(image[None], KERNEL, 1, "SAME"))[0], x)
+
+    models.append(agree(each_image, [None, None, None, 2], [1, 4, 6, 2], [3, 2, 3, 2], plugin=True))
+    for model in models:
+        assert_lean(model)
+    assert [answer.copies for answer in place(*models)] == [0] * 4
+
+
+def counting(condition, start=0, step=1, limit=None):
+    def body(x):
+        def advance(index, value):
+            return index + step, tf.sin(value) + tf.cast(index, tf.float32)
+
+        return tf.while_loop(
+            lambda index, value: condition(index, tf.shape(x)[0], value), advance, (start, x), maximum_iterations=limit
+        )
+
+    return body
+
+
+LOOPS = {
+    "to a size": (counting(lambda i, n, value: i < n), True),
+    "to less than none": (counting(lambda i, n, value: n - 3 > i), True),
+    "through a size": (counting(lambda i, n, value: i <= n), False),
+    "from one": (counting(lambda i, n, value: i < n, start=1), False),
+    "in twos": (counting(lambda i, n, value: i < n, step=2), False),
+    "with another limit": (counting(lambda i, n, value: i < n, limit=2), False),
+    "until a value": (counting(lambda i, n, value: (i < n) & (tf.reduce_sum(value) < 3)), False),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_only_a_plain_count_becomes_a_trip_count(name):
+    body, is_counted = LOOPS[name]
+    shapes = [0, 2], [1, 2], [5, 2]
+    model = agree(lambda x: body(x)[1], [None, 2], *shapes)
+    assert (not the_loop(model)[0].input[1]) == is_counted
+    agree(body, [None, 2], *shapes)  # Here the counter is a result too.
+
+
+def test_what_would_fail_on_an_empty_input_stays_inside():
+    def body(x):
+        return tf.while_loop(lambda i, _: i < tf.shape(x)[0], lambda i, total: (i + 1, total + x[0]), [0, tf.zeros(2)])[
+            1
+        ]
+
+    agree(body, [None, 2], [0, 2], [3, 2])
+
+
+def initialised_on_first_call(is_ready, is_reset=False):
+    ready, gain = tf.Variable(is_ready, name="ready"), tf.Variable(2.0)
+
+    def initialise():
+        gain.assign(3.0)
+        ready.assign(True)
+
+    def body(x):
+        tf.cond(tf.logical_not(ready), initialise, lambda: None)
+        if is_reset:
+            ready.assign(False)
+        return x * gain
+
+    return body
+
+
+@pytest.mark.filterwarnings("error::tf2onnx_ctpad.CtpadWarning")
+@pytest.mark.parametrize("plugin", [False, True])
+def test_a_branch_that_has_run_for_the_last_time_is_dropped(plugin):
+    assert ops(agree(initialised_on_first_call(True), [None], [3], plugin=plugin)) == ["Mul"]
+
+
+@pytest.mark.parametrize("options", [(False,), (True, True)], ids=["not yet initialised", "reset in each call"])
+def test_a_branch_that_may_still_run_is_refused(options):
+    with pytest.raises(CtpadError, match="is assigned, and the If"):
+        converted(initialised_on_first_call(*options), [None])

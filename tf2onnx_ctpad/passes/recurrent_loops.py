@@ -1,0 +1,119 @@
+"""Replacing a Loop that steps a recurrent cell along a sequence by ONNX's op for that cell.
+
+    Loop(length, , h) { h = GRU cell(Gather(x, i), h) }  ->  GRU(x, W, R, B, , h)
+
+cuDNN has only the usual activations, and only the GRU that resets after its product. The CUDA provider would run
+any other on the CPU, so those stay loops.
+"""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from tf2onnx_ctpad.graph.loops import Loop, Variable, loops_in
+from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label
+from tf2onnx_ctpad.graph.operands import integers
+from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.cell_equations import Cell, CellReader, NotACell, require
+from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.symbolic.expressions import ONE, UNLIMITED, Size
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    whole: str
+    time_axis: int
+    is_backwards: bool
+    step: str  # This is the part of it that one iteration reads.
+    batch: Size
+    width: int
+
+
+def replace_recurrent_loops(root: Scope, job: Job) -> None:
+    for loop in loops_in(root):
+        if loop.trip_count and not loop.first_condition and loop.body.sizes.integers(loop.next_condition.name) == [1]:
+            for variables in itertools.permutations(loop.variables) if len(loop.variables) <= 2 else ():
+                with suppress(NotACell):
+                    loop.outer.replace(loop.node, _as_one_node(loop, list(variables)))
+                    break
+
+
+def _as_one_node(loop: Loop, variables: list[Variable]) -> list[NodeProto]:
+    sequences = [found for node in loop.nodes if (found := _sequence_read_by(loop, node))]
+    require(len(sequences) == 1 and variables and loop.outer.dtype(variables[0].first) == TensorProto.FLOAT)
+    (x,) = sequences
+    units = _units(loop, variables, x)
+    reader = CellReader(loop.body, x.step, x.width, units)
+    names = [name for item in variables for name in (item.current.name, item.following.name)]
+    if len(variables) == 2:
+        cell = reader.lstm(*names)
+    else:
+        try:
+            cell = reader.gru(*names)
+        except NotACell:
+            cell = reader.simple(*names)
+    require(all(reader.is_same(item.step.name, names[1]) for item in loop.scan_outputs))
+    return _emit(loop, variables, x, cell)
+
+
+def _units(loop: Loop, variables: list[Variable], x: _Sequence) -> int:
+    """Return the states' width. Their batch must be the sequence's, which only a size of 1 could fail to be."""
+    shapes = [loop.outer.sizes.shape(item.first) or [] for item in variables]
+    require(all(len(shape) == 2 and shape[1].value and shape[1] == shapes[0][1] for shape in shapes))
+    require(all((shape[0] == ONE) == (x.batch == ONE) for shape in shapes))
+    return shapes[0][1].constant
+
+
+def _sequence_read_by(loop: Loop, node: NodeProto) -> _Sequence | None:
+    """Return the sequence of which `node` gives one step, if the loop visits each of its steps in turn."""
+    body = loop.body
+    if is_op(node, "Gather") and body.shape(node.input[1]) == ():
+        reader, axes = node, [attribute(node, "axis", 0)]
+    elif is_op(node, "Squeeze") and (cut := body.producer(node.input[0])) is not None and is_op(cut, "Slice"):
+        reader, axes = cut, integers(body, cut, "axes", 3) or []
+        takes_one = min(integers(body, cut, "ends", 2) or [0], integers(body, cut, "steps", 4) or [0]) >= [UNLIMITED]
+        if not takes_one or axes != integers(body, node, "axes", 1):
+            return None
+    else:
+        return None
+    shape = None if body.defines(reader.input[0]) else body.sizes.shape(reader.input[0])
+    values = [body.sizes.values(name) for name in (reader.input[1], loop.iteration, loop.trip_count)]
+    if shape is None or len(shape) != 3 or not shape[2].value or axes not in ([0], [1]):
+        return None
+    index, iteration, trips = (None if item is None or item.size != 1 else item.item() for item in values)
+    if iteration is None or trips != shape[axes[0]] or index not in (iteration, trips - iteration - 1):
+        return None
+    return _Sequence(
+        reader.input[0], axes[0], index != iteration, node.output[0], shape[1 - axes[0]], shape[2].constant
+    )
+
+
+def _emit(loop: Loop, variables: list[Variable], x: _Sequence, cell: Cell) -> list[NodeProto]:
+    build = loop.outer.builder(label(loop.node))
+    units = len(cell.gates[0].bias)
+    require(build.opset >= 10 or not x.is_backwards)
+    sequence = build.flip(build.transpose(x.whole, [x.time_axis, 1 - x.time_axis, 2]), [0] * x.is_backwards)
+    kernel, recurrent_kernel = (
+        np.hstack([gate.matrix(name, rows) for gate in cell.gates]).T
+        for name, rows in ((x.step, x.width), (cell.states[0], units))
+    )
+    bias = np.hstack([*(gate.bias for gate in cell.gates), np.zeros(units * len(cell.gates))])
+    if cell.inner_bias is not None:
+        bias[-units:] = cell.inner_bias
+    weights = [build.constant(value[None].astype(np.float32), "weights") for value in (kernel, recurrent_kernel, bias)]
+    states = [build.unsqueeze(item.first, [0]) for item in variables]
+    outputs = [build.name("out") for _ in range(1 + len(variables))]
+    node = helper.make_node(cell.op_type, [sequence, *weights, "", *states], outputs, loop.node.name, hidden_size=units)
+    build.nodes.append(edited(node, linear_before_reset=1 if cell.op_type == "GRU" else None))
+    results = [(item.stacked, outputs[0], 1) for item in loop.scan_outputs]
+    results += [(item.last, output, 0) for item, output in zip(variables, outputs[1:], strict=True)]
+    for name, output, axis in results:
+        if name:
+            build.squeeze(output, [axis])
+            build.finish(name)
+    return build.nodes
