@@ -1,10 +1,11 @@
-"""Real Fourier transforms as matrices, and the short-time ones as a convolution and a transposed convolution.
+"""Fourier transforms as matrices, and the short-time ones as a convolution and a transposed convolution.
 
 `framing.py` proves where the frames come from and where they go. A transform without that proof is a matrix product.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, Tensor, fitted
+from tf2onnx_ctpad_handlers.lowering import pairs
+from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, fitted
+from tf2onnx_ctpad_handlers.lowering.pairs import Pair, Tensor
+
+LONGEST = 1 << 13  # The matrix of a real transform then takes 270 MB.
 
 
 def _forward_matrix(length: int) -> Array:
@@ -79,3 +84,57 @@ def inverse(parts: list[Tensor], frames: Tensor, length: int, finder: FrameFinde
         return tf.squeeze(tf.nn.conv1d_transpose(batch, filters, wanted, found.step, "VALID"), 2)
 
     return replaced | {found.signal.name: _batched(spectra, 2, convolve)}
+
+
+def fixed_basis(length: int, bins: int) -> list[Array]:
+    """Return both parts of the DFT matrix, with a row for each sample."""
+    spectra = np.fft.fft(np.eye(length))[:, :bins]
+    return [spectra.real, spectra.imag]
+
+
+def _basis(length: Any, is_half: bool, is_inverse: bool, dtype: Any) -> Pair:
+    """Return the matrix of a transform, with a row for each of its inputs. A real signal needs half of the bins."""
+    bins = length // 2 + 1 if is_half else length
+    if isinstance(length, int):
+        parts, index, count = (
+            [part.astype(dtype) for part in fixed_basis(length, bins)],
+            np.arange(bins),
+            np.array(length),
+        )
+    else:
+        samples, index = tf.range(length), tf.range(bins)
+        count = tf.reduce_max(samples) + 1  # This is `length`, but on the GPU, where the ranges are.
+        angles = tf.cast(samples[:, None] * index % count, dtype) * (2 * np.pi / tf.cast(count, dtype))
+        parts = [tf.cos(angles), -tf.sin(angles)]
+    if not is_inverse:
+        return parts
+    scale = 1 / tf.cast(count, dtype)
+    if is_half:  # Each bin also stands for its mirror image, unless it is its own.
+        scale *= 2 - tf.cast(tf.equal(index, 0) | tf.equal(2 * index, tf.cast(count, index.dtype)), dtype)
+    return [tf.transpose(part * scale) for part in pairs.conjugate(parts)]
+
+
+def along_last_axes(value: Pair, lengths: list[Any], is_real: bool, is_inverse: bool) -> Pair:
+    """Transform along one axis for each of `lengths`. A real signal has half of its bins along the last axis."""
+    dtype = value[0].dtype.as_numpy_dtype
+    axes = range(-len(lengths), 0)
+    for axis in axes if is_inverse else reversed(axes):
+        length, is_half = lengths[axis], is_real and axis == -1
+        basis = _basis(length, is_half, is_inverse, dtype)
+        if is_real:  # The op leaves out what is beyond its length.
+            needed = length // 2 + 1 if is_half and is_inverse else length
+            value = [part[(..., slice(needed), *[slice(None)] * (-1 - axis))] for part in value]
+        times = functools.partial(_times_along, axis)
+        if is_half and is_inverse and len(value) == 2:
+            return [times(value[0], basis[0]) - times(value[1], basis[1])]
+        value = pairs.multiply(value, basis, times)
+    return value
+
+
+def _times_along(axis: int, value: Tensor, matrix: Tensor) -> Tensor:
+    if axis == -1:
+        return _times(value, matrix)
+    if axis == -2:
+        return tf.matmul(tf.transpose(matrix), value)
+    swapped = [*range(value.shape.rank - 3), *(value.shape.rank - back for back in (2, 3, 1))]
+    return tf.transpose(_times_along(-2, tf.transpose(value, swapped), matrix), swapped)

@@ -15,10 +15,9 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size, maximum
+from tf2onnx_ctpad_handlers.lowering.pairs import Tensor
 from tf2onnx_ctpad_handlers.lowering.tensor_sizes import TensorSizes
 from tf2onnx_ctpad_handlers.matching.context import log_near_miss
-
-Tensor = Any
 
 
 class _NoMatch(Exception):

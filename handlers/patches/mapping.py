@@ -11,6 +11,7 @@ from tf2onnx import tfonnx
 from tf2onnx_ctpad.errors import CtpadError, LayerError, summary
 from tf2onnx_ctpad_handlers import Graph, Node, state
 from tf2onnx_ctpad_handlers.idioms.registry import IDIOMS
+from tf2onnx_ctpad_handlers.lowering.tflite_fourier import lower_complex_numbers
 from tf2onnx_ctpad_handlers.matching.context import Context
 from tf2onnx_ctpad_handlers.matching.graphs import graphs_in
 from tf2onnx_ctpad_handlers.ops.registry import chosen_handlers
@@ -26,9 +27,13 @@ def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, 
     else:
         ops_mapping, conversion.ops_of_the_user = chosen_handlers(ops_mapping, g.opset)
         conversion.has_matched_idioms = True
+        keeps_complex = not conversion.tflite_path or not conversion.ops_of_the_user.isdisjoint(
+            ("RFFT2D", "ComplexAbs")
+        )
+        if not keeps_complex and lower_complex_numbers(g):
+            _drop_unused_nodes(g)
         if _match_idioms(g, conversion):
-            g.delete_unused_nodes(g.outputs)  # Unused size arithmetic could still fail to convert.
-            tfonnx.topological_sort(g, True)  # Deleting loses the order that the handlers count on.
+            _drop_unused_nodes(g)
     if conversion.is_strict:
         ops_mapping = {op: (_naming_failures(function), options) for op, (function, options) in ops_mapping.items()}
     mapped, unmapped, errors = original(g, ops_mapping, *args, **kwargs)
@@ -37,6 +42,11 @@ def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, 
         if conversion.is_strict or isinstance(error, LayerError):
             raise error
     return mapped, unmapped, errors
+
+
+def _drop_unused_nodes(graph: Graph) -> None:
+    graph.delete_unused_nodes(graph.outputs)  # They could still fail to convert.
+    tfonnx.topological_sort(graph, True)  # Deleting loses the order that the handlers count on.
 
 
 def _match_idioms(root: Graph, conversion: state.Conversion) -> bool:

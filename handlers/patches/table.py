@@ -55,6 +55,7 @@ PATCHES = [
     _switched_off("rewrite_random_normal", "It gives every random op the seed 0, so that two are equal"),
     _switched_off("rewrite_random_uniform", "It does not check what is added to the random values"),
     _switched_off("rewrite_random_uniform_fold_const", "It takes a constant of any shape for the range's limit"),
+    _switched_off("rewrite_tfl_rfft", "It takes only a transform whose one reader is its magnitude"),
     Patch(tfonnx, "tensorflow_onnx_mapping", ("g", "ops_mapping", "is_tflite"),
           Guard.OUR_OPSET, mapping.map_nodes,
           "Our idioms must run before any node is converted, and it swallows the errors of handlers"),
