@@ -9,6 +9,7 @@ from tf2onnx_ctpad_handlers.matching.context import Idiom
 _FILES = [
     "proved_constants",
     "loop_limits",
+    "list_writes",
     "unit_axes",
     "gelu",
     "sign_bit",

@@ -50,13 +50,7 @@ def _are_uniform(context: Context, splits: str, count: Size, length: Size) -> bo
         return False
     for steps, factor in (product.input, product.input[::-1]):
         if (counting := context.producer(steps, "Range")) is not None:
-            operands = [context.sizes.values(name) for name in (*counting.input, factor)]
-            return [None if item is None or item.size != 1 else item.item() for item in operands] == [
-                ZERO,
-                count + 1,
-                ONE,
-                length,
-            ]
+            return list(map(context.sizes.scalar, [*counting.input, factor])) == [ZERO, count + 1, ONE, length]
     return False
 
 

@@ -18,8 +18,7 @@ def has_whole_lengths(context: Context, lengths: str, sequences: str, axis: int)
     if (known := context.constant(lengths)) is not None:
         return bool((known == size.value).all())
     fill = context.producer(lengths, "Fill")
-    value = None if fill is None else context.sizes.values(fill.input[1])
-    return value is not None and value.item() == size
+    return fill is not None and context.sizes.scalar(fill.input[1]) == size
 
 
 def _pattern(context: Context, node: Node) -> None:

@@ -38,3 +38,22 @@ def set_diagonal(op: Op) -> None:
     by_row = build.op("Gather", diagonal, build.op("Mul", rows, build.cast(has_one, TensorProto.INT64)), axis=rank - 2)
     is_on = op.main("Equal", build.unsqueeze(rows, [1]), columns)
     op.finish(where(op, is_on, build.unsqueeze(by_row, [rank - 1]), matrix))
+
+
+def band_part(op: Op) -> None:
+    """Keep a band of each matrix, as a causal mask does. Stock divides by a size there, and so copies it to the GPU."""
+    build, lower, upper = op.build, op.constant(1), op.constant(2)
+    if lower is None or upper is None or build.opset < 11:
+        op.leave_to_stock()
+        return
+    value = op.inputs[0]
+    rows, columns = (build.count_to(build.size(value, axis)) for axis in (-2, -1))
+    rows = build.unsqueeze(rows, [1])
+    for width, nearer, farther in ((int(lower), columns, rows), (int(upper), rows, columns)):
+        if width >= 0:
+            is_kept = build.op("Greater", build.op("Add", nearer, build.number(width + 1, TensorProto.INT64)), farther)
+            is_mask = op.dtype() == TensorProto.BOOL
+            value = (
+                build.op("And", is_kept, value) if is_mask else where(op, is_kept, value, build.number(0, op.dtype()))
+            )
+    op.finish(value)

@@ -82,6 +82,7 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
     (crop_and_resize.crop_and_resize, ["CropAndResize"]),
     (diagonal.matrix_diagonal, ["MatrixDiag", "MatrixDiagV2", "MatrixDiagV3"]),
     (diagonal.set_diagonal, ["MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3"]),
+    (diagonal.band_part, ["MatrixBandPart"]),
     (einsum.einsum, ["Einsum"]),
     (scatter.scatter, list(scatter.COMBINATIONS)),
     (split.split, ["SplitV"]),

@@ -65,6 +65,7 @@ def test_converts_from_the_command_line(name, models, cli, tmp_path, library):
         tmp_path / "r.npz",
     )
     assert result.code == 0 and json.loads(result.out)["after"]["max_error"] < 1e-4
+    assert "tf2onnx says" not in result.out + result.err
     assert_safe_for_cuda(onnx.load(tmp_path / "m.onnx"))
     with_op, x = fix(tmp_path / "m.onnx", strategy="kernel"), np.load(tmp_path / "r.npz")["trial0_input0"]
     assert check(with_op, tmp_path / "r.npz").passed

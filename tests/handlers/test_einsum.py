@@ -70,3 +70,22 @@ def test_attention(rank, version):
     found = ops(agree(body, signature, [1, *[3, 2][:rank], 8], [2, *[5, 4][:rank], 8], opset=17, plugin=version == 2))
     assert found.count("MatMul") == 6 and "Einsum" not in found
     assert rank == 2 or (len(found) <= 20 and "Shape" not in found)
+
+
+def test_causal_attention_stays_on_the_gpu(place):
+    models = []
+    for keras in (keras_of(2), keras_of(3)):
+        attention = keras.layers.MultiHeadAttention(2, 4)
+        body = stacked(keras, [None, None, 8], lambda x, attention=attention: attention(x, x, use_causal_mask=True))
+        models.append(agree(body, [None, None, 8], [1, 3, 8], [2, 5, 8]))
+    assert [answer.copies for answer in place(*models)] == [0, 0]
+
+
+@pytest.mark.parametrize("lower, upper", [(-1, 0), (0, -1), (1, 2), (-1, -1)])
+def test_band_part(lower, upper):
+    def body(x):
+        return [
+            tf.cast(tf.linalg.band_part(item, lower, upper), tf.float32) for item in (x, x > 0, tf.cast(x * 9, tf.int8))
+        ]
+
+    agree(body, [None, None, None], [2, 3, 5], [1, 4, 2])

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
 from support import attributes, nodes, ops
-from tf2onnx_ctpad import CtpadError, fix
+from tf2onnx_ctpad import CtpadError, CtpadWarning, fix
 from tf_support import agree, converted, keras_of, stacked
 
 KERNEL = random_array([3, 3, 2, 2])
@@ -73,6 +73,17 @@ def test_only_a_plain_count_becomes_a_trip_count(name):
     agree(body, [None, 2], *shapes)  # Here the counter is a result too.
 
 
+@pytest.mark.parametrize("opset", [9, 17])
+def test_a_computed_limit_beside_a_condition_on_the_data(opset):
+    def body(x):
+        return tf.while_loop(
+            lambda y: tf.reduce_sum(y) < 9, lambda y: (y + 1,), (x,), maximum_iterations=tf.shape(x)[0] * 2
+        )
+
+    agree(body, [None, 2], [1, 2], [4, 2], opset=opset)
+    agree(lambda x: tf.foldr(lambda total, step: tf.sin(total) + step, x), [None, 2], [1, 2], [4, 2], opset=17)
+
+
 def test_what_would_fail_on_an_empty_input_stays_inside():
     def body(x):
         return tf.while_loop(lambda i, _: i < tf.shape(x)[0], lambda i, total: (i + 1, total + x[0]), [0, tf.zeros(2)])[
@@ -80,6 +91,31 @@ def test_what_would_fail_on_an_empty_input_stays_inside():
         ]
 
     agree(body, [None, 2], [0, 2], [3, 2])
+
+
+def writing(position, size=lambda n: n):
+    def body(x):
+        n = tf.shape(x)[0]
+
+        def advance(index, results):
+            return index + 1, results.write(position(index, n), tf.sin(x[index]))
+
+        results = tf.TensorArray(tf.float32, size(n), element_shape=[2])
+        return tf.while_loop(lambda index, _: index < n, advance, (0, results))[1].stack()
+
+    return body
+
+
+def test_a_list_is_stacked_in_the_order_of_its_indices(place):
+    bodies = writing(lambda i, n: i), writing(lambda i, n: n - 1 - i), writing(lambda i, n: 0, lambda n: 1)
+    models = [agree(body, [None, 2], [1, 2], [4, 2], plugin=True) for body in bodies]
+    assert [answer.copies for answer in place(*models)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("position", [lambda i, n: i * 2, lambda i, n: i + 1, lambda i, n: 0])
+def test_a_list_that_is_written_in_another_order_gets_a_warning(position):
+    with pytest.warns(CtpadWarning, match="TensorArray"):
+        converted(writing(position, lambda n: 2 * n), [None, 2])
 
 
 def initialised_on_first_call(is_ready, is_reset=False):

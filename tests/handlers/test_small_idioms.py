@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from onnx.numpy_helper import to_array
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from lab.cases.onnx_layers import random_array
 from support import nodes, ops, run
@@ -196,3 +197,63 @@ def test_fake_quantization_has_every_step_of_tensorflows(low, high, is_narrow, b
     if is_narrow and low == -1:  # TensorRT takes no other zero point.
         zero_point = list(nodes(model))[-1].input[2]
         assert [to_array(item) for item in model.graph.initializer if item.name == zero_point] == [0]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda n: (slice(None), n - 1),
+        lambda n: (-n, None, ..., slice(n - 1, None)),
+        lambda n: (slice(None), slice(None, 2 * n, 2), None, -1),
+        lambda n: (..., slice(-n - 1, 9), n - 1),
+        lambda n: (slice(None), slice(n, None, -1)),
+    ],
+)
+def test_slices_with_computed_bounds(index):
+    agree(lambda x: x[index(tf.shape(x)[0])], ANY, *SHAPES)
+
+
+def test_large_integers_are_compared_exactly():
+    def body(x):
+        large = tf.cast(x > 0, tf.int32) + 2**30
+        return tf.cast(large > 2**30, tf.float32), tf.cast(tf.maximum(large, 2**30) - 2**30, tf.float32)
+
+    agree(body, [None], [8])
+
+
+@pytest.mark.parametrize("signature", [[None, None, 2], [2, 3, 2]], ids=str)
+def test_padding_through_a_ragged_tensor(signature):
+    def body(x):
+        return tf.RaggedTensor.from_tensor(x).to_tensor(0.5, shape=[None, 5, 2])
+
+    shapes = [[2, 3, 2], [1, 7, 2]] if None in signature else [signature]
+    assert not {"Compress", "ScatterND"} & set(ops(agree(body, signature, *shapes)))
+
+
+def test_rows_of_other_lengths_stay_ragged():
+    def body(x):
+        return tf.RaggedTensor.from_row_splits(tf.reshape(x, [-1]), tf.constant([0, 2, 6], tf.int64)).to_tensor(
+            shape=[None, 5]
+        )
+
+    assert "Pad" not in ops(agree(body, [2, 3]))
+
+
+@pytest.mark.parametrize(
+    "body, text",
+    [
+        (tf.linalg.inv, "MatrixInverse.*cannot invert a matrix"),
+        (
+            lambda x: tf.nn.dilation2d(x[..., None], tf.zeros([2, 2, 1]), [1] * 4, "SAME", "NHWC", [1] * 4),
+            "no morphology",
+        ),
+        (lambda x: tf.raw_ops.Mfcc(spectrogram=x, sample_rate=16000), "Mfcc.*tf.signal"),
+        (lambda x: gen_xla_ops.xla_sort(x), "XlaSort.*XLA's own ops"),
+        (lambda x: tf.quantization.fake_quant_with_min_max_args(x, num_bits=12), "has 12 bits"),
+        (lambda x: tf.roll(x, 1, tf.shape(x)[0] - 1), "cannot convert this Roll"),
+    ],
+)
+def test_what_is_out_of_scope_is_refused_in_plain_words(body, text):
+    with pytest.raises(CtpadError, match=text) as refusal:
+        converted(body, [None, 3, 3])
+    assert "make_sure" not in str(refusal.value)

@@ -40,7 +40,8 @@ def sliced_axes(scope: Scope, node: NodeProto, rank: int) -> dict[int, SliceBoun
     shape = scope.shape(node.input[0]) or (None,) * rank
     changed: dict[int, SliceBounds | None] = {}
     for axis, start, end in zip(axes, starts, ends, strict=False):
-        bounds = SliceBounds(start, None if end >= (shape[axis % rank] or UNLIMITED) else end)
+        size = shape[axis % rank] or UNLIMITED
+        bounds = SliceBounds(0 if start <= -size else start, None if end >= size else end)
         if bounds != SliceBounds(0, None):
             changed[axis % rank] = bounds
     return changed

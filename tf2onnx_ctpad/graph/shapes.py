@@ -84,7 +84,10 @@ def infer(
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
             return twin.graph  # Every caller copes with unknown shapes.
         types = {name: value for body in bodies(inferred) for name, value in types_in(cast(GraphProto, body)).items()}
-        if not _distrust_wrong_ranks(twin.graph, types) and not _distrust_loop_variables(twin.graph, types):
+        if not any(
+            amend(twin.graph, types)
+            for amend in (_distrust_wrong_ranks, _distrust_loop_variables, _declare_loop_results)
+        ):
             return inferred
 
 
@@ -109,6 +112,26 @@ def _distrust_loop_variables(twin: GraphProto, types: Mapping[str, TypeProto]) -
             for axis, dim in enumerate(variable.type.tensor_type.shape.dim):
                 if dim.HasField("dim_value") and any(shape[axis : axis + 1] != (dim.dim_value,) for shape in shapes):
                     dim.Clear()
+                    found = True
+    return found
+
+
+def _declare_loop_results(twin: GraphProto, types: Mapping[str, TypeProto]) -> bool:
+    """Give a variable's last value the shape that inference leaves out. Return whether any was new."""
+    found = False
+    for graph in cast(list[GraphProto], list(bodies(twin))):
+        for node in (node for node in graph.node if is_op(node, "Loop")):
+            body, declared = (
+                attribute(node, "body"),
+                {value.name: value for value in (*graph.value_info, *graph.output)},
+            )
+            for first, variable, following, last in zip(
+                node.input[2:], body.input[2:], body.output[1:], node.output, strict=False
+            ):
+                shapes = [shape_of(item) for item in (types.get(first), variable.type, types.get(following.name))]
+                has_one_rank = None not in shapes and len({len(shape or ()) for shape in shapes}) == 1
+                if last and has_one_rank and (last not in declared or shape_of(declared[last].type) is None):
+                    (declared.get(last) or graph.value_info.add(name=last)).type.CopyFrom(variable.type)
                     found = True
     return found
 

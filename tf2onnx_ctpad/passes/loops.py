@@ -15,9 +15,10 @@ from onnx import NodeProto, TensorProto, helper
 
 from tf2onnx_ctpad.graph.loops import Loop, Variable, loops_in
 from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op, label, renamed
+from tf2onnx_ctpad.graph.operands import integers
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size
+from tf2onnx_ctpad.symbolic.expressions import ONE, UNLIMITED, ZERO, Size
 from tf2onnx_ctpad.symbolic.traits import MEASURING, RESHAPING, Kind
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
@@ -28,11 +29,9 @@ def simplify_loops(root: Scope, job: Job) -> None:
     for loop in loops_in(root):
         if nodes := _without_idle_variables(loop) or _with_invariants_outside(loop) or _with_a_trip_count(loop):
             loop.outer.replace(loop.node, nodes)
-
-
-def _scalar(scope: Scope, name: str) -> Size | None:
-    values = scope.sizes.values(name)
-    return None if values is None or values.size != 1 else values.item()
+        else:
+            for node in loop.nodes:
+                _gather_the_step(loop, node)
 
 
 def _without_idle_variables(loop: Loop) -> list[NodeProto] | None:
@@ -68,9 +67,11 @@ def _origin(scope: Scope, name: str) -> str:
 
 def _is_counter(loop: Loop, variable: Variable) -> bool:
     names = (variable.current.name, variable.following.name)
-    current, following = (_scalar(loop.body, name) for name in names)
+    current, following = (loop.body.sizes.scalar(name) for name in names)
     are_scalars = loop.body.shape(loop.iteration) == loop.outer.shape(variable.first) == ()
-    return are_scalars and _scalar(loop.outer, variable.first) == ZERO and bool(current and following == current + 1)
+    return (
+        are_scalars and loop.outer.sizes.scalar(variable.first) == ZERO and bool(current and following == current + 1)
+    )
 
 
 def _with_invariants_outside(loop: Loop) -> list[NodeProto] | None:
@@ -117,7 +118,7 @@ def _cannot_fail(body: Scope, node: NodeProto) -> bool:
 
 def _comparisons(scope: Scope, condition: str) -> list[tuple[Size, str]] | None:
     """Return `a` and `b` of each `a < b` in a condition that is the And of those, or None for any other condition."""
-    if _scalar(scope, condition) == ONE:
+    if scope.sizes.scalar(condition) == ONE:
         return []
     node = scope.producer(_origin(scope, condition))
     if node is not None and is_op(node, "And"):
@@ -127,8 +128,8 @@ def _comparisons(scope: Scope, condition: str) -> list[tuple[Size, str]] | None:
         return None
     operands = node.input if is_op(node, "Less") else node.input[::-1]
     smaller, larger = (_before_cast_to_float(scope, name) for name in operands)
-    value = _scalar(scope, smaller)
-    return None if value is None or _scalar(scope, larger) is None else [(value, larger)]
+    value = scope.sizes.scalar(smaller)
+    return None if value is None or scope.sizes.scalar(larger) is None else [(value, larger)]
 
 
 def _before_cast_to_float(scope: Scope, name: str) -> str:
@@ -142,16 +143,16 @@ def _with_a_trip_count(loop: Loop) -> list[NodeProto] | None:
     """Replace a condition that only compares the iteration with one limit."""
     if not loop.first_condition:
         return None
-    iteration = _scalar(loop.body, loop.iteration)
+    iteration = loop.body.sizes.scalar(loop.iteration)
     first, later = _comparisons(loop.outer, loop.first_condition), _comparisons(loop.body, loop.next_condition.name)
     if iteration is None or first is None or later is None or not all(loop.is_invariant(name) for _, name in later):
         return None
     source = next((name for value, name in later if value == iteration + 1), loop.trip_count)
-    limit = _scalar(loop.body, source) if source else None
-    if limit is None or (loop.trip_count and _scalar(loop.outer, loop.trip_count) != limit):
+    limit = loop.body.sizes.scalar(source) if source else None
+    if limit is None or (loop.trip_count and loop.outer.sizes.scalar(loop.trip_count) != limit):
         return None
-    are_tests_of_it = all(value == ZERO and _scalar(loop.outer, name) == limit for value, name in first) and all(
-        value in (iteration, iteration + 1) and _scalar(loop.body, name) == limit for value, name in later
+    are_tests_of_it = all(value == ZERO and loop.outer.sizes.scalar(name) == limit for value, name in first) and all(
+        value in (iteration, iteration + 1) and loop.body.sizes.scalar(name) == limit for value, name in later
     )
     is_do_while = not first and not loop.trip_count and (limit.value or 0) < 1  # It runs once whatever the limit.
     if not are_tests_of_it or is_do_while or loop.body.consumers(loop.graph.input[1].name):
@@ -163,3 +164,19 @@ def _with_a_trip_count(loop: Loop) -> list[NodeProto] | None:
         loop, trip_count=trips, first_condition="", next_condition=always, nodes=[*inner.nodes, *loop.nodes]
     )
     return [*outer.nodes, counted.as_node()]
+
+
+def _gather_the_step(loop: Loop, squeeze: NodeProto) -> None:
+    """Squeeze(Slice(x, i))  ->  Gather(x, i). The iteration is on the GPU, and a Slice would want it copied back."""
+    body = loop.body
+    cut = body.producer(squeeze.input[0]) if is_op(squeeze, "Squeeze") and body.opset >= 11 else None
+    if cut is None or not is_op(cut, "Slice") or len(cut.input) < 5 or loop.is_invariant(cut.input[1]):
+        return
+    ends, axes, steps = (integers(body, cut, "", index) or [] for index in (2, 3, 4))
+    index = body.sizes.scalar(cut.input[1])
+    takes_one = len(axes) == 1 and min(ends + steps, default=0) >= UNLIMITED and len(ends + steps) == 2
+    if takes_one and axes == integers(body, squeeze, "axes", 1) and index is not None and not index.is_from_shapes:
+        build = body.builder(label(squeeze))
+        is_plain = index == body.sizes.scalar(loop.iteration) and body.shape(loop.iteration) == ()
+        build.op("Gather", cut.input[0], loop.iteration if is_plain else build.squeeze(cut.input[1], [0]), axis=axes[0])
+        body.replace(squeeze, build.finish(squeeze.output[0]))

@@ -17,11 +17,10 @@ from onnx import NodeProto, TensorProto, helper
 
 from tf2onnx_ctpad.graph.loops import Loop, Variable, loops_in
 from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label
-from tf2onnx_ctpad.graph.operands import integers
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.cell_equations import Cell, CellReader, NotACell, require
-from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.symbolic.expressions import ONE, UNLIMITED, Size
+from tf2onnx_ctpad.passes.job import Goal, Job
+from tf2onnx_ctpad.symbolic.expressions import ONE, Size
 
 
 @dataclass(frozen=True)
@@ -39,15 +38,15 @@ def replace_recurrent_loops(root: Scope, job: Job) -> None:
         if loop.trip_count and not loop.first_condition and loop.body.sizes.integers(loop.next_condition.name) == [1]:
             for variables in itertools.permutations(loop.variables) if len(loop.variables) <= 2 else ():
                 with suppress(NotACell):
-                    loop.outer.replace(loop.node, _as_one_node(loop, list(variables)))
+                    loop.outer.replace(loop.node, _as_one_node(loop, list(variables), job.options.goal))
                     break
 
 
-def _as_one_node(loop: Loop, variables: list[Variable]) -> list[NodeProto]:
+def _as_one_node(loop: Loop, variables: list[Variable], goal: Goal) -> list[NodeProto]:
     sequences = [found for node in loop.nodes if (found := _sequence_read_by(loop, node))]
     require(len(sequences) == 1 and variables and loop.outer.dtype(variables[0].first) == TensorProto.FLOAT)
     (x,) = sequences
-    units = _units(loop, variables, x)
+    units = _units(loop, variables, x, goal)
     reader = CellReader(loop.body, x.step, x.width, units)
     names = [name for item in variables for name in (item.current.name, item.following.name)]
     if len(variables) == 2:
@@ -61,36 +60,30 @@ def _as_one_node(loop: Loop, variables: list[Variable]) -> list[NodeProto]:
     return _emit(loop, variables, x, cell)
 
 
-def _units(loop: Loop, variables: list[Variable], x: _Sequence) -> int:
-    """Return the states' width. Their batch must be the sequence's, which only a size of 1 could fail to be."""
+def _units(loop: Loop, variables: list[Variable], x: _Sequence, goal: Goal) -> int:
+    """Return the states' width. The node needs their batch to be the sequence's, where the loop would broadcast a 1.
+
+    A first state that is a TensorFlow model's input is taken to have that batch, as Keras requires.
+    """
     shapes = [loop.outer.sizes.shape(item.first) or [] for item in variables]
     require(all(len(shape) == 2 and shape[1].value and shape[1] == shapes[0][1] for shape in shapes))
     require(all((shape[0] == ONE) == (x.batch == ONE) for shape in shapes))
+    require(goal is Goal.CONVERT or all(shape[0] == x.batch for shape in shapes))
     return shapes[0][1].constant
 
 
 def _sequence_read_by(loop: Loop, node: NodeProto) -> _Sequence | None:
     """Return the sequence of which `node` gives one step, if the loop visits each of its steps in turn."""
     body = loop.body
-    if is_op(node, "Gather") and body.shape(node.input[1]) == ():
-        reader, axes = node, [attribute(node, "axis", 0)]
-    elif is_op(node, "Squeeze") and (cut := body.producer(node.input[0])) is not None and is_op(cut, "Slice"):
-        reader, axes = cut, integers(body, cut, "axes", 3) or []
-        takes_one = min(integers(body, cut, "ends", 2) or [0], integers(body, cut, "steps", 4) or [0]) >= [UNLIMITED]
-        if not takes_one or axes != integers(body, node, "axes", 1):
-            return None
-    else:
+    if not is_op(node, "Gather") or body.shape(node.input[1]) != () or body.defines(node.input[0]):
         return None
-    shape = None if body.defines(reader.input[0]) else body.sizes.shape(reader.input[0])
-    values = [body.sizes.values(name) for name in (reader.input[1], loop.iteration, loop.trip_count)]
-    if shape is None or len(shape) != 3 or not shape[2].value or axes not in ([0], [1]):
+    shape, axis = body.sizes.shape(node.input[0]), attribute(node, "axis", 0)
+    if shape is None or len(shape) != 3 or not shape[2].value or axis not in (0, 1):
         return None
-    index, iteration, trips = (None if item is None or item.size != 1 else item.item() for item in values)
-    if iteration is None or trips != shape[axes[0]] or index not in (iteration, trips - iteration - 1):
+    index, iteration, trips = map(body.sizes.scalar, (node.input[1], loop.iteration, loop.trip_count))
+    if iteration is None or trips != shape[axis] or index not in (iteration, shape[axis] - iteration - 1):
         return None
-    return _Sequence(
-        reader.input[0], axes[0], index != iteration, node.output[0], shape[1 - axes[0]], shape[2].constant
-    )
+    return _Sequence(node.input[0], axis, index != iteration, node.output[0], shape[1 - axis], shape[2].constant)
 
 
 def _emit(loop: Loop, variables: list[Variable], x: _Sequence, cell: Cell) -> list[NodeProto]:

@@ -68,6 +68,11 @@ class SymbolicSizes(ABC):
         self._follow(tensor)
         return self._values[tensor]
 
+    def scalar(self, tensor: str) -> Size | None:
+        """Return the value of a tensor that has one element, if it is followed."""
+        values = self.values(tensor)
+        return None if values is None or values.size != 1 else values.item()
+
     def integers(self, tensor: str) -> list[int] | None:
         """Return a small tensor's flat values, if all of them are proved to be constant."""
         values = self.values(tensor)
