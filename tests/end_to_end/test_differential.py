@@ -7,7 +7,7 @@ from support import sampled
 
 
 @pytest.mark.filterwarnings("ignore::tf2onnx_ctpad.CtpadWarning")
-@pytest.mark.parametrize("first", sampled(range(0, 80, 20), 1))
+@pytest.mark.parametrize("first", sampled([0, 2500, 20, 40, 60, 2520, 2540], 2))
 def test_random_graphs_convert_rightly(first):
     verdicts = {seed: try_convert(seed) for seed in range(first, first + 20)}
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault} == {}

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from lab.cases import sequence_steps
 from lab.cases.dice import Dice
 from lab.cases.layer_space import Array
 from lab.cases.tf_steps import STEPS, Step, transposed_convolution
 
 _MOST_ELEMENTS = 20_000
 _MASK = -1e9
+FIRST_SEED_WITH_SEQUENCES = 2500  # Tests name seeds below it, whose graphs must stay the same.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ def draw(seed: int) -> RandomGraph:
     signature = [tf.TensorSpec([None if axis in dynamic else size for axis, size in enumerate(shape)], name="x")]
     runs = [[tf.constant(dice.array(sizes))] for sizes in shapes]
     program: list[tuple[Step, int, int]] = []
+    steps = STEPS + sequence_steps.STEPS * (seed >= FIRST_SEED_WITH_SEQUENCES)
     names = []
     length = 3 + dice.below(7)
     layer_position = dice.below(2)
@@ -40,7 +43,7 @@ def draw(seed: int) -> RandomGraph:
         traced = [tf.compat.v1.placeholder(tf.float32, signature[0].shape)]
     for attempt in range(20 * length):
         is_layers_turn = len(program) == layer_position and attempt < 10
-        make = transposed_convolution if is_layers_turn else dice.pick(*STEPS)
+        make = transposed_convolution if is_layers_turn else dice.pick(*steps)
         main = len(program) if dice.chance(0.8) else dice.below(len(program) + 1)
         other = dice.below(len(program) + 1)
         try:
