@@ -12,7 +12,7 @@ from importlib.metadata import version
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.runtime import availability, serving
 
-_PARTS = ("networks", "decoders", "kernel", "scale", "conversion")
+_PARTS = ("networks", "decoders", "architectures", "kernel", "scale", "conversion")
 
 
 def main() -> int:
