@@ -51,6 +51,16 @@ def test_layers_that_cudnn_lacks_stay_on_the_gpu_as_loops(place):
     assert [answer.copies for answer in place(*models)] == [0, 0, 0]
 
 
+def test_a_bidirectional_gru_in_a_tflite_file(tmp_path):
+    keras = keras_of(2)
+    layer = keras.layers.Bidirectional(keras.layers.GRU(4, return_sequences=True))
+    source, x = seeded(keras.Sequential([keras.Input([5, 3], 2), layer])), random_array([2, 5, 3])
+    (tmp_path / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(source).convert())
+    model, _ = convert.from_tflite(str(tmp_path / "m.tflite"))
+    assert recurrent_ops(model) == ["GRU"]
+    assert_close(run(model, x), source(x))
+
+
 def test_a_first_state_that_is_an_input():
     keras = keras_of(3)
     inputs = [keras.Input(shape, name=name) for name, shape in (("x", [None, 3]), ("h", [4]), ("c", [4]))]

@@ -13,12 +13,13 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from tf2onnx_ctpad.graph.build import TO_THE_END
 from tf2onnx_ctpad.graph.loops import Loop, Variable, loops_in
 from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op, label, renamed
 from tf2onnx_ctpad.graph.operands import integers
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.symbolic.expressions import ONE, UNLIMITED, ZERO, Size
+from tf2onnx_ctpad.symbolic.expressions import ONE, UNLIMITED, ZERO, Size, is_at_most
 from tf2onnx_ctpad.symbolic.traits import MEASURING, RESHAPING, Kind
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
@@ -149,12 +150,13 @@ def _with_a_trip_count(loop: Loop) -> list[NodeProto] | None:
         return None
     source = next((name for value, name in later if value == iteration + 1), loop.trip_count)
     limit = loop.body.sizes.scalar(source) if source else None
-    if limit is None or (loop.trip_count and loop.outer.sizes.scalar(loop.trip_count) != limit):
+    most = loop.outer.sizes.scalar(loop.trip_count) if loop.trip_count else Size(TO_THE_END)
+    if limit is None or most is None or not (most == Size(TO_THE_END) or is_at_most(limit, most)):
         return None
     are_tests_of_it = all(value == ZERO and loop.outer.sizes.scalar(name) == limit for value, name in first) and all(
         value in (iteration, iteration + 1) and loop.body.sizes.scalar(name) == limit for value, name in later
     )
-    is_do_while = not first and not loop.trip_count and (limit.value or 0) < 1  # It runs once whatever the limit.
+    is_do_while = not first and most != limit and (limit.value or 0) < 1  # It runs once whatever the limit.
     if not are_tests_of_it or is_do_while or loop.body.consumers(loop.graph.input[1].name):
         return None
     inner, outer = loop.body.builder(label(loop.node)), loop.outer.builder(label(loop.node))
