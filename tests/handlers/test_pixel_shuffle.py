@@ -82,6 +82,7 @@ def test_the_manuals_example_of_an_idiom_works(monkeypatch):
     assert "DepthToSpace" in ops(agree(shuffle, ANY, *SHAPES))
 
 
+@pytest.mark.skipif(tf.__version__.startswith("2.15"), reason="this TensorFlow aborts on a negative axis")
 def test_negative_axes_in_a_transpose():
     agree(lambda x: tf.matmul(x, tf.transpose(x, [0, 1, -1, -2])), ANY, *SHAPES)
     assert "DepthToSpace" in ops(agree(lambda x: shuffle(x, perm=(0, 1, 3, 2, -2, -1)), ANY, *SHAPES))
