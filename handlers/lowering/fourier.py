@@ -94,6 +94,10 @@ def fixed_basis(length: int, bins: int) -> list[Array]:
 
 def _basis(length: Any, is_half: bool, is_inverse: bool, dtype: Any) -> Pair:
     """Return the matrix of a transform, with a row for each of its inputs. A real signal needs half of the bins."""
+    if not isinstance(length, int):
+        # A longer axis then fails in the product, before its matrix could exhaust the memory. The limit is odd, so
+        # that no longer axis has the same number of bins.
+        length = tf.minimum(length, LONGEST + 1)
     bins = length // 2 + 1 if is_half else length
     if isinstance(length, int):
         parts, index, count = (

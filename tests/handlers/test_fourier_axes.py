@@ -49,6 +49,13 @@ def test_one_axis_of_complex_input(transform):
         converted(lambda x: parts(transform(as_complex(x))), [None, None])
 
 
+@pytest.mark.sweep
+def test_a_dynamic_axis_that_is_too_long_fails_to_run():
+    model = converted(lambda x: signal.irfft2d(as_complex(x)), [None, None])
+    with pytest.raises(Exception, match="MatMul"):
+        run(model, random_array([1, 4098]))
+
+
 def test_a_filter_in_frequency_stays_on_the_gpu_and_asks_for_float32(place):
     def body(x):
         spectrum = signal.rfft2d(tf.tanh(x))

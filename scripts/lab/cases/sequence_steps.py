@@ -91,7 +91,13 @@ def computed_indexing(dice: Dice, x: Any) -> Step:
 
 def filtering(dice: Dice, x: Any) -> Step:
     gain = complex(*dice.array([2]))
-    return lambda x, _: tf.signal.irfft2d(tf.signal.rfft2d(x) * gain, tf.shape(x)[-2:])
+
+    def filtered(x: Any, _: Any) -> Any:
+        """Filter an image. Along a recording, verification would choose a length beyond the transform's limit."""
+        planes = tf.transpose(x, [0, 3, 1, 2])
+        return tf.transpose(tf.signal.irfft2d(tf.signal.rfft2d(planes) * gain, tf.shape(x)[1:3]), [0, 2, 3, 1])
+
+    return filtered
 
 
 STEPS = [recurrent, for_each_sample, attention, piecewise, flipping, computed_indexing, filtering] * 5
