@@ -29,6 +29,7 @@ from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.graph.loops import loops_in
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.passes.job import fix_options
@@ -101,10 +102,17 @@ def check_layer(mode: Mode, case: Case) -> Iterator[Entry]:
             yield judged(name, case, model, mode)
 
 
+def _counts_by_data(model: onnx.ModelProto) -> bool:
+    counts = (loop.outer.sizes.scalar(loop.trip_count) for loop in loops_in(ModelEditor(model).root) if loop.trip_count)
+    return any(count is None or not count.is_from_shapes for count in counts)
+
+
 def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
     """Run the case's calls through `Runner`, and judge their values, their shapes and the nodes' placement."""
     options = case.options if mode.device == "cuda" else {}
     runner = Runner(model, mode.device, options=options)
+    if mode is Mode.PRETEND and _counts_by_data(model):
+        return Entry(name, Status.NOT_CHECKED, "pretend libraries would give its loop any number of iterations")
     results = [list(runner.run(feed).values()) for feed, _ in case.calls]
     errors = [
         case.error(actual, expected, mode is Mode.PRETEND)
