@@ -81,7 +81,8 @@ def compare(op: Op) -> None:
     op_type, first_opset = COMPARISONS[op.type]
     if op.dtype() in (TensorProto.INT32, TensorProto.INT64) and op.build.opset >= first_opset:
         # A loop's condition may read its counter and its limit, whose type stock changes afterwards.
-        may_change = op.result_dtype == TensorProto.BOOL and not set(op.inputs).isdisjoint(op.graph.input_names[:2])
+        counters = op.graph.input_names[:2] if op.graph._is_subgraph else ()
+        may_change = op.result_dtype == TensorProto.BOOL and not set(op.inputs).isdisjoint(counters)
         op.finish(op.main(op_type, *(map(op.build.as_int64, op.inputs) if may_change else op.inputs)))
     else:
         op.leave_to_stock()

@@ -257,3 +257,10 @@ def test_what_is_out_of_scope_is_refused_in_plain_words(body, text):
     with pytest.raises(CtpadError, match=text) as refusal:
         converted(body, [None, 3, 3])
     assert "make_sure" not in str(refusal.value)
+
+
+def test_an_embedding_is_one_gather():
+    keras = keras_of(3)
+    source = keras.Sequential([keras.Input([None], dtype="int32"), keras.layers.Embedding(5, 3)])
+    model, ids = convert.from_keras(source)[0], np.int32([[0, 4, -1]])
+    assert ops(model) == ["Gather"] and np.array_equal(run(model, ids), source(ids))
