@@ -50,9 +50,6 @@ class Loop:
     def iteration(self) -> str:
         return self.graph.input[0].name
 
-    def is_read(self, output: str) -> bool:
-        return bool(self.outer.consumers(output)) or output in self.outer.outputs
-
     def is_invariant(self, name: str) -> bool:
         """Return whether the body takes `name` from outside, or stores it."""
         return not self.body.defines(name) or self.body.is_stored(name)

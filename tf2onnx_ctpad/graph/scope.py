@@ -162,6 +162,9 @@ class Scope:
     def consumers(self, name: str) -> Sequence[NodeProto]:
         return self._consumers.get(name, ())
 
+    def is_read(self, name: str) -> bool:
+        return bool(self.consumers(name)) or name in self.outputs
+
     def sole_consumer(self, name: str) -> NodeProto | None:
         """Return the one node of this body that reads `name`, once, if nothing else can see that value."""
         consumers = self.consumers(name)
@@ -215,6 +218,12 @@ class Scope:
 
     def replace(self, node: NodeProto, nodes: Sequence[NodeProto]) -> None:
         self._edits[id(node)] = nodes
+
+    def bypass(self, node: NodeProto, value: str) -> None:
+        """Replace `node` by an Identity of `value`, which its result equals. Constant folding then drops that."""
+        build = self.builder(label(node))
+        build.op("Identity", value)
+        self.replace(node, build.finish(node.output[0]))
 
     def is_replaced(self, node: NodeProto) -> bool:
         return id(node) in self._edits

@@ -19,6 +19,7 @@ from tf2onnx_ctpad.graph.nodes import (
     bodies,
     is_op,
     is_transposed_convolution,
+    nodes_in,
     subgraphs,
 )
 from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
@@ -94,7 +95,7 @@ def infer(
 def _distrust_wrong_ranks(twin: GraphProto, types: Mapping[str, TypeProto]) -> bool:
     """Mark the nodes at which inference gave up halfway, and return whether there are any."""
     found = False
-    for node in (node for body in bodies(twin) for node in body.node if is_transposed_convolution(node)):
+    for node in (node for node in nodes_in(twin) if is_transposed_convolution(node)):
         result, source = (shape_of(types.get(names[0])) for names in (node.output, node.input))
         if result is not None and source is not None and len(result) != len(source):
             node.domain = _NO_SCHEMA
@@ -105,7 +106,7 @@ def _distrust_wrong_ranks(twin: GraphProto, types: Mapping[str, TypeProto]) -> b
 def _distrust_loop_variables(twin: GraphProto, types: Mapping[str, TypeProto]) -> bool:
     """Drop each declared size of a loop's variable that its first or next value lacks. Return whether any was."""
     found = False
-    for node in (node for body in bodies(twin) for node in body.node if is_op(node, "Loop")):
+    for node in (node for node in nodes_in(twin) if is_op(node, "Loop")):
         body = attribute(node, "body")
         for first, variable, following in zip(node.input[2:], body.input[2:], body.output[1:], strict=False):
             shapes = [shape_of(types.get(name)) or () for name in (first, following.name)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.nodes import attribute, edited, is_kind, is_op, label
+from tf2onnx_ctpad.graph.nodes import attribute, edited, is_kind, is_op
 from tf2onnx_ctpad.graph.operands import filling
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
@@ -16,9 +16,7 @@ from tf2onnx_ctpad.symbolic.traits import RESHAPING
 def simplify_algebra(root: Scope, job: Job) -> None:
     for scope, node in root.walk():
         if equal := next(filter(None, (rule(scope, node) for rule in _RULES)), None):
-            build = scope.builder(label(node))
-            build.op("Identity", equal)
-            scope.replace(node, build.finish(node.output[0]))
+            scope.bypass(node, equal)
         elif is_op(node, "Gather") and scope.opset >= 11 and (indices := _unwrapped_indices(scope, node)):
             scope.replace(node, [edited(node, [node.input[0], indices])])
 

@@ -37,9 +37,7 @@ def _fold(scope: Scope, node: NodeProto, data: str, scale: float) -> None:
             for name, value in zip(carrier.input, values, strict=True)
         ]
         scope.replace(carrier, [*build.nodes, edited(carrier, inputs)])
-    build = scope.builder(label(node))
-    build.op("Identity", data)
-    scope.replace(node, build.finish(node.output[0]))
+    scope.bypass(node, data)
 
 
 def _carriers(scope: Scope, name: str, depth: int = 8) -> list[NodeProto] | None:

@@ -37,7 +37,7 @@ def put_channels_first_in_variables(root: Scope, job: Job) -> None:
                 )
                 entering.transpose(current.name, outward)
                 entering.finish(item.current.name)
-                if loop.is_read(item.last):
+                if loop.outer.is_read(item.last):
                     after.transpose(variables[index].last, outward)
                     after.finish(item.last)
         if before.nodes:

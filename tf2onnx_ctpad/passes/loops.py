@@ -43,15 +43,15 @@ def _without_idle_variables(loop: Loop) -> list[NodeProto] | None:
         if _origin(loop.body, variable.following.name) == variable.current.name:
             inner.op("Identity", variable.first)
             inner.finish(variable.current.name)
-            if loop.is_read(variable.last):
+            if loop.outer.is_read(variable.last):
                 outer.op("Identity", variable.first)
                 outer.finish(variable.last)
-        elif _is_counter(loop, variable) and not loop.is_read(variable.last):
+        elif _is_counter(loop, variable) and not loop.outer.is_read(variable.last):
             inner.cast(loop.iteration, loop.body.dtype(variable.current.name))
             inner.finish(variable.current.name)
         else:
             kept.append(variable)
-    scans = [item for item in loop.scan_outputs if loop.is_read(item.stacked)]
+    scans = [item for item in loop.scan_outputs if loop.outer.is_read(item.stacked)]
     if len(kept) + len(scans) in (0, len(loop.node.output)) or (not kept and loop.outer.opset < 11):
         return None
     return [

@@ -73,14 +73,8 @@ def _take_last_state(scope: Scope, node: NodeProto) -> bool:
         return False
     if sliced_axes(scope, cut, 3) != {0: SliceBounds(-1, None)}:
         return False
-    build = scope.builder(label(cut))
-    build.op("Identity", node.output[1])
-    scope.replace(cut, build.finish(cut.output[0]))
+    scope.bypass(cut, node.output[1])
     return True
-
-
-def _is_read(scope: Scope, name: str) -> bool:
-    return bool(name) and (bool(scope.consumers(name)) or name in scope.outputs)
 
 
 def _run_backwards(scope: Scope, node: NodeProto) -> bool:
@@ -91,7 +85,7 @@ def _run_backwards(scope: Scope, node: NodeProto) -> bool:
     squeeze = _squeeze_of(scope, node)
     if source is None or flipped_axes(scope, source, 3) != {perm[0]} or _direction(node) != "forward":
         return False
-    if not _is_plain(node) or (squeeze is None and _is_read(scope, node.output[0])):
+    if not _is_plain(node) or (squeeze is None and scope.is_read(node.output[0])):
         return False
     build = scope.builder(label(node))
     inputs = [build.transpose(source.input[0], perm), *node.input[1:]]
@@ -129,7 +123,7 @@ def _merge_directions(scope: Scope, forward: NodeProto, backward: NodeProto) -> 
     build.nodes.append(edited(forward, _trimmed([forward.input[0], *joined]), outputs, direction="bidirectional"))
     for index, output in enumerate(outputs):
         for position, node in enumerate(pair):
-            if _is_read(scope, node.output[index]):
+            if scope.is_read(node.output[index]):
                 build.slice(output, [position], [position + 1], [0 if index else 1])
                 build.finish(node.output[index])
     scope.replace(forward, build.nodes)

@@ -39,5 +39,5 @@ def _drops_at_random(scope: Scope, node: NodeProto) -> bool:
 
 def obstacles_on_the_host(names: Iterable[str], root: Scope) -> list[str]:
     """Describe the obstacles among `names`, the inputs and outputs in host memory. Unused inputs are harmless."""
-    used = [name for name in names if root.consumers(name) or name in root.outputs]
+    used = [name for name in names if root.is_read(name)]
     return [f"{name!r} is read or computed on the host, so a replay would keep its first value" for name in used]
