@@ -11,13 +11,13 @@ from tf2onnx_ctpad.commands.benchmarking.race import Result
 from tf2onnx_ctpad.commands.converting.originals import keep_original, kept_original_text
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import serving
-from tf2onnx_ctpad.runtime.options import describe
 
 _VERDICTS = {True: "agree", False: "DIFFER", None: "-"}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tf2onnx_ctpad.conv_transpose.geometry import Window, flat
@@ -13,12 +14,15 @@ from tf2onnx_ctpad.conv_transpose.tail import Tail, attach_tail
 from tf2onnx_ctpad.graph.nodes import attribute
 
 
-def rewrite(layer: Layer, tail: Tail, name: str, strategy: Strategy) -> LayerOutcome:
-    """Queue the edits that give `layer` the form of `strategy`, or of the default one if `strategy` refuses it."""
-    try:
-        return _apply(layer, tail, name, strategy)
-    except Refusal as refusal:
-        return replace(_apply(layer, tail, DEFAULT, STRATEGIES[DEFAULT]()), asked=name, refusal=str(refusal))
+def rewrite(layer: Layer, tail: Tail, choices: Mapping[str, Strategy]) -> LayerOutcome:
+    """Queue the edits that give `layer` the form of the first of `choices` that takes it, or else the default form."""
+    asked, refusal = next(iter(choices)), None
+    for name, strategy in choices.items():
+        try:
+            return replace(_apply(layer, tail, name, strategy), asked=asked, refusal=refusal)
+        except Refusal as reason:
+            refusal = refusal or str(reason)
+    return replace(_apply(layer, tail, DEFAULT, STRATEGIES[DEFAULT]()), asked=asked, refusal=refusal)
 
 
 def _apply(layer: Layer, tail: Tail, name: str, strategy: Strategy) -> LayerOutcome:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import NodeProto, numpy_helper
 
-from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op, optional_input
+from tf2onnx_ctpad.graph.nodes import Array, attribute, is_kind, is_op, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.symbolic.expressions import UNLIMITED
 from tf2onnx_ctpad.symbolic.traits import RESHAPING, Kind
@@ -71,3 +72,39 @@ def filling(scope: Scope, name: str) -> float | None:
         numbers = {filling(scope, part) for part in node.input}
         return numbers.pop() if len(numbers) == 1 else None
     return filling(scope, node.input[0]) if node is not None and is_kind(node, *RESHAPING, Kind.EXPAND) else None
+
+
+# For each way to map a position back, the roundings under which a whole scale repeats every element equally.
+_REPEATING = {
+    b"asymmetric": (b"floor",),
+    b"tf_half_pixel_for_nn": (b"floor",),
+    b"half_pixel": (b"round_prefer_floor", b"round_prefer_ceil"),
+    b"pytorch_half_pixel": (b"round_prefer_floor", b"round_prefer_ceil"),
+}
+
+
+def scales_index(scope: Scope, node: NodeProto) -> int:
+    """Return which input of a Resize or an Upsample holds its scales."""
+    return 2 if node.op_type == "Resize" and scope.opset >= 11 else 1
+
+
+def nearest_scales(scope: Scope, node: NodeProto) -> Array | None:
+    """Return the constant scale of every axis, if `node` resizes to the nearest neighbour."""
+    if not is_op(node, "Resize", "Upsample") or attribute(node, "mode", b"nearest") != b"nearest":
+        return None
+    if attribute(node, "axes") or attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize":
+        return None
+    name = optional_input(node, scales_index(scope, node))
+    scales = scope.constant(name) if name else np.array(attribute(node, "scales", ()), np.float32)
+    return scales if scales is not None and scales.size else None
+
+
+def repetitions(scope: Scope, node: NodeProto) -> list[int] | None:
+    """Return how often `node` repeats each element along each axis, if it is a resize that does only that."""
+    scales = nearest_scales(scope, node)
+    if scales is None or (scales % 1).any() or scales.min() < 1:
+        return None
+    roundings = _REPEATING.get(attribute(node, "coordinate_transformation_mode", b"half_pixel"), ())
+    if scales_index(scope, node) == 2 and attribute(node, "nearest_mode", b"round_prefer_floor") not in roundings:
+        return None
+    return [int(scale) for scale in scales]

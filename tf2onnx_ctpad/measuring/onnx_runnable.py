@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, helper
 
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, is_op
@@ -18,7 +19,6 @@ from tf2onnx_ctpad.measuring import inner_values
 from tf2onnx_ctpad.measuring.onnx_outputs import output_traits
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, state_of
-from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
 
 

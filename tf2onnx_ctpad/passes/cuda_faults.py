@@ -14,6 +14,7 @@ from onnx import NodeProto, TensorProto, helper
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import attribute, is_op, is_transposed_convolution, optional_input
+from tf2onnx_ctpad.graph.operands import repetitions
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 
@@ -71,27 +72,20 @@ def _normalise_at_rank_3(scope: Scope, node: NodeProto, build: Builder) -> None:
     build.op("Reshape", build.like(node, [flat, *node.input[1:]]), shape)
 
 
-def _whole_scales(scope: Scope, node: NodeProto) -> list[int] | None:
-    scales = scope.constant(node.input[1]) if len(node.input) > 1 else np.array(attribute(node, "scales"))
-    return None if scales is None or (scales % 1).any() else [int(scale) for scale in scales]
-
-
 def _upsamples_a_volume(scope: Scope, node: NodeProto) -> bool:
     return is_op(node, "Upsample") and _rank(scope, node) > 4
 
 
 def _repeats_a_volume(scope: Scope, node: NodeProto) -> bool:
     """Return whether a Tile can replace this Upsample of a volume. The CUDA provider's Tile takes 8 axes at most."""
-    if not _upsamples_a_volume(scope, node) or attribute(node, "mode", b"nearest") != b"nearest":
-        return False
-    scales = _whole_scales(scope, node)
+    scales = repetitions(scope, node) if _upsamples_a_volume(scope, node) else None
     return scales is not None and len(scales) + sum(scale > 1 for scale in scales) <= 8
 
 
 def _upsample_by_tiling(scope: Scope, node: NodeProto, build: Builder) -> None:
     """Upsample(x) becomes Reshape(Tile(Unsqueeze(x))), with a new axis behind each one that grows."""
     x = node.input[0]
-    scales = _whole_scales(scope, node) or []
+    scales = repetitions(scope, node) or []
     repeats = [count for scale in scales for count in ([1, scale] if scale > 1 else [1])]
     new_axes = [axis for axis, count in enumerate(repeats) if count > 1]
     tiled = build.op("Tile", build.unsqueeze(x, new_axes), build.integers(repeats))

@@ -9,6 +9,7 @@ position of a channel, nothing is quantized, and the new weights fit their type.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from tf2onnx_ctpad.conv_transpose.layer import read_layers
 from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_op, is_transposed_convolution, label, optional_input
 from tf2onnx_ctpad.graph.operands import sliced_axes
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.fourier_layers import is_fourier_layer
 from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.passes.targets import Feature
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ _FLOAT_TYPES: dict[int, Any] = {
 
 def fold_into_layers(root: Scope, job: Job) -> None:
     for layer in read_layers(root):
-        job.folded_nodes[layer.identity] = _fold(layer.scope, layer.node)
+        job.folded_nodes[layer.identity] = _fold(
+            layer.scope, layer.node, keeps_bias_apart=job.options.has(Feature.BIAS_APART)
+        )
 
 
 def fold_into_forward_convolutions(root: Scope, job: Job) -> None:
@@ -51,7 +56,32 @@ def fold_into_forward_convolutions(root: Scope, job: Job) -> None:
             _fold(scope, node)
 
 
-def _fold(scope: Scope, node: NodeProto) -> int:
+def fold_into_dense_layers(root: Scope, job: Job) -> None:
+    """(x @ w + b) * scale + shift  ->  x @ (w * scale) + (b * scale + shift), which is batch normalisation's form."""
+    for scope, node in root.walk():
+        if not is_op(node, "MatMul") or scope.dtype(node.input[1]) != TensorProto.FLOAT:
+            continue
+        shape, rank = scope.shape(node.input[1]) or (), len(scope.shape(node.output[0]) or ())
+        if len(shape) != 2 or not shape[0] or not (channels := shape[1]) or rank < 2:
+            continue
+        chain = list(takewhile(lambda link: link[1], _chain(scope, node.output[0], channels, rank, rank - 1)))
+        weights = scope.constant(node.input[1]) if any(step and np.ptp(step.scale) for _, step in chain) else None
+        if weights is None or is_fourier_layer(scope, node):  # Scaled, it might no longer be known as one.
+            continue
+        nothing = Affine(np.ones(channels), np.zeros(channels))
+        chain, total = _part_that_fits(chain, nothing, _by_channel(weights.T, 1, False), np.float32)
+        if np.ptp(total.scale):
+            build = scope.builder(label(node))
+            scaled = scope.store(build, node.input[1], (weights * total.scale).astype(np.float32))
+            value = build.like(node, [node.input[0], scaled])
+            if total.shift.any():
+                build.op("Add", value, build.constant(total.shift.astype(np.float32), "bias"))
+            scope.replace(node, build.finish(chain[-1][0].output[0]))
+            for follower, _ in chain:
+                scope.replace(follower, [])
+
+
+def _fold(scope: Scope, node: NodeProto, keeps_bias_apart: bool = False) -> int:
     """Fold what follows `node`, a transposed or forward convolution. Return how many nodes were folded away."""
     weights_name, bias_name = node.input[1], optional_input(node, 2)
     shape = scope.shape(weights_name)
@@ -67,6 +97,8 @@ def _fold(scope: Scope, node: NodeProto) -> int:
     weights = scope.constant(weights_name) if any(step for _, step in chain) else None  # Reading them takes time.
     by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_transposed)
     chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels) + bias), by_channel, dtype)
+    if keeps_bias_apart and not bias_name and [link.op_type for link, step in chain if step] == ["Add"]:
+        return 0  # A later pass would only take it out again.
 
     inputs = list(node.input[:2])
     build = scope.builder(label(node))
@@ -123,14 +155,14 @@ def _fits(total: Affine, peaks: Array | None, dtype: Any) -> bool:
     return bool(((scaled <= limits.max) & ((scaled >= np.minimum(limits.tiny, peaks)) | (scaled == 0))).all())
 
 
-def _chain(scope: Scope, value: str, channels: int, rank: int) -> Chain:
+def _chain(scope: Scope, value: str, channels: int, rank: int, axis: int = 1) -> Chain:
     """Return the per-channel steps that follow `value`, and the spatial crops between them, which have no step."""
     chain: Chain = []
     while (node := scope.sole_consumer(value)) is not None:
         sliced = sliced_axes(scope, node, rank)
-        if sliced is not None and 1 not in sliced and node.input[0] == value:
+        if sliced is not None and axis not in sliced and node.input[0] == value:
             chain.append((node, None))
-        elif step := affine_step(scope, node, value, channels, rank):
+        elif step := affine_step(scope, node, value, channels, rank, axis):
             chain.append((node, step))
         else:
             break

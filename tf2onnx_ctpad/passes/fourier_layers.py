@@ -26,7 +26,7 @@ _ALWAYS_READ = 1 << 22  # elements
 
 
 def fourier_layers(root: Scope) -> list[tuple[Scope, NodeProto]]:
-    return [(scope, node) for scope, node in root.walk() if _is_fourier_layer(scope, node)]
+    return [(scope, node) for scope, node in root.walk() if is_fourier_layer(scope, node)]
 
 
 def tf32_notice(root: Scope) -> str | None:
@@ -72,7 +72,7 @@ def _is_forward(scope: Scope, node: NodeProto) -> bool:
     return is_op(node, "Conv") and shape[1] == 1
 
 
-def _is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
+def is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
     if not is_kind(node, *PRODUCTS):
         return False
     for name in node.input[:2]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from tf2onnx_ctpad.common.constants import MATCHES
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
-from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES, Unchosen
 from tf2onnx_ctpad.errors import require_choice
+from tf2onnx_ctpad.passes.targets import CUDA, Feature, Target
 
 
 class Goal(enum.Flag):
@@ -24,15 +25,23 @@ class Goal(enum.Flag):
 @dataclass(frozen=True)
 class RewriteOptions:
     goal: Goal
-    strategy: str = DEFAULT
+    strategy: str = BY_TARGET
     match: str = "ort"
+    target: Target = CUDA
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
         require_choice("match", self.match, MATCHES)
 
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        return self.target.strategies if isinstance(self.strategy, Unchosen) else (self.strategy,)
 
-def fix_options(strategy: str = DEFAULT, match: str = "ort", fold: bool = False) -> RewriteOptions:
+    def has(self, feature: Feature) -> bool:
+        return feature in self.target.features
+
+
+def fix_options(strategy: str = BY_TARGET, match: str = "ort", fold: bool = False) -> RewriteOptions:
     return RewriteOptions(Goal.FIX_AND_FOLD if fold else Goal.FIX, strategy, match)
 
 
@@ -45,5 +54,5 @@ class Job:
     respelled: set[tuple[str, str]] = field(default_factory=set)  # These had `auto_pad` or `output_shape`.
     was_misinferred: bool = False  # For one of those, ONNX infers another size than runtimes give.
     # Named strategies for the layers that must not get the one in `options`.
-    special_strategies: dict[tuple[str, str], tuple[str, Strategy]] = field(default_factory=dict)
+    special_strategies: dict[tuple[str, str], dict[str, Strategy]] = field(default_factory=dict)
     outcomes: list[LayerOutcome] = field(default_factory=list)

@@ -10,7 +10,7 @@ from tf2onnx_ctpad.conv_transpose import dynamic_window
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.rewriting import rewrite
-from tf2onnx_ctpad.conv_transpose.strategies import explicit, float64
+from tf2onnx_ctpad.conv_transpose.strategies import explicit, float64, subpixel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.conv_transpose.tail import read_tail
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
@@ -32,7 +32,7 @@ def spell_out_pads(root: Scope, job: Job) -> None:
 
 def drop_zero_biases_of_our_op(root: Scope, job: Job) -> None:
     """Drop the bias of zeros that our op carries, since under another strategy it costs a pass over the output."""
-    if job.options.strategy == "kernel":
+    if "kernel" in job.options.strategies:
         return
     for layer in read_layers(root):
         bias = layer.scope.constant(layer.bias) if layer.is_ours and layer.bias else None
@@ -59,11 +59,31 @@ def _note_respelling(layer: Layer, job: Job) -> None:
 
 
 def choose_matmul_for_float64(root: Scope, job: Job) -> None:
-    if job.options.strategy == "explicit":  # The user wants the op itself, for a runtime that has it.
+    if "explicit" in job.options.strategies:  # The user wants the op itself, for a runtime that has it.
         return
     for layer in read_layers(root):
         if layer.dtype == TensorProto.DOUBLE:
-            job.special_strategies[layer.identity] = "subpixel", float64.STRATEGY
+            job.special_strategies[layer.identity] = {"subpixel": float64.STRATEGY}
+
+
+def choose_subpixel_for_dilated_strides(root: Scope, job: Job) -> None:
+    for layer in read_layers(root):
+        if max(layer.strides) > 1 and max(layer.dilations) > 1 and "subpixel" in job.options.strategies:
+            job.special_strategies[layer.identity] = {"subpixel": subpixel.STRATEGY}
+
+
+def split_off_biases(root: Scope, job: Job) -> None:
+    """ConvTranspose(x, w, b)  ->  ConvTranspose(x, w) + b. The provider takes a second pass for it either way."""
+    for layer in read_layers(root):
+        if layer.bias and not layer.is_ours:
+            build = layer.scope.builder(layer.name)
+            value = build.like(layer.node, layer.node.input[:2])
+            build.nodes[-1].name = layer.name
+            if (bias := layer.scope.constant(layer.bias)) is None:
+                build.op("Add", value, build.unsqueeze(layer.bias, range(1, layer.rank + 1)), role="bias")
+            else:
+                build.op("Add", value, build.constant(bias.reshape(-1, *[1] * layer.rank)), role="bias")
+            layer.scope.replace(layer.node, build.finish(layer.node.output[0]))
 
 
 def apply_strategy(root: Scope, job: Job) -> None:
@@ -91,10 +111,10 @@ def apply_strategy_inside_extensions(root: Scope, job: Job) -> None:
 
 def _apply(layer: Layer, job: Job) -> LayerOutcome:
     options = job.options
-    chosen = options.strategy, STRATEGIES[options.strategy]()
+    chosen = {name: STRATEGIES[name]() for name in options.strategies}
     windows = resolve(layer, options.match)
     assert windows is not None  # resolve_run_time_windows has respelled the others.
     tail = read_tail(layer, windows, any_slice=options.goal != Goal.FIX)
-    outcome = rewrite(layer, tail, *job.special_strategies.get(layer.identity, chosen))
+    outcome = rewrite(layer, tail, job.special_strategies.get(layer.identity, chosen))
     was_rewritten = outcome.was_rewritten or layer.identity in job.respelled
     return replace(outcome, was_rewritten=was_rewritten, folded_nodes=job.folded_nodes[layer.identity])

@@ -18,6 +18,8 @@ from tf2onnx_ctpad.passes import (
     activations,
     algebra,
     broadcasts,
+    cancelled_biases,
+    centring,
     constant_branches,
     constant_folding,
     cuda_faults,
@@ -37,8 +39,11 @@ from tf2onnx_ctpad.passes import (
     single_ops,
     size_arithmetic,
     stored_shapes,
+    unit_transposes,
+    upsampling,
 )
 from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
+from tf2onnx_ctpad.passes.targets import Feature
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Pass:
     run: Callable[[Scope, Job], None]  # It queues edits on the main graph's scope, or on those inside it.
     goals: Goal
     until_settled: bool = False  # It then runs again for as long as it edits.
+    needs: Feature = Feature.NONE  # It runs only for the targets that have this.
 
 
 def first_of(*passes: Callable[[Scope, Job], None]) -> Callable[[Scope, Job], None]:
@@ -90,17 +96,26 @@ PASSES = [
     Pass(dense_layout.absorb_transposes, WHOLE_GRAPH),
     Pass(dense_layers.fold_scales, Goal.CONVERT),  # In other files, a runtime may know the scale as part of attention.
     Pass(constant_folding.fold_constants, Goal.CONVERT),
+    Pass(fold.fold_into_dense_layers, WHOLE_GRAPH),
     Pass(fold.fold_into_forward_convolutions, WHOLE_GRAPH),
     Pass(layers.drop_zero_biases_of_our_op, ALWAYS),
     Pass(fold.fold_into_layers, WHOLE_GRAPH),
     Pass(scale_shift.merge_scales_and_shifts, WHOLE_GRAPH),
+    Pass(cancelled_biases.drop_cancelled_biases, WHOLE_GRAPH),
+    Pass(centring.centre_weights, WHOLE_GRAPH),
+    Pass(centring.drop_centring, WHOLE_GRAPH, needs=Feature.GPU_ONLY),
+    Pass(constant_folding.fold_constants, WHOLE_GRAPH),
+    Pass(upsampling.merge_upsampling, WHOLE_GRAPH),
     Pass(layers.resolve_run_time_windows, ALWAYS),
     Pass(stored_shapes.correct_stored_shapes, ALWAYS),
     Pass(layers.choose_matmul_for_float64, Goal.CONVERT),
+    Pass(layers.choose_subpixel_for_dilated_strides, ALWAYS, needs=Feature.NO_DILATED_STRIDES),
     Pass(layers.apply_strategy, ALWAYS),
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
+    Pass(layers.split_off_biases, ALWAYS, needs=Feature.BIAS_APART),
     Pass(cuda_faults.replace_faulty_nodes, ALWAYS, until_settled=True),
     Pass(single_ops.merge_pairs, Goal.CONVERT),
+    Pass(unit_transposes.replace_by_views, Goal.CONVERT),
     Pass(loops.simplify_loops, WHOLE_GRAPH, until_settled=True),  # It moves out the weights that were made since.
     Pass(device_placement.keep_data_on_the_gpu, WHOLE_GRAPH),
 ]
@@ -134,7 +149,7 @@ def _run_once(editor: ModelEditor, options: RewriteOptions) -> tuple[list[LayerO
     job = Job(options)
     was_edited = False
     for step in PASSES:
-        if options.goal not in step.goals:
+        if options.goal not in step.goals or not options.has(step.needs):
             continue
         for _ in range(_MOST_REPEATS):
             step.run(editor.root, job)

@@ -10,6 +10,16 @@ from dataclasses import asdict, dataclass, field, replace
 from onnx import ModelProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.common.options import (
+    CUDA_GRAPH,
+    FOLD_QUANTIZED_WEIGHTS,
+    TF32,
+    GivenOptions,
+    Options,
+    RefusedOption,
+    as_options,
+    is_on,
+)
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.conv_transpose.cuda_rules import TOO_MANY_AXES, why_dropped, why_misplaced, why_unsafe
 from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
@@ -29,16 +39,6 @@ from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
 from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, option_problems
-from tf2onnx_ctpad.runtime.options import (
-    CUDA_GRAPH,
-    FOLD_QUANTIZED_WEIGHTS,
-    TF32,
-    GivenOptions,
-    Options,
-    RefusedOption,
-    as_options,
-    is_on,
-)
 
 FORMAT_VERSION = 1
 

@@ -14,12 +14,7 @@ from pathlib import Path
 
 from onnx import ModelProto, NodeProto
 
-from tf2onnx_ctpad.errors import CtpadError, summary
-from tf2onnx_ctpad.graph.nodes import all_nodes, label
-from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.placement import null_cuda
-from tf2onnx_ctpad.runtime import availability, placing
-from tf2onnx_ctpad.runtime.options import (
+from tf2onnx_ctpad.common.options import (
     CUDA_GRAPH,
     Options,
     provider_options,
@@ -27,6 +22,11 @@ from tf2onnx_ctpad.runtime.options import (
     session_entries,
     without,
 )
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.graph.nodes import all_nodes, label
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.placement import null_cuda
+from tf2onnx_ctpad.runtime import availability, placing
 
 # The log knows nodes only by name, and a model's own names may be empty, repeated or look like the log.
 _TAG = re.compile(r"ctpad(\d+)node")

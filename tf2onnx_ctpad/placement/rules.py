@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.runtime.options import FOLD_QUANTIZED_WEIGHTS
+from tf2onnx_ctpad.common.options import FOLD_QUANTIZED_WEIGHTS
 
 SAFE_OPSET = 17
 

@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, cuda_graphs, placing, sessions
-from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
 
 MOST_GRAPHS = 8
 Values = dict[str, Any]  # Each is a NumPy array on the host, or an OrtValue on the device.

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, FUSED_BIAS, TF32, Options, is_on
 from tf2onnx_ctpad.graph.nodes import is_op, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
-from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, FUSED_BIAS, TF32, Options, is_on
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, GivenOptions
 from tf2onnx_ctpad.errors import CtpadError, warn, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import ModelLike, load
 from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.runtime.bound_model import MOST_GRAPHS, BoundModel
-from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, GivenOptions
 
 
 class Runner:

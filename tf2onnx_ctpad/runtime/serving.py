@@ -6,6 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from tf2onnx_ctpad.common.constants import PROVIDERS
+from tf2onnx_ctpad.common.options import (
+    CUDA_GRAPH,
+    TF32,
+    GivenOptions,
+    as_options,
+    describe,
+    is_on,
+    provider_options,
+)
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError, require, require_choice, warn, warn_no_effect
@@ -17,15 +26,6 @@ from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA
 from tf2onnx_ctpad.runtime.option_problems import option_problems
-from tf2onnx_ctpad.runtime.options import (
-    CUDA_GRAPH,
-    TF32,
-    GivenOptions,
-    as_options,
-    describe,
-    is_on,
-    provider_options,
-)
 from tf2onnx_ctpad.runtime.sessions import SessionSettings, open_session
 
 

@@ -10,6 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tf2onnx_ctpad.common.options import (
+    CUDA_GRAPH,
+    FOLD_QUANTIZED_WEIGHTS,
+    KEEP_INT8,
+    TF32,
+    Options,
+    provider_options,
+    refused_option,
+    session_entries,
+    without,
+)
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import require_known_version
 from tf2onnx_ctpad.errors import CtpadError, require, summary, warn
@@ -21,17 +32,6 @@ from tf2onnx_ctpad.passes import cuda_faults
 from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
 from tf2onnx_ctpad.runtime import float16
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA, release, usable_kernel
-from tf2onnx_ctpad.runtime.options import (
-    CUDA_GRAPH,
-    FOLD_QUANTIZED_WEIGHTS,
-    KEEP_INT8,
-    TF32,
-    Options,
-    provider_options,
-    refused_option,
-    session_entries,
-    without,
-)
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 _EMBED_LIMIT = 1 << 30

@@ -24,6 +24,8 @@ from tf2onnx_ctpad import Runner, fix, kernel_library
 from tf2onnx_ctpad.commands.benchmarking import candidates
 from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders
 from tf2onnx_ctpad.common.constants import KERNEL_OP
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
+from tf2onnx_ctpad.common.options import describe as describe_options
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
@@ -35,8 +37,6 @@ from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
-from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, is_on
-from tf2onnx_ctpad.runtime.options import describe as describe_options
 
 GPU_STRATEGIES = [name for name in STRATEGIES if name != "explicit"]
 _LAYER_OPS = ("ConvTranspose", "Conv", KERNEL_OP)

@@ -21,7 +21,7 @@ from lab.gpu.gpu_cases import Case, calls_as_arrays
 from lab.gpu.seeded_weights import without_large_weights
 from tf2onnx_ctpad import convert, fix
 from tf2onnx_ctpad.commands.demo_networks import generator, unet
-from tf2onnx_ctpad.runtime.options import CUDA_GRAPH, TF32
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, TF32
 
 LAYER_SEEDS = range(120)
 # These sizes fill a large GPU. At smaller ones, a race would measure only the launches.

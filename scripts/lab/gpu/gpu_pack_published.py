@@ -12,11 +12,11 @@ import numpy as np
 from lab.cases.layer_space import Array
 from lab.gpu.gpu_cases import Case, calls_as_arrays
 from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.common.options import CUDA_GRAPH
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.alignment import align
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
-from tf2onnx_ctpad.runtime.options import CUDA_GRAPH
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions, locate
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions

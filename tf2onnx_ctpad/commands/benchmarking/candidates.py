@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tf2onnx_ctpad.commands.converting.fixing import repair
+from tf2onnx_ctpad.common.options import CHANNELS_LAST, CUDA_GRAPH, FUSED_BIAS, Options, describe
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes.job import RewriteOptions
-from tf2onnx_ctpad.runtime.options import CHANNELS_LAST, CUDA_GRAPH, FUSED_BIAS, Options, describe
 
 AS_IT_IS = "as it is"
 BENCHMARKED_OPTIONS = (CHANNELS_LAST, FUSED_BIAS, CUDA_GRAPH)

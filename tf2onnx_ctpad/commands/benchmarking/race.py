@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tf2onnx_ctpad.commands.benchmarking.candidates import AS_IT_IS, Candidate, label
+from tf2onnx_ctpad.common.options import FUSED_BIAS, Options, RefusedOption, is_on
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
@@ -15,7 +16,6 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, Launch
 from tf2onnx_ctpad.runtime.option_problems import option_problems
-from tf2onnx_ctpad.runtime.options import FUSED_BIAS, Options, RefusedOption, is_on
 from tf2onnx_ctpad.runtime.runnable import Feed
 from tf2onnx_ctpad.runtime.timing import Timing, interleaved
 

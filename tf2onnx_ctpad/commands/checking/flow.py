@@ -21,6 +21,7 @@ from tf2onnx_ctpad.commands.checking.report import CheckReport, ModelRow
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.common.options import KEEP_INT8, GivenOptions, RefusedOption, describe, provider_options
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
@@ -36,7 +37,6 @@ from tf2onnx_ctpad.measuring.trials import Trial, make_trials
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import availability, serving, sessions
-from tf2onnx_ctpad.runtime.options import KEEP_INT8, GivenOptions, RefusedOption, describe, provider_options
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
 from tf2onnx_ctpad.sources.spec import Source, SourceOptions

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 
+from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.measuring.blame import OpError
 from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.runtime.availability import CUDA
-from tf2onnx_ctpad.runtime.options import describe
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 FORMAT_VERSION = 1

@@ -1,0 +1,51 @@
+"""Where a file is meant to run. `--help` lists the targets, so this module must import neither NumPy nor onnx."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tf2onnx_ctpad.common.options import CHANNELS_LAST, FUSED_BIAS, Options
+from tf2onnx_ctpad.conv_transpose.strategies import registry
+from tf2onnx_ctpad.errors import CtpadError
+
+
+class Feature(enum.Flag):
+    """A group of passes that only some targets get."""
+
+    NONE = 0
+    GPU_ONLY = enum.auto()  # A rewrite is taken if it spares the CUDA provider work, whatever it does to the CPU's.
+    BIAS_APART = enum.auto()  # A transposed convolution's bias is an Add.
+    CHANNELS_LAST = enum.auto()  # Ops are written so that they keep the provider's channels-last layout.
+    NO_DILATED_STRIDES = enum.auto()  # A layer that has both a stride and a dilation gets `subpixel`.
+    PLAIN_STATE = enum.auto()  # State inputs have no defaults. Their first values are in the metadata.
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    strategies: tuple[str, ...]  # A layer gets the first of these that takes it, and otherwise `crop`.
+    features: Feature = Feature.NONE
+    options: Options = field(default_factory=dict, hash=False)  # The CUDA provider's options to serve with.
+
+
+CUDA = Target("cuda", (registry.DEFAULT,))
+CUDA_NHWC = Target(
+    "cuda-nhwc",
+    ("grow", "subpixel"),
+    Feature.GPU_ONLY | Feature.BIAS_APART | Feature.CHANNELS_LAST,
+    {CHANNELS_LAST: "1", FUSED_BIAS: "1"},
+)
+TENSORRT = Target("tensorrt", ("explicit", "subpixel"), Feature.NO_DILATED_STRIDES | Feature.PLAIN_STATE)
+TARGETS = {target.name: target for target in (CUDA, CUDA_NHWC, TENSORRT)}
+STOCK_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
+
+
+def split_targets(given: str | Sequence[str] | None) -> tuple[Target, list[str]]:
+    """Return our target among `given`, and the values that are for tf2onnx. Both know "tensorrt"."""
+    names = given.split(",") if isinstance(given, str) else list(given or ())
+    ours = [name for name in dict.fromkeys(names) if name in TARGETS]
+    if len(ours) > 1:
+        raise CtpadError(f"a file has one target, not {' and '.join(ours)}")
+    return TARGETS[ours[0]] if ours else CUDA, [name for name in names if name in STOCK_TARGETS or name not in TARGETS]
