@@ -67,14 +67,18 @@ def compute_in_float16(root: Scope, vetoes: Vetoes) -> Float16Edits:
     result = Float16Edits()
     cast: dict[str, str] = {}
     spectral = spectral_nodes(root)
+
+    def why_kept(scope: Scope, node: NodeProto) -> str | None:
+        return _SPECTRAL if id(node) in spectral else _why_kept(scope, node, result.float16_names, vetoes)
+
     for scope, node in root.walk():
         follows = scope is root and any(name in result.float16_names for name in reads(node))
-        if follows and _is_transposed_operand(scope, node):
+        if follows and any(why_kept(scope, product) for product in _products_behind_transpose(scope, node)):
             continue
         if follows and is_kind(node, *MEASURING):
             root.replace(node, [edited(node, [result.float16_names[node.input[0]]])])
         elif follows or (is_kind(node, *PRODUCTS) and _operands(scope, node)):
-            if reason := _SPECTRAL if id(node) in spectral else _why_kept(scope, node, result.float16_names, vetoes):
+            if reason := why_kept(scope, node):
                 result.kept.append(KeptNode(scope.name_of(node), node.op_type, reason))
             else:
                 _rewrite(root, node, result.float16_names, cast)
@@ -82,9 +86,10 @@ def compute_in_float16(root: Scope, vetoes: Vetoes) -> Float16Edits:
     return result
 
 
-def _is_transposed_operand(scope: Scope, node: NodeProto) -> bool:
+def _products_behind_transpose(scope: Scope, node: NodeProto) -> list[NodeProto]:
     """No Cast may come between a Transpose and a MatMul: the CUDA provider's fusion of the three does not load."""
-    return is_op(node, "Transpose") and any(is_op(reader, "MatMul") for reader in scope.consumers(node.output[0]))
+    readers = scope.consumers(node.output[0]) if is_op(node, "Transpose") else ()
+    return [reader for reader in readers if is_op(reader, "MatMul")]
 
 
 def _operands(scope: Scope, node: NodeProto) -> list[str]:
@@ -167,7 +172,7 @@ def _rewrite(scope: Scope, node: NodeProto, float16_names: dict[str, str], cast:
 
 def _as_float16(scope: Scope, build: Builder, name: str, float16_names: Mapping[str, str]) -> str:
     producer = scope.producer(name)
-    if producer is not None and _is_transposed_operand(scope, producer):
+    if producer is not None and _products_behind_transpose(scope, producer):
         source = float16_names.get(producer.input[0]) or _as_float16(scope, build, producer.input[0], float16_names)
         return build.op("Transpose", source, perm=attribute(producer, "perm"))
     value = scope.constant(name)
