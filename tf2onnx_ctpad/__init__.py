@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.commands.checking.report import CheckReport
     from tf2onnx_ctpad.commands.converting.fixing import fix
     from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
+    from tf2onnx_ctpad.graph.state import first_state
     from tf2onnx_ctpad.kernel.library import kernel_library
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
     from tf2onnx_ctpad.runtime.runner import Runner
@@ -31,6 +32,7 @@ __all__ = [
     "audit",
     "check",
     "convert",
+    "first_state",
     "fix",
     "kernel_library",
     "register",
@@ -46,6 +48,7 @@ _HOMES = {
     "Runner": ".runtime.runner",
     "audit": ".placement.auditing",
     "check": ".commands.checking.flow",
+    "first_state": ".graph.state",
     "fix": ".commands.converting.fixing",
     "kernel_library": ".kernel.library",
     "register": "tf2onnx_ctpad_handlers.plugin",

@@ -4,6 +4,8 @@ Each takes the arguments of its namesake in `tf2onnx.convert`, plus a few keywor
 the ModelProto, and the external tensor storage of a `large_model` (otherwise None). Unlike stock, each raises
 `CtpadError` rather than return a model with a node that was not converted, and writes `output_path` atomically.
 
+`target` also takes "cuda" (the default), "cuda-nhwc" and "tensorrt". It picks the `strategy`, unless that is given.
+
 Unless `verify` is false, each runs its result beside the source. A clear difference gives a `CtpadWarning`, and a model
 that does not load or run a `CtpadError`.
 """
@@ -19,6 +21,7 @@ from onnx import ModelProto
 from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.commands.converting.half_precision import float16_inputs
 from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
 from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.measuring.inputs import Data
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
@@ -37,8 +40,9 @@ def from_keras(
     model: Any, input_signature: Any = None, opset: int | None = None, custom_ops: Any = None,
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
-    large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *, strategy: str = "crop",
-    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
+    large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *,
+    strategy: str = BY_TARGET, verify: bool = True, float16: bool = False, float16_data: Data | None = None,
+    state_as_io: bool = False,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names."""
     stock = Tf2onnxOptions(
@@ -53,7 +57,7 @@ def from_function(
     function: Any, input_signature: Any = None, opset: int | None = None, custom_ops: Any = None,
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
-    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
+    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `tf.function`."""
@@ -70,7 +74,7 @@ def from_graph_def(
     opset: int | None = None, custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None,
     inputs_as_nchw: _Names = None, outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None,
     target: Any = None, large_model: bool = False, tensors_to_rename: dict[str, str] | None = None,
-    output_path: PathLike | None = None, *, strategy: str = "crop",
+    output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
 ) -> _Result:
     """Convert a frozen GraphDef."""
@@ -90,7 +94,7 @@ def from_tflite(
     tflite_path: PathLike, input_names: _Names = None, output_names: _Names = None, opset: int | None = None,
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
-    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = "crop",
+    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a `.tflite` file."""
@@ -108,7 +112,7 @@ def from_saved_model(
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, tag: str | None = None,
-    signature_def: str | None = None, concrete_function: int | None = None, strategy: str = "crop",
+    signature_def: str | None = None, concrete_function: int | None = None, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
@@ -126,8 +130,8 @@ def from_saved_model(
 
 def _convert(source: Source, options: ConvertOptions, float16: bool, data: Data | None) -> _Result:
     result = convert_source(source, replace(options, float16_inputs=float16_inputs(float16, data)))
-    if result.tf32_notice:  # The model is right, so this is no CtpadWarning.
-        logging.getLogger("tf2onnx_ctpad").warning("%s", printable(result.tf32_notice))
+    for notice in result.notices:  # The model is right, so this is no CtpadWarning.
+        logging.getLogger("tf2onnx_ctpad").warning("%s", printable(notice))
     if result.verification:
         result.verification.tell_python_caller()
     return result.converted.model, result.converted.storage

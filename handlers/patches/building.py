@@ -16,6 +16,8 @@ from tf2onnx_ctpad.graph.nodes import all_nodes, is_op, keep_only, label
 from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
+from tf2onnx_ctpad.passes.serving_record import record_target
+from tf2onnx_ctpad.passes.targets import TARGETS, Target, split_targets
 from tf2onnx_ctpad_handlers import Graph, converted_model, state
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.matching.context import OP_PREFIX
@@ -31,7 +33,8 @@ def make_model(original: Any, graph: Graph, *args: Any, **kwargs: Any) -> ModelP
         model: ModelProto = original(graph, *args, **kwargs)
     if not state.of_our_call():
         clean_up(model)
-        _run_passes(model, argument("external_tensor_storage", original, graph, *args, **kwargs))
+        target, _ = split_targets([name for name in TARGETS if graph.is_target(name)])
+        _run_passes(model, target, argument("external_tensor_storage", original, graph, *args, **kwargs))
     return model
 
 
@@ -48,8 +51,9 @@ def clean_up(model: ModelProto) -> None:
             raise LayerError(label(node), "tf2onnx left it unconverted: its log has the reason")
 
 
-def _run_passes(model: ModelProto, storage: Any) -> None:
-    outcomes = run_passes(model, RewriteOptions(Goal.CONVERT), converted_model.reader(storage))
+def _run_passes(model: ModelProto, target: Target, storage: Any) -> None:
+    outcomes = run_passes(model, RewriteOptions(Goal.CONVERT, target=target), converted_model.reader(storage))
+    record_target(model, target, converted_model.reader(storage))
     if notice := tf32_notice(ModelEditor(model, converted_model.reader(storage)).root):
         _logger.warning("%s", printable(notice))
     if storage is not None:

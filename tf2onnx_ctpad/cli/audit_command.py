@@ -12,6 +12,7 @@ from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.options import RefusedOption, describe
 from tf2onnx_ctpad.conv_transpose.outcome_text import layer_text, pads_text
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.passes.targets import CUDA, TENSORRT
 from tf2onnx_ctpad.placement.auditing import AuditReport, Finding, LayerAudit, audit
 from tf2onnx_ctpad.placement.copies import HostCopy, Placement
 
@@ -28,12 +29,13 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     for path in paths:
         terminal.step(f"Auditing {path}")
         try:
-            report = _gated(audit(path, placement=not args.quick, options=dict(args.option or ())), args.max_copies)
+            report = audit(path, placement=not args.quick, target=args.target, options=dict(args.option or ()))
         except RefusedOption:
             raise
         except CtpadError as error:  # The other files are still audited.
             problems.append(str(error) if len(paths) == 1 else f"{path}: {error}")
             continue
+        report = _gated(report, args.max_copies)
         reports.append(report)
         if not args.json:
             _show(terminal, report, is_one_of_several=len(paths) > 1)
@@ -60,21 +62,27 @@ def _gated(report: AuditReport, limit: int | None) -> AuditReport:
 def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> None:
     if is_one_of_several:
         terminal.say(f"{report.model}:", "bold")
+    is_for_tensorrt = report.target == TENSORRT.name
+    if report.target != CUDA.name:
+        terminal.say(f"Target: {report.target}", "dim")
     if report.options:
         terminal.say(f"Options: {describe(report.options)}", "dim")
     if report.layers:
-        terminal.table(["layer", "pads", "safe on CUDA", "host/GPU copies each run"], map(_layer_cells, report.layers))
+        verdict = "TensorRT takes it" if is_for_tensorrt else "safe on CUDA"
+        terminal.table(["layer", "pads", verdict, "host/GPU copies each run"], map(_layer_cells, report.layers))
     else:
         terminal.say("The model has no transposed convolution.")
     terminal.say()
     if report.placement:
         _show_placement(terminal, report.placement)
+    elif is_for_tensorrt:
+        terminal.say("The layers, the state and the known limits of TensorRT were judged by rule. No engine was built.")
     else:
         more = report.placement_problem or "leave out --quick"
         terminal.say(f"Only the transposed convolutions were judged, by rule. To cover every node: {more}.")
     _show_findings(terminal, report.findings)
-    if not report.findings and (report.layers or report.placement):
-        terminal.say("Nothing to mend." if report.placement else "Nothing to mend in those layers.")
+    if not report.findings and (report.layers or report.placement or is_for_tensorrt):
+        terminal.say("Nothing to mend." if report.placement or is_for_tensorrt else "Nothing to mend in those layers.")
     if is_one_of_several:
         terminal.say()
 

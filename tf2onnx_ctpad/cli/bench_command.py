@@ -8,6 +8,7 @@ from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.commands.benchmarking.bench import BenchOptions, BenchReport, Variant, bench
 from tf2onnx_ctpad.commands.benchmarking.race import Result
+from tf2onnx_ctpad.commands.converting.fixing import fix_options
 from tf2onnx_ctpad.commands.converting.originals import keep_original, kept_original_text
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
@@ -16,7 +17,6 @@ from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.measuring.comparison import Tolerance
-from tf2onnx_ctpad.passes.job import fix_options
 from tf2onnx_ctpad.runtime import serving
 
 _VERDICTS = {True: "agree", False: "DIFFER", None: "-"}
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     refuse_overwrites([args.output, *reports], inputs.files())
     refuse_to_replace_models(reports)
     options = BenchOptions(
-        fix_options(match=args.match, fold=args.fold),
+        fix_options(loaded.model, match=args.match, fold=args.fold),
         settings,
         inputs,
         Tolerance(args.atol, args.rtol, settings.tf32),

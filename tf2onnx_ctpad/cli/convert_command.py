@@ -18,6 +18,7 @@ from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.sources.spec import SourceFile, locate
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
@@ -52,9 +53,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.say(f"Wrote {args.output}" if args.output else "Nothing was written: add -o OUT")
     if args.output and args.large_model:
         terminal.say("It is a zip: unpack it, and open __MODEL_PROTO.onnx.")
+    terminal.say(recorded(result.converted.model).describe())
     show_outcomes(terminal, result.converted.outcomes)
-    if result.tf32_notice:
-        terminal.say(result.tf32_notice, "yellow")
+    for notice in result.notices:
+        terminal.say(notice, "yellow")
     differs = show_result(terminal, result.float16, result.verification)
     if check_options is None:
         return int(differs)

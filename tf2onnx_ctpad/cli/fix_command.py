@@ -10,7 +10,7 @@ from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
 from tf2onnx_ctpad.commands.checking.references import BeforeModel, Reference, from_onnx, open_reference
-from tf2onnx_ctpad.commands.converting.fixing import repair
+from tf2onnx_ctpad.commands.converting.fixing import fix_options, repair
 from tf2onnx_ctpad.commands.converting.gains import gains
 from tf2onnx_ctpad.commands.converting.originals import kept_original_text
 from tf2onnx_ctpad.commands.converting.verdicts import Verdict
@@ -18,7 +18,7 @@ from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
-from tf2onnx_ctpad.passes.job import fix_options
+from tf2onnx_ctpad.passes.serving_record import read_record
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 
@@ -40,11 +40,13 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     original = loaded.copy()
     reference = _reference(args, original, check_options) if check_options else None
 
-    options = fix_options(args.strategy, args.match, args.fold)
+    options = fix_options(loaded.model, args.target, args.strategy, args.match, args.fold)
     result = repair(loaded, options, args.output, arguments.float16_inputs(args), verify=not args.no_verify)
     terminal.say(f"Wrote {args.output}")
     if result.kept_original:
         terminal.say(kept_original_text(result.kept_original))
+    if record := read_record(loaded.model):
+        terminal.say(record.describe())
     show_outcomes(terminal, result.outcomes)
     # `check` counts the copies itself, and a model that is too large to verify is too large to load twice.
     was_run = result.verification is not None and result.verification.verdict is not Verdict.NOT_TRIED

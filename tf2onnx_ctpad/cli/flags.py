@@ -5,17 +5,18 @@ from __future__ import annotations
 import argparse
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from tf2onnx_ctpad.common.constants import MATCHES, PROVIDERS
-from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
+from tf2onnx_ctpad.passes.targets import TARGETS
 
 SOURCE_FLAGS = [  # The flags of `add_source` that say how to read a source, not where it is.
     *("--inputs", "--outputs", "--tag", "--signature_def", "--concrete_function", "--use-graph-names", "--trust-model"),
     *("--load_op_libraries", "--ignore_default", "--use_default", "--rename-inputs", "--rename-outputs"),
     *("--inputs-as-nchw", "--outputs-as-nchw"),
 ]
-_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
 
 
 def _names(text: str) -> list[str]:
@@ -115,17 +116,26 @@ def add_tf2onnx(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--custom-ops", metavar="OP[:DOMAIN],...", type=_names, help="keep these ops, in a custom domain"
     )
-    group.add_argument("--target", choices=_TARGETS)
     group.add_argument("--continue_on_error", action="store_true", help="write the file even if other ops fail")
     group.add_argument("--output_frozen_graph", metavar="FILE", help="also write the frozen TensorFlow graph")
+
+
+def add_target(parser: argparse.ArgumentParser, default: str, further: Sequence[str] = ()) -> None:
+    others = f"; tf2onnx's {', '.join(name for name in further if name not in TARGETS)} also work" if further else ""
+    parser.add_argument(
+        "--target",
+        choices=list(dict.fromkeys([*TARGETS, *further])),
+        metavar="{" + ",".join(TARGETS) + "}",
+        help=f"where the file will run (default: {default}){others}",
+    )
 
 
 def add_strategy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         choices=list(STRATEGIES),
-        default=DEFAULT,
-        help=f"how to keep layers on the GPU (default: {DEFAULT})",
+        default=BY_TARGET,
+        help="how to write transposed convolutions (default: as the target needs)",
     )
 
 

@@ -11,17 +11,26 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.cli import flags
 from tf2onnx_ctpad.common.constants import PROVIDERS
 from tf2onnx_ctpad.errors import CtpadError, printable, summary
+from tf2onnx_ctpad.passes.targets import STOCK_TARGETS
+
+# An abbreviation keeps the meaning that it had before one of these flags came to share its first letters.
+_LATER_FLAGS = {"fix": ["--target"]}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        matches = super()._get_option_tuples(option_string)
+        later = _LATER_FLAGS.get(self.prog.rpartition(" ")[2], [])
+        return [match for match in matches if match[1] not in later] or matches
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -48,6 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--check", action="store_true", help="then compare the result with the source")
     convert.add_argument("--no-verify", action="store_true", help="do not try the result on a generated input")
     convert.add_argument("--state-as-io", action="store_true", help="make assigned variables inputs and outputs")
+    flags.add_target(convert, "cuda", STOCK_TARGETS)
     flags.add_strategy(convert)
     flags.add_float16(convert)
     flags.add_source(convert, references=False)
@@ -59,6 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
     audit.add_argument("more_models", nargs="*", default=[], metavar="MODEL", help=argparse.SUPPRESS)
     audit.add_argument("--quick", action="store_true", help="judge only the transposed convolutions, by rule")
     audit.add_argument("--max-copies", metavar="N", type=int, help="exit 1 if the CUDA provider makes more copies")
+    flags.add_target(audit, "the one that it records")
     flags.add_option(audit)
     audit.add_argument("--json", action="store_const", const="-", help="print the report as JSON")
 
@@ -68,6 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     fix.add_argument("-o", "--output", metavar="OUT", required=True, help="may be IN")
     fix.add_argument("--check", action="store_true", help="then compare the result with IN, or with a source")
     fix.add_argument("--no-verify", action="store_true", help="do not try the result beside IN on a generated input")
+    flags.add_target(fix, "the one that it records")
     flags.add_strategy(fix)
     flags.add_float16(fix)
     flags.add_repair(fix)

@@ -9,16 +9,17 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, helper
 
-from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
+from tf2onnx_ctpad.common.options import CUDA_GRAPH
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, is_op
 from tf2onnx_ctpad.graph.shapes import infer, shape_of
+from tf2onnx_ctpad.graph.state import state_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import inner_values
 from tf2onnx_ctpad.measuring.onnx_outputs import output_traits
 from tf2onnx_ctpad.runtime import availability, sessions
-from tf2onnx_ctpad.runtime.bound_model import BoundModel, state_of
+from tf2onnx_ctpad.runtime.bound_model import BoundModel
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
 
 
@@ -53,8 +54,7 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
     traits = {name: output_traits(scope, name) for name in outputs}
     if settings.provider == "cpu" and any(item.float16_layers for item in traits.values()):
         settings = replace(settings, rounds_float16=True)
-    wants_graphs = settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH)
-    model = BoundModel(loaded, settings, binds=wants_graphs)
+    model = BoundModel(loaded, settings, binds=sessions.wants_graphs(loaded, settings))
     if model.graph_problem:
         raise CtpadError(f"it cannot run with {CUDA_GRAPH}=1: {model.graph_problem}")
 

@@ -28,6 +28,7 @@ class RewriteOptions:
     strategy: str = BY_TARGET
     match: str = "ort"
     target: Target = CUDA
+    is_target_named: bool = False  # Otherwise `fix` has taken it from the file.
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
@@ -39,10 +40,6 @@ class RewriteOptions:
 
     def has(self, feature: Feature) -> bool:
         return feature in self.target.features
-
-
-def fix_options(strategy: str = BY_TARGET, match: str = "ort", fold: bool = False) -> RewriteOptions:
-    return RewriteOptions(Goal.FIX_AND_FOLD if fold else Goal.FIX, strategy, match)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.nodes import edited
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Goal, Job
+from tf2onnx_ctpad.passes.tensorrt_rules import has_dilated_stride
 
 
 def spell_out_pads(root: Scope, job: Job) -> None:
@@ -68,7 +69,7 @@ def choose_matmul_for_float64(root: Scope, job: Job) -> None:
 
 def choose_subpixel_for_dilated_strides(root: Scope, job: Job) -> None:
     for layer in read_layers(root):
-        if max(layer.strides) > 1 and max(layer.dilations) > 1 and "subpixel" in job.options.strategies:
+        if has_dilated_stride(layer) and "subpixel" in job.options.strategies:
             job.special_strategies[layer.identity] = {"subpixel": subpixel.STRATEGY}
 
 

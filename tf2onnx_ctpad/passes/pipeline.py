@@ -20,6 +20,7 @@ from tf2onnx_ctpad.passes import (
     broadcasts,
     cancelled_biases,
     centring,
+    channels_last,
     constant_branches,
     constant_folding,
     cuda_faults,
@@ -114,6 +115,8 @@ PASSES = [
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
     Pass(layers.split_off_biases, ALWAYS, needs=Feature.BIAS_APART),
     Pass(cuda_faults.replace_faulty_nodes, ALWAYS, until_settled=True),
+    Pass(channels_last.write_channels_last, WHOLE_GRAPH, needs=Feature.CHANNELS_LAST),
+    Pass(dense_layout.open_channels_last, WHOLE_GRAPH, needs=Feature.CHANNELS_LAST),
     Pass(single_ops.merge_pairs, Goal.CONVERT),
     Pass(unit_transposes.replace_by_views, Goal.CONVERT),
     Pass(loops.simplify_loops, WHOLE_GRAPH, until_settled=True),  # It moves out the weights that were made since.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tf2onnx_ctpad.common.options import CHANNELS_LAST, FUSED_BIAS, Options
 from tf2onnx_ctpad.conv_transpose.strategies import registry
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, require_choice, warn_no_effect
 
 
 class Feature(enum.Flag):
@@ -42,10 +42,18 @@ TARGETS = {target.name: target for target in (CUDA, CUDA_NHWC, TENSORRT)}
 STOCK_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
 
 
+def named_target(name: str) -> Target:
+    require_choice("target", name, TARGETS)
+    return TARGETS[name]
+
+
 def split_targets(given: str | Sequence[str] | None) -> tuple[Target, list[str]]:
     """Return our target among `given`, and the values that are for tf2onnx. Both know "tensorrt"."""
-    names = given.split(",") if isinstance(given, str) else list(given or ())
+    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else list(given or ())
     ours = [name for name in dict.fromkeys(names) if name in TARGETS]
     if len(ours) > 1:
         raise CtpadError(f"a file has one target, not {' and '.join(ours)}")
-    return TARGETS[ours[0]] if ours else CUDA, [name for name in names if name in STOCK_TARGETS or name not in TARGETS]
+    for name in names:
+        if name and name not in (*TARGETS, *STOCK_TARGETS):
+            warn_no_effect(f"the target {name!r}", f"here. Ours are {', '.join(TARGETS)}")
+    return TARGETS[ours[0]] if ours else CUDA, [name for name in names if name in STOCK_TARGETS]

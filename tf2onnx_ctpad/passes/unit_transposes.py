@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from tf2onnx_ctpad.graph.nodes import attribute, channels_first, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.channels_last import stays_channels_last
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.passes.targets import Feature
 
 
 def replace_by_views(root: Scope, job: Job) -> None:
-    if job.options.has(Feature.CHANNELS_LAST):  # The provider then cancels the Transpose.
+    if stays_channels_last(root, job):  # The provider then cancels the Transpose.
         return
     for node in root.nodes:
         shape = root.shape(node.input[0]) if is_op(node, "Transpose") and node.input[0] in root.inputs else None

@@ -26,13 +26,17 @@ from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
 from tf2onnx_ctpad.conv_transpose.kernel_op import misleads_tensorrt, uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
+from tf2onnx_ctpad.graph import state
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.passes import tensorrt_rules
 from tf2onnx_ctpad.passes.cuda_faults import find_faults
 from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
+from tf2onnx_ctpad.passes.serving_record import ServingRecord, recorded, write_record
+from tf2onnx_ctpad.passes.targets import CUDA, TENSORRT, Target, named_target
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
 from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
@@ -41,6 +45,8 @@ from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
 from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, option_problems
 
 FORMAT_VERSION = 1
+_ONLY_FOR_CUDA = ("off-gpu", "release-dependent", "new-opset", "old-kernel")
+_NO_PLACEMENT = "build an engine with trtexec, since the CUDA provider's placement says nothing of TensorRT"
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ class AuditReport:
     placement_problem: str | None = None  # Why there is no placement, if it was asked for.
     model: str | None = None  # The model's path.
     options: dict[str, str] = field(default_factory=dict)  # The serving options that it was audited under.
+    target: str = CUDA.name
 
     @property
     def ok(self) -> bool:
@@ -82,36 +89,62 @@ class AuditReport:
         return json.dumps(header | asdict(self), indent=2)
 
 
-def audit(model: ModelLike | OnnxFile, placement: bool = False, *, options: GivenOptions = None) -> AuditReport:
+def audit(
+    model: ModelLike | OnnxFile, placement: bool = False, *, target: str | None = None, options: GivenOptions = None
+) -> AuditReport:
     """Inspect a ModelProto or a file. Judging its nodes by rule needs no onnxruntime.
 
     With `placement`, onnxruntime-gpu's CUDA provider is also asked where it puts every node. That needs no GPU.
     `options` are those that the model will be served with: the provider's, or session entries where the name has a dot.
+    The target, and each option that is not given, default to what the model records.
     """
     loaded = load(model)
     validate(loaded.model)
+    record = recorded(loaded.model)
+    chosen = record.target if target is None else named_target(target)
     command = f"tf2onnx-ctpad fix {shell_word(loaded.path or 'MODEL.onnx')} -o fixed.onnx"
-    layers: list[LayerAudit] = []
-    findings: list[Finding] = []
-    served = as_options(options)
+    if chosen is not record.target:
+        command += f" --target {chosen.name}"
+        loaded = loaded.copy()
+        write_record(loaded.model, record := ServingRecord(chosen, chosen.options))
     root = ModelEditor(loaded.model, loaded.read_external).root
-    for layer in read_layers(root):
-        windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
-        reason = why_unsafe(layer)
-        moved = _transfer_bytes(layer, windows) if why_dropped(layer) else 0
-        pads = None if windows is None else flat(windows)
-        layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
-        findings += _layer_findings(layer, windows, command)
+    layers, findings = _layers(root, chosen, command)
     findings += _model_findings(loaded.model, command)
-    findings += _serving_findings(root, served, command)
-    report = AuditReport(
-        tuple(layers), tuple(findings), model=str(loaded.path) if loaded.path else None, options=served
-    )
+    report = AuditReport(layers, (), model=str(loaded.path) if loaded.path else None, target=chosen.name)
+    if chosen is TENSORRT:
+        if options:
+            warn_no_effect("--option", "for TensorRT")
+        findings = [item for item in findings if item.kind not in _ONLY_FOR_CUDA]
+        findings += _tensorrt_findings(loaded.model, root, command)
+        return replace(report, findings=tuple(findings), placement_problem=_NO_PLACEMENT if placement else None)
+    served = {**record.options, **as_options(options)}
+    report = replace(report, findings=(*findings, *_serving_findings(root, served, command)), options=served)
     report = _with_placement(report, loaded, command) if placement else report
     obstacles = report.placement.cuda_graph_obstacles if report.placement else obstacles_in_nodes(root)
     if is_on(served, CUDA_GRAPH) and obstacles:
         report = replace(report, findings=(*report.findings, _option_finding(cuda_graph_problem(obstacles))))
     return report
+
+
+def _layers(root: Scope, target: Target, command: str) -> tuple[tuple[LayerAudit, ...], list[Finding]]:
+    layers = []
+    findings: list[Finding] = []
+    for layer in read_layers(root):
+        windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
+        reason = tensorrt_rules.why_refused(layer) if target is TENSORRT else why_unsafe(layer)
+        moved = _transfer_bytes(layer, windows) if target is not TENSORRT and why_dropped(layer) else 0
+        pads = None if windows is None else flat(windows)
+        layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
+        findings += _layer_findings(layer, windows, command)
+    return tuple(layers), findings
+
+
+def _tensorrt_findings(model: ModelProto, root: Scope, command: str) -> Iterator[Finding]:
+    for tensor in state.defaults(model):
+        message = "TensorRT takes an input that has a default for a constant, so this state would be frozen in silence"
+        yield Finding("frozen-state", "error", tensor.name, message, command)
+    for refusal in tensorrt_rules.refusals(root):
+        yield Finding("tensorrt-refuses", "error", refusal.node, refusal.message, refusal.remedy or command)
 
 
 def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> AuditReport:
@@ -214,7 +247,7 @@ def _model_findings(model: ModelProto, command: str) -> Iterator[Finding]:
         yield Finding("new-opset", "warning", None, message, remedy)
     if misleads_tensorrt(model):
         message = "TensorRT misreads this form of our op, and builds an engine with a wrong output without complaint"
-        yield Finding("old-kernel", "warning", None, message, f"{command} --strategy kernel (for TensorRT: explicit)")
+        yield Finding("old-kernel", "warning", None, message, f"{command} --strategy kernel (or --target tensorrt)")
     if any(item.domain == DOMAIN for item in model.opset_import) and not uses_kernel(model):
         message = f"the model imports {DOMAIN} and no node uses it: `--extra ctpad:1` ran without our package installed"
         yield Finding("leftover-import", "error", None, message, f"tf2onnx-ctpad convert SOURCE, or {command}")

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define ALIAS(name, target) extern __typeof(target) name __attribute__((alias(#target)));
+#define ALIAS(name, target) extern __typeof(target) name __attribute__((weak, alias(#target)));
 
 static const size_t memory_bytes = (size_t)1 << 40;
 

@@ -26,7 +26,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import all_nodes, label
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.placement import null_cuda
-from tf2onnx_ctpad.runtime import availability, placing
+from tf2onnx_ctpad.runtime import availability, placing, sessions
 
 # The log knows nodes only by name, and a model's own names may be empty, repeated or look like the log.
 _TAG = re.compile(r"ctpad(\d+)node")
@@ -81,7 +81,7 @@ def ask(
     models: Sequence[OnnxFile], kernel_library: Path | None = None, options: Options | None = None
 ) -> list[Answer | CtpadError]:
     """Return each model's placement, or an error that says why there is none. Use the GPU if one works."""
-    options = without(options or {}, CUDA_GRAPH)  # It moves no node, but can make the provider refuse the model.
+    options = options or {}
     if null_cuda.provider_file() and (gpu := availability.gpu_name()):
         answers = _ask_child(models, None, kernel_library, gpu, options)
         if any(isinstance(answer, Answer) for answer in answers):
@@ -116,6 +116,8 @@ def _write_tagged(loaded: OnnxFile, path: Path, options: Options) -> list[str]:
         names.append(label(node))
         node.name = f"ctpad{number}node"
     path.write_bytes(model.SerializeToString())
+    # A CUDA graph moves no node, but can make the provider refuse the model.
+    options = without(sessions.served_options(loaded, options), CUDA_GRAPH)
     folder = loaded.path.parent if loaded.path else Path()
     entries = session_entries(options) | {
         "session.model_external_initializers_file_folder_path": str(folder.absolute())

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
-from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
-from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.graph.state import first_values, state_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, cuda_graphs, placing, sessions
 
@@ -24,16 +23,8 @@ Values = dict[str, Any]  # Each is a NumPy array on the host, or an OrtValue on 
 Launch = Callable[[], Values]
 
 
-def state_of(model: ModelProto) -> dict[str, str]:
-    """Return, for each input that is state, the output that gives its next value."""
-    outputs = {value.name for value in model.graph.output}
-    defaults = {tensor.name for tensor in model.graph.initializer}
-    names = [value.name for value in model.graph.input if value.name.startswith(STATE_PREFIX)]
-    return {name: name + STATE_SUFFIX for name in names if name in defaults and name + STATE_SUFFIX in outputs}
-
-
 class BoundModel:
-    """A model run with IO binding. It uses CUDA graphs if `settings.options` ask, unless it has a `graph_problem`."""
+    """A model run with IO binding. It uses CUDA graphs if the options ask, unless it has a `graph_problem`."""
 
     def __init__(
         self, loaded: OnnxFile, settings: sessions.SessionSettings, most_graphs: int = MOST_GRAPHS, binds: bool = True
@@ -51,16 +42,12 @@ class BoundModel:
             value.type.tensor_type.elem_type not in (TensorProto.UNDEFINED, TensorProto.STRING)
             for value in (*loaded.model.graph.input, *loaded.model.graph.output)
         )
-        self._first_state = {
-            tensor.name: _value_of(loaded, tensor)
-            for tensor in loaded.model.graph.initializer
-            if tensor.name in self._next_of
-        }
+        self._first_state = first_values(loaded)
         self._state: Values = self._first_state
         self._graphs: dict[object, _Graph] = {}
         self._spare_session = None
         self.graph_problem: str | None = None
-        if settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH):
+        if sessions.wants_graphs(loaded, settings):
             try:
                 self._spare_session = self._open_first_graph_session()
             except CtpadError as error:
@@ -164,11 +151,6 @@ def bind(session: Any, inputs: Values, device: str, device_id: int = 0) -> Launc
         return dict(zip(names, binding.get_outputs(), strict=True))
 
     return partial(launch, values)
-
-
-def _value_of(loaded: OnnxFile, tensor: TensorProto) -> Array | None:
-    is_external = tensor.data_location == TensorProto.EXTERNAL and loaded.path
-    return loaded.read_external(tensor) if is_external else numpy_helper.to_array(tensor)
 
 
 def _type_of(value: Any) -> TensorType:

@@ -29,7 +29,7 @@ def option_problems(root: Scope, options: Options, has_kernel_library: bool = Fa
         ]
         if biased:
             message = f"{FUSED_BIAS}=1 fails at the first run on a ConvTranspose that has a bias: {', '.join(biased)}"
-            yield OptionProblem(message, "leave the option out, or run `fix --strategy subpixel`")
+            yield OptionProblem(message, "leave the option out, or run `fix --target cuda-nhwc`")
     if is_on(options, TF32) and fourier_layers(root):
         message = f"with {TF32}=1, this model's Fourier transform loses its quiet frequencies"
         yield OptionProblem(message, f"serve with {TF32}=0")

@@ -20,7 +20,8 @@ class Runner:
 
     `provider`, `reproducible`, `tf32` and `options` are those of `session`. With `cuda_graph`, each of the first
     `max_graphs` input shapes is captured as a CUDA graph at its first call and replayed afterwards, and further shapes
-    run without one. A model that cannot be replayed rightly gets a warning, and runs without graphs.
+    run without one. A model that cannot be replayed rightly gets a warning, and runs without graphs. Graphs
+    are also used if `bench -o` has recorded them in the model, unless `options` has `enable_cuda_graph=0`.
 
     A runner serves one stream of calls, so give each thread its own. With graphs, use CUDA from one thread only.
     """

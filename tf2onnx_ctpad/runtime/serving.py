@@ -19,14 +19,20 @@ from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError, require, require_choice, warn, warn_no_effect
 from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.graph.nodes import is_op
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.kernel.library import found_library
 from tf2onnx_ctpad.passes import cuda_faults
 from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
+from tf2onnx_ctpad.passes.offsets import centring_axes
+from tf2onnx_ctpad.passes.serving_record import recorded
+from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA
 from tf2onnx_ctpad.runtime.option_problems import option_problems
-from tf2onnx_ctpad.runtime.sessions import SessionSettings, open_session
+from tf2onnx_ctpad.runtime.sessions import SessionSettings, open_session, served_options
+
+_LAST_WITH_ONE_PASS_VARIANCE = (1, 26)
 
 
 def session(
@@ -41,13 +47,15 @@ def session(
 
     `provider` is "cuda", "cpu", or "auto" for CUDA when it works. `reproducible` sets the options that steady the
     output from run to run; docs/gpu.md says what that promises. `options` are those of the CUDA provider, or session
-    entries where the name has a dot. A model with our op gets the kernel library.
+    entries where the name has a dot. They override those that the model records. A model with our op gets the kernel
+    library.
     """
     loaded = load(model)
     settings = serving_settings(loaded, provider, reproducible, tf32, options)
     if settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH):
         warn(f"with {CUDA_GRAPH}=1, every run must use the first run's buffers and sizes. Runner takes care of that")
-    return open_session(loaded, replace(settings, captures=True))
+    # A CUDA graph that the model records is for Runner alone.
+    return open_session(loaded, replace(settings, captures=CUDA_GRAPH in settings.options, fills_state=False))
 
 
 def serving_settings(
@@ -58,12 +66,21 @@ def serving_settings(
         warn(f"there is a GPU, but this session runs on the CPU: {settings.why_cpu}")
     if settings.provider == "cpu":
         warn_of_ignored_options(settings)
+        if _needs_accurate_normalisation(loaded) and availability.release() <= _LAST_WITH_ONE_PASS_VARIANCE:
+            warn("this file is written for the GPU. On this CPU provider, its layer normalisation can lose accuracy")
         return settings
     if dropped := unsafe_layers(loaded.model):
-        warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix")
+        warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix --target cuda")
     for message in cuda_warnings(loaded, settings):
         warn(message)
     return settings
+
+
+def _needs_accurate_normalisation(loaded: OnnxFile) -> bool:
+    if Feature.GPU_ONLY not in recorded(loaded.model).target.features:
+        return False
+    nodes = ModelEditor(loaded.model).root.walk()
+    return any(is_op(node, "LayerNormalization") or centring_axes(scope, node) for scope, node in nodes)
 
 
 def warn_of_ignored_options(settings: SessionSettings) -> None:
@@ -76,10 +93,9 @@ def cuda_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:
     root = ModelEditor(loaded.model, loaded.read_external).root
     faults = dict.fromkeys((scope.name_of(node), fault.message) for scope, node, fault in cuda_faults.find_faults(root))
     messages = [f"{name!r}: {message}. `tf2onnx-ctpad audit` gives the remedy" for name, message in faults]
-    messages += [
-        problem.message
-        for problem in option_problems(root, settings.options, bool(uses_kernel(loaded.model) and found_library()))
-    ]
+    options = served_options(loaded, settings.options)
+    has_library = bool(uses_kernel(loaded.model) and found_library())
+    messages += [problem.message for problem in option_problems(root, options, has_library)]
     if settings.tf32 and TF32 not in settings.options and fourier_layers(root):
         messages.append(f"TF32 stays off, since this model computes a Fourier transform. {TF32}=1 would force it")
     return messages

@@ -16,6 +16,8 @@ from tf2onnx_ctpad.common.options import (
     KEEP_INT8,
     TF32,
     Options,
+    describe,
+    is_on,
     provider_options,
     refused_option,
     session_entries,
@@ -24,17 +26,19 @@ from tf2onnx_ctpad.common.options import (
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import require_known_version
 from tf2onnx_ctpad.errors import CtpadError, require, summary, warn
-from tf2onnx_ctpad.graph import external
+from tf2onnx_ctpad.graph import external, state
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, all_nodes, is_op
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes import cuda_faults
 from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
+from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.runtime import float16
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA, release, usable_kernel
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 _EMBED_LIMIT = 1 << 30
+_FIRST_WITH_RECORDED_OPTIONS = (1, 20)
 _LAST_TO_CRASH_WITHOUT_BIAS = (1, 31)  # 1.23 and 1.26 are known to crash, and 1.32 is known not to.
 
 
@@ -47,9 +51,10 @@ class SessionSettings:
     uses_library: bool = True  # Whether our op uses the kernel library. Otherwise it runs as `crop`.
     rounds_float16: bool = False  # Whether the CPU rounds each float16 value, as a GPU does.
     why_cpu: str | None = None  # Why the provider "auto" chose the CPU.
-    options: Options = field(default_factory=dict)  # The user's options, which override ours.
+    options: Options = field(default_factory=dict)  # The user's options, which override ours and the model's.
     # A request for CUDA graphs is passed on only if this is set, since a plain run would replay stale data.
     captures: bool = False
+    fills_state: bool = True  # Whether state that is a plain input gets its first value as a default.
 
 
 def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = None) -> Any:
@@ -68,6 +73,8 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
     providers = [(CUDA, cuda_options(loaded, settings)), CPU] if settings.provider == "cuda" else [CPU]
     if settings.provider == "cuda" and release() <= _LAST_TO_CRASH_WITHOUT_BIAS:
         loaded = _with_named_biases(loaded)
+    if settings.fills_state:
+        loaded = state.with_defaults(loaded)
     further: dict[str, Any] = {"enable_fallback": 0}
     if settings.rounds_float16:
         loaded = OnnxFile(float16.with_true_rounding(loaded.model), loaded.path)
@@ -105,7 +112,21 @@ def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
         options[TF32] = str(int(tf32))
     elif not tf32:
         warn("this onnxruntime cannot turn TF32 off: set NVIDIA_TF32_OVERRIDE=0 in the environment")
-    return options | provider_options(settings.options if settings.captures else without(settings.options, CUDA_GRAPH))
+    served = served_options(loaded, settings.options)
+    return options | provider_options(served if settings.captures else without(served, CUDA_GRAPH))
+
+
+def served_options(loaded: OnnxFile, given: Options) -> dict[str, str]:
+    """Return the options that the model records, overridden by those that are `given`."""
+    stored = recorded(loaded.model).options
+    if stored and release() < _FIRST_WITH_RECORDED_OPTIONS:
+        warn(f"this onnxruntime is too old for the options that the model records, so {describe(stored)} is left out")
+        stored = {}
+    return {**stored, **given}
+
+
+def wants_graphs(loaded: OnnxFile, settings: SessionSettings) -> bool:
+    return settings.provider == "cuda" and is_on(served_options(loaded, settings.options), CUDA_GRAPH)
 
 
 def _with_named_biases(loaded: OnnxFile) -> OnnxFile:

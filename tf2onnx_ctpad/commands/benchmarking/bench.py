@@ -10,6 +10,7 @@ from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders, with
 from tf2onnx_ctpad.commands.benchmarking.sizes import at_another_size
 from tf2onnx_ctpad.commands.benchmarking.snippet import serving_snippet
 from tf2onnx_ctpad.commands.converting.fixing import reference_for
+from tf2onnx_ctpad.common.options import is_on
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
@@ -24,6 +25,8 @@ from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
+from tf2onnx_ctpad.passes.serving_record import RECORDABLE, ServingRecord, recorded, write_record
+from tf2onnx_ctpad.passes.targets import CUDA, CUDA_NHWC, TARGETS, TENSORRT
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
@@ -34,7 +37,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Variant:
-    """One rewrite of the model, with its result when none of the benchmarked provider options is on."""
+    """One rewrite of the model, with its result when no provider option is switched."""
 
     name: str
     nodes: int
@@ -90,9 +93,11 @@ class BenchOptions:
 
 
 def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly) -> tuple[BenchReport, OnnxFile]:
-    settings = options.settings
+    is_cuda = options.settings.provider == "cuda"
+    stored = sessions.served_options(loaded, {}) if is_cuda else {}
+    settings = replace(options.settings, options=stored | dict(options.settings.options))
     progress("Rewriting the model")
-    variants = rewrites(loaded, options.rewrite)
+    variants = rewrites(loaded, options.rewrite, [CUDA_NHWC] if is_cuda else [])
     truth = onnx_runnable(reference_for(loaded, options.rewrite.match)[0], sessions.SessionSettings("cpu"))
     evidence = Evidence.of(truth, make_trials(truth, options.inputs, [], Effort(is_single=True)))
     trial = evidence.trials[0]  # Every sample of data is compared, and the first is timed.
@@ -109,7 +114,7 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     serving = replace(settings, reproducible=False, tf32=options.times_tf32)  # These are onnxruntime's defaults.
     other = at_another_size(truth, trial.feed)
     race = Race(serving, trial.feed, compare, options.runs, other, progress)
-    *_, results = race.run(candidate_groups(variants, settings.provider, settings.options))
+    *_, results = race.run(candidate_groups(variants, settings.provider, options.settings.options, stored))
     plain = {result.variant: result for result in results if not result.options}
     first = leaders(results)
     if not first:
@@ -117,7 +122,7 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
         raise CtpadError(skipped or "no variant agrees with the model on the CPU: is its output random?")
 
     fastest = variants[first[0].variant].model
-    is_cuda = settings.provider == "cuda"
+    _record_winner(fastest, with_options(serving, first[0].options))
     winner = first[0] if len(first) == 1 else None
     report = BenchReport(
         truth.engine.replace("(cpu)", f"({settings.provider})"),
@@ -138,11 +143,20 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     return report, fastest
 
 
+def _record_winner(fastest: OnnxFile, settings: sessions.SessionSettings) -> None:
+    """The CPU says nothing of the CUDA provider's options, so there a variant keeps those that it has."""
+    record = recorded(fastest.model)
+    if settings.provider == "cuda":
+        target = CUDA if record.target is TENSORRT else record.target
+        record = ServingRecord(target, {name: "1" for name in RECORDABLE if is_on(settings.options, name)})
+    write_record(fastest.model, record)
+
+
 def _variant(name: str, rewrite: Rewrite, result: Result) -> Variant:
     return Variant(
         name,
         nodes=sum(1 for _ in all_nodes(rewrite.model.model)),
-        layers_off_gpu=sum(not layer.on_gpu for layer in audit(rewrite.model).layers),
+        layers_off_gpu=sum(not layer.on_gpu for layer in audit(rewrite.model, target=CUDA.name).layers),
         layers_fallen_back=rewrite.layers_fallen_back,
         same_as=rewrite.same_as,
         skipped=result.skipped,
@@ -161,6 +175,7 @@ def _snippet(winner: Result, model: OnnxFile, serving: sessions.SessionSettings,
     lines = serving_snippet(path, model, with_options(serving, winner.options))
     if is_unwritten:
         fold = " --fold" if options.rewrite.goal is Goal.FIX_AND_FOLD else ""
-        flags = f"--strategy {winner.variant} --match {options.rewrite.match}{fold}"
+        kind = "target" if winner.variant in TARGETS else "strategy"
+        flags = f"--{kind} {winner.variant} --match {options.rewrite.match}{fold}"
         lines.insert(0, printable(f"# First run: tf2onnx-ctpad fix {shell_word(original)} -o {path} {flags}"))
     return "\n".join(lines)

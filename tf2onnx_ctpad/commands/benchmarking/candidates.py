@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tf2onnx_ctpad.commands.converting.fixing import repair
-from tf2onnx_ctpad.common.options import CHANNELS_LAST, CUDA_GRAPH, FUSED_BIAS, Options, describe
-from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
+from tf2onnx_ctpad.commands.converting.fixing import fix_options, repair
+from tf2onnx_ctpad.common.options import Options, describe, is_on
+from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.errors import CtpadWarning
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes.job import RewriteOptions
+from tf2onnx_ctpad.passes.serving_record import RECORDABLE, ServingRecord, recorded, write_record
+from tf2onnx_ctpad.passes.targets import Target
 
 AS_IT_IS = "as it is"
-BENCHMARKED_OPTIONS = (CHANNELS_LAST, FUSED_BIAS, CUDA_GRAPH)
 
 
 @dataclass(frozen=True)
@@ -27,34 +30,53 @@ class Rewrite:
 class Candidate:
     variant: str
     model: OnnxFile
-    options: Options  # Those of BENCHMARKED_OPTIONS that are on.
+    options: Options  # Those that differ from what the model records.
 
 
 def label(variant: str, options: Options) -> str:
     return f"{variant} with {describe(options)}" if options else variant
 
 
-def rewrites(loaded: OnnxFile, options: RewriteOptions) -> dict[str, Rewrite]:
-    found: dict[str, Rewrite] = {}
-    for name in (AS_IT_IS, *STRATEGIES):
+def rewrites(loaded: OnnxFile, options: RewriteOptions, targets: Sequence[Target] = ()) -> dict[str, Rewrite]:
+    """Return the model as it is, under each strategy, and rewritten for each of `targets`."""
+    ways = {name: replace(options, strategy=name) for name in STRATEGIES}
+    ways |= {target.name: fix_options(loaded.model, target.name, match=options.match) for target in targets}
+    found = {AS_IT_IS: Rewrite(loaded.copy())}
+    for name, way in ways.items():
         model = loaded.copy()
-        outcomes = [] if name == AS_IT_IS else repair(model, replace(options, strategy=name)).outcomes
-        same_as = next((earlier for earlier, other in found.items() if other.model.model == model.model), None)
-        found[name] = Rewrite(model, sum(bool(outcome.refusal) for outcome in outcomes), same_as)
+        with warnings.catch_warnings():
+            if way.is_target_named:  # The race shows what its options are worth.
+                warnings.simplefilter("ignore", CtpadWarning)
+            outcomes = repair(model, way).outcomes
+        graph = model.model.graph
+        same_as = next((earlier for earlier, other in found.items() if other.model.model.graph == graph), None)
+        fallen_back = sum(bool(outcome.refusal) and outcome.applied == DEFAULT for outcome in outcomes)
+        found[name] = Rewrite(model, fallen_back, same_as)
     return found
 
 
-def option_sets(provider: str, given: Options) -> list[dict[str, str]]:
-    """Return every combination of the benchmarked options that the user has not set, starting with none."""
-    names = [name for name in BENCHMARKED_OPTIONS if name not in given] if provider == "cuda" else []
+def option_sets(provider: str, given: Options, stored: Options) -> list[dict[str, str]]:
+    """Return every way to switch the options that the user has not set from what is `stored`, starting with none."""
+    names = [name for name in RECORDABLE if name not in given] if provider == "cuda" else []
     subsets = (subset for count in range(len(names) + 1) for subset in itertools.combinations(names, count))
-    return [dict.fromkeys(subset, "1") for subset in subsets]
+    return [{name: "0" if is_on(stored, name) else "1" for name in subset} for subset in subsets]
 
 
-def candidate_groups(variants: Mapping[str, Rewrite], provider: str, given: Options) -> list[list[Candidate]]:
+def candidate_groups(
+    variants: Mapping[str, Rewrite], provider: str, given: Options, stored: Options
+) -> list[list[Candidate]]:
     """Group the candidates by their options. One group is open at a time, since all would not fit on a GPU."""
-    distinct = {name: rewrite.model for name, rewrite in variants.items() if rewrite.same_as is None}
+    distinct = {name: _without_options(item.model) for name, item in variants.items() if item.same_as is None}
     return [
         [Candidate(name, model, options) for name, model in distinct.items()]
-        for options in option_sets(provider, given)
+        for options in option_sets(provider, given, stored)
     ]
+
+
+def _without_options(loaded: OnnxFile) -> OnnxFile:
+    """A variant runs under the options of its group alone."""
+    record = recorded(loaded.model)
+    if record.options:
+        loaded = loaded.copy()
+        write_record(loaded.model, ServingRecord(record.target))
+    return loaded

@@ -65,7 +65,7 @@ class Race:
             yield list(results.values())
         candidates = {label(item.variant, item.options): item for group in groups for item in group}
         finalists = [result.label for result in ranked(list(results.values()))[:_FINALISTS]]
-        if len({tuple(results[name].options) for name in finalists}) > 1:
+        if len({tuple(results[name].options.items()) for name in finalists}) > 1:
             self.progress("Timing the fastest against each other")
             launches = {name: self._launch(self._open(candidates[name]), self.feed) for name in finalists}
             for name, timing in interleaved(launches, self.runs).items():

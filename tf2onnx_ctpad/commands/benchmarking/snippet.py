@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tf2onnx_ctpad.common.options import CUDA_GRAPH, KEEP_INT8, is_on, without
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.graph.state import state_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, sessions
-from tf2onnx_ctpad.runtime.bound_model import state_of
 
 
 def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettings) -> list[str]:

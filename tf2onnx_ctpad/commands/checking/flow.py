@@ -34,6 +34,7 @@ from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable, quantized_types
 from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Trial, make_trials
+from tf2onnx_ctpad.passes.targets import TENSORRT
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import availability, serving, sessions
@@ -129,7 +130,8 @@ def run_check(
     model = onnx_runnable(loaded, options.settings)
     if options.settings.provider == "cpu" and any(item.float16_layers for item in model.traits.values()):
         notes.append("each float16 value was rounded as a GPU stores it, which onnxruntime's CPU provider would skip")
-    if options.settings.provider == "cpu" and (ignored := provider_options(options.settings.options)):
+    served = sessions.served_options(loaded, options.settings.options)
+    if options.settings.provider == "cpu" and (ignored := provider_options(served)):
         notes.append(f"{describe(ignored)} counted for the copies only, since the values come from the CPU")
     truth = reference.truth
     progress("Running the reference")
@@ -175,7 +177,7 @@ def run_check(
         warnings=tuple(_warnings(loaded, model, trials, options)),
         notes=tuple(notes),
         why_cpu=options.settings.why_cpu,
-        options=dict(options.settings.options),
+        options=served,
     )
     if after.passed or after.worst is None:
         return report
@@ -204,9 +206,13 @@ def _io_names(runnable: Runnable) -> list[str]:
 
 def _row(label: str, judge: Judge, repeat: int) -> ModelRow:
     feed = judge.evidence.trials[0].feed
-    layers = audit(judge.loaded).layers
+    audited = audit(judge.loaded)
+    layers = audited.layers
     row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
-    if judge.settings.provider == "cpu":
+    is_for_tensorrt = audited.target == TENSORRT.name
+    if is_for_tensorrt:
+        row = replace(row, copies_problem="the file is for TensorRT")
+    elif judge.settings.provider == "cpu":
         (answer,) = probe.ask([judge.loaded], options=judge.settings.options)
         if isinstance(answer, RefusedOption):
             raise answer
@@ -225,7 +231,7 @@ def _row(label: str, judge: Judge, repeat: int) -> ModelRow:
         runs = (judge.model.run(feed) for _ in range(repeat))
         results = {tuple(value.tobytes() for value in outputs if value.dtype != object) for outputs in runs}
         row = replace(row, bits_repeat=len(results) == 1)
-    if judge.settings.provider == "cuda":
+    if judge.settings.provider == "cuda" and not is_for_tensorrt:
         nodes = judge.model.placement(feed)
         dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != availability.CUDA for node in nodes)
         row = replace(

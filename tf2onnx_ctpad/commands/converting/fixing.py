@@ -15,12 +15,15 @@ from tf2onnx_ctpad.commands.converting.verdicts import Verification
 from tf2onnx_ctpad.commands.converting.verification import verify_rewrite
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
+from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
 from tf2onnx_ctpad.errors import CtpadWarning
-from tf2onnx_ctpad.graph import external
+from tf2onnx_ctpad.graph import external, state
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load, save
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
-from tf2onnx_ctpad.passes.job import RewriteOptions, fix_options
+from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
+from tf2onnx_ctpad.passes.serving_record import read_record, record_target, recorded
+from tf2onnx_ctpad.passes.targets import Feature, named_target
 from tf2onnx_ctpad.placement.auditing import audit
 
 
@@ -35,7 +38,8 @@ class Repair:
 def fix(
     model: ModelLike,
     *,
-    strategy: str = "crop",
+    target: str | None = None,
+    strategy: str = BY_TARGET,
     match: str = "ort",
     fold: bool = False,
     float16: bool = False,
@@ -44,6 +48,7 @@ def fix(
 ) -> ModelProto:
     """Return a copy of `model`, a ModelProto or a path, whose transposed convolutions stay on the GPU.
 
+    `target` is "cuda", "cuda-nhwc" or "tensorrt". It picks the strategy, and defaults to what the model records.
     `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". `fold` also makes
     the whole model lean, as `convert` does. `float16` makes it compute so where that is safe for `float16_data`.
     A path's external weights are loaded into the result.
@@ -51,8 +56,8 @@ def fix(
     Unless `verify` is false, a changed model is run beside the original if onnxruntime is installed. A clear difference
     gives a `CtpadWarning`, and a model that no longer loads or runs a `CtpadError`.
     """
-    options = fix_options(strategy, match, fold)
     loaded = load(model)
+    options = fix_options(loaded.model, target, strategy, match, fold)
     if loaded.path is None:
         loaded = loaded.copy()
     result = repair(loaded, options, float16_inputs=half_precision.float16_inputs(float16, float16_data), verify=verify)
@@ -61,6 +66,16 @@ def fix(
     if loaded.path:
         external.embed(loaded.model, loaded.path.parent)
     return loaded.model
+
+
+def fix_options(
+    model: ModelProto, target: str | None = None, strategy: str = BY_TARGET, match: str = "ort", fold: bool = False
+) -> RewriteOptions:
+    earlier = recorded(model).target
+    chosen = earlier if target is None else named_target(target)
+    # The channels-last form is a matter of the whole model, both to make and to undo.
+    fold |= target is not None and Feature.CHANNELS_LAST in chosen.features | earlier.features
+    return RewriteOptions(Goal.FIX_AND_FOLD if fold else Goal.FIX, strategy, match, chosen, target is not None)
 
 
 def repair(
@@ -74,10 +89,17 @@ def repair(
     inputs = float16_inputs or InputOptions()
     loaded.protect(output, ())  # Do this while the model still names every data file that it came with.
     refuse_overwrites([output], inputs.files())
-    original = loaded.copy() if verify or output else loaded
+    has_record = read_record(loaded.model) is not None
+    original = loaded.copy() if verify or output or has_record else loaded
+    state.restore_defaults(loaded.model)
     result = Repair(run_passes(loaded.model, options, loaded.read_external))
     if float16_inputs is not None:
         result = replace(result, float16=to_float16(loaded.model, inputs, loaded.read_external))
+    if options.has(Feature.PLAIN_STATE):
+        state.store_apart(loaded)
+    # The options that `bench` has recorded hold only for the graph that it timed.
+    if options.is_target_named or (has_record and loaded.model.graph != original.model.graph):
+        record_target(loaded.model, options.target, loaded.read_external)
     if verify and loaded.model != original.model:
         reference, label = reference_for(original, options.match)
         if result.float16 and result.float16.float16_nodes and reference is original:
@@ -94,11 +116,13 @@ def reference_for(original: OnnxFile, match: str) -> tuple[OnnxFile, str]:
 
     That is the original, unless `match` is meant to change its result or onnxruntime refuses its pads.
     """
-    is_refused = any(item.kind in ("negative-pads", "output-padding") for item in audit(original).findings)
+    is_refused = any(
+        item.kind in ("negative-pads", "output-padding") for item in audit(original, target="cuda").findings
+    )
     if match == "ort" and not is_refused:
         return original, "the original"
     spelled_out = original.copy()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CtpadWarning)  # The repair itself has already warned.
-        run_passes(spelled_out.model, fix_options("explicit", match), spelled_out.read_external)
+        run_passes(spelled_out.model, RewriteOptions(Goal.FIX, "explicit", match), spelled_out.read_external)
     return spelled_out, f"the original with its pads written out as --match {match} reads them"

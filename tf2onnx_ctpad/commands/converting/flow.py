@@ -14,14 +14,17 @@ from tf2onnx_ctpad.commands.converting.verdicts import Verification, not_tried
 from tf2onnx_ctpad.commands.converting.verification import verify
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
+from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
+from tf2onnx_ctpad.graph import state
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
+from tf2onnx_ctpad.passes.serving_record import record_target
+from tf2onnx_ctpad.passes.targets import Feature, split_targets
 from tf2onnx_ctpad.sources.spec import Source
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
@@ -31,11 +34,13 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
     from tf2onnx_ctpad_handlers.converted_model import ConvertedModel
 
+_FROZEN_STATE = "TensorRT would freeze this model's state without a word. For TensorRT, add --target tensorrt."
+
 
 @dataclass(frozen=True)
 class ConvertOptions:
     tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)
-    strategy: str = DEFAULT
+    strategy: str = BY_TARGET
     output: PathLike | None = None
     output_frozen_graph: PathLike | None = None
     renames: Mapping[str, str] = field(default_factory=dict)  # New names, keyed by tensor name.
@@ -58,11 +63,14 @@ class ConversionResult:
     converted: ConvertedModel
     verification: Verification | None
     float16: Float16Outcome | None
-    tf32_notice: str | None
+    notices: list[str]  # What the user must know to serve the model.
 
 
 def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
     """Load and freeze the source, translate it, run the passes, compute in float16, verify, and write the file."""
+    target, stock_targets = split_targets(options.tf2onnx.target)
+    options = replace(options, tf2onnx=replace(options.tf2onnx, target=stock_targets or None))
+    rewriting = RewriteOptions(Goal.CONVERT, options.strategy, target=target)
     progress(f"Loading {source.name}")
     opened = _load(source, options)
     from tf2onnx_ctpad_handlers import converted_model, driver  # TensorFlow is known to be there by now.
@@ -70,7 +78,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     progress("Converting")
     draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io)
     model, weights = draft.model, draft.weights
-    outcomes = run_passes(model, RewriteOptions(Goal.CONVERT, options.strategy), weights.read, weights.tensor)
+    outcomes = run_passes(model, rewriting, weights.read, weights.tensor)
     driver.refuse_unsupported_ops(draft)
     driver.add_state_defaults(draft)
 
@@ -78,7 +86,10 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     if options.float16_inputs is not None:
         progress("Measuring for float16")
         float16 = to_float16(model, options.float16_inputs, weights.read, weights.tensor)
-    notice = tf32_notice(ModelEditor(model, weights.read).root)
+    record_target(model, target, weights.read)
+    if rewriting.has(Feature.PLAIN_STATE):
+        state.store_apart(OnnxFile(model))
+    notices = [tf32_notice(ModelEditor(model, weights.read).root), _FROZEN_STATE if state.defaults(model) else None]
     converted = converted_model.with_weights(model, weights, outcomes, options.tf2onnx.large_model)
 
     verification = None
@@ -86,7 +97,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
         progress("Verifying")
         verification = _verify(opened, converted, options, source.options.state_as_io)
     _write(opened, converted, options)
-    return ConversionResult(opened, converted, verification, float16, notice)
+    return ConversionResult(opened, converted, verification, float16, list(filter(None, notices)))
 
 
 def _load(source: Source, options: ConvertOptions) -> OpenedSource:

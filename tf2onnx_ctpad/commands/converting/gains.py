@@ -5,6 +5,8 @@ from __future__ import annotations
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.passes.serving_record import recorded
+from tf2onnx_ctpad.passes.targets import TENSORRT
 from tf2onnx_ctpad.placement import probe
 
 
@@ -12,8 +14,11 @@ def gains(original: OnnxFile, repaired: OnnxFile, asks_the_provider: bool) -> st
     if original.model == repaired.model:
         return "Nothing needed changing."
     models = (original, repaired)
-    counts = {"layers off the GPU": [len(unsafe_layers(item.model)) for item in models]}
-    if asks_the_provider:
+    counts = {}
+    is_for_cuda = recorded(repaired.model).target is not TENSORRT
+    if is_for_cuda:
+        counts["layers off the GPU"] = [len(unsafe_layers(item.model)) for item in models]
+    if is_for_cuda and asks_the_provider:
         copies = [answer.copies for answer in probe.ask(models) if isinstance(answer, probe.Answer)]
         if len(copies) == len(models):
             counts["host/GPU copies in the CUDA provider's placement"] = copies

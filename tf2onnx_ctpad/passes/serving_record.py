@@ -1,0 +1,71 @@
+"""The record in a model's metadata of its target, and of the provider options to serve it with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnx import ModelProto
+
+from tf2onnx_ctpad.common.options import CHANNELS_LAST, CUDA_GRAPH, FUSED_BIAS, Options, describe
+from tf2onnx_ctpad.errors import warn
+from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.graph.metadata import UnreadableEntry, read_entry, write_entry
+from tf2onnx_ctpad.graph.scope import ReadExternal
+from tf2onnx_ctpad.passes.channels_last import why_it_loses
+from tf2onnx_ctpad.passes.targets import CUDA, TARGETS, TENSORRT, Feature, Target
+from tf2onnx_ctpad.passes.tensorrt_rules import refusals
+
+KEY = "tf2onnx_ctpad.serving"
+_VERSION = 1
+# A file may ask for these alone. Other options of the provider take addresses, or change a result's accuracy.
+RECORDABLE = (CHANNELS_LAST, FUSED_BIAS, CUDA_GRAPH)
+
+
+@dataclass(frozen=True)
+class ServingRecord:
+    target: Target = CUDA
+    options: Options = field(default_factory=dict)
+
+    def describe(self) -> str:
+        if self.target is TENSORRT:
+            return f"Target: {self.target.name}."
+        options = f"the provider options {describe(self.options)}" if self.options else "onnxruntime's default options"
+        return f"Target: {self.target.name}. Serve it with {options}."
+
+
+def read_record(model: ModelProto) -> ServingRecord | None:
+    """Return the model's record. One that cannot be read gets a warning, since a model is right under any options."""
+    try:
+        entry = read_entry(model, KEY, _VERSION)
+        if entry is None:
+            return None
+        name, options = entry.get("target"), entry.get("options")
+        if name not in list(TARGETS) or not isinstance(options, dict):
+            raise UnreadableEntry(KEY)
+        if refused := [item for item, value in options.items() if item not in RECORDABLE or value not in ("0", "1")]:
+            raise UnreadableEntry(KEY, f"a file cannot set {refused[0]}={options[refused[0]]}")
+    except UnreadableEntry as error:
+        warn(f"{error}. It is ignored")
+        return None
+    return ServingRecord(TARGETS[name], options)
+
+
+def recorded(model: ModelProto) -> ServingRecord:
+    return read_record(model) or ServingRecord()
+
+
+def write_record(model: ModelProto, record: ServingRecord) -> None:
+    write_entry(model, KEY, _VERSION, target=record.target.name, options=dict(record.options))
+
+
+def record_target(model: ModelProto, target: Target, read_external: ReadExternal | None) -> None:
+    """Record `target` in a model that was rewritten for it, and warn of what that could not achieve."""
+    root = ModelEditor(model, read_external).root
+    options = target.options
+    if Feature.CHANNELS_LAST in target.features and (reason := why_it_loses(root)):
+        warn(f"this network loses by {describe(options)}, since {reason}. The file records the default options")
+        options = {}
+    if target is TENSORRT:
+        for refusal in refusals(root):
+            warn(f"{refusal.node!r}: {refusal.message}. To mend it: {refusal.remedy or 'leave out --strategy'}")
+    write_record(model, ServingRecord(target, options))
