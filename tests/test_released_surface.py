@@ -53,3 +53,4 @@ def test_flags(release):
 
 def test_an_abbreviation_that_a_new_flag_would_make_ambiguous():
     assert build_parser().parse_args(["convert", "m.keras", "--op", "13"]).opset == 13
+    assert build_parser().parse_args(["fix", "m.onnx", "-o", "n.onnx", "--ta", "serve"]).tag == "serve"

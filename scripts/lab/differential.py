@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import random
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -24,6 +25,7 @@ from lab.cases.layer_space import Array
 from tf2onnx_ctpad import CtpadError, LayerError, audit, convert, fix
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import ModelDiffers, UnsupportedOps, summary
+from tf2onnx_ctpad.passes.targets import CUDA, TARGETS
 
 if TYPE_CHECKING:
     from lab.cases.tf_graphs import RandomGraph
@@ -83,14 +85,27 @@ def _is_right_with_stock(graph: RandomGraph) -> bool:
     return not _judge(model, graph.examples).is_fault
 
 
+def _way(seed: int, step: int, strategy: str) -> dict[str, Any]:
+    """Return the arguments for a target's own rewrite, or else for `strategy` under the default target."""
+    target = random.Random(f"{seed} {step}").choice([*TARGETS, None, None, None])
+    return {"target": target} if target else {"target": CUDA.name, "strategy": strategy}
+
+
+def _is_safe(model: ModelProto, way: dict[str, Any]) -> bool:
+    """TensorRT's limits that no rewrite lifts, such as a zero point, do not count."""
+    errors = [finding for finding in audit(model).findings if finding.severity == "error"]
+    mendable = [item for item in errors if item.kind != "tensorrt-refuses" or "tf2onnx-ctpad fix" in item.remedy]
+    return way.get("strategy") == "explicit" or not mendable
+
+
 def try_convert(seed: int) -> Verdict:
     from lab.cases import tf_graphs
 
     graph = tf_graphs.draw(seed)
-    strategy = Dice(seed).pick("crop", "crop", *STRATEGIES)
+    way = _way(seed, 0, Dice(seed).pick("crop", "crop", *STRATEGIES))
     try:
         with _accusations() as accusations:
-            model, _ = convert.from_function(graph.function, graph.signature, graph.opset, strategy=strategy)
+            model, _ = convert.from_function(graph.function, graph.signature, graph.opset, **way)
     except CtpadError as error:
         names_the_op = isinstance(error, LayerError | UnsupportedOps)
         kind = "refused" if names_the_op and not _is_right_with_stock(graph) else "falsely refused"
@@ -99,7 +114,7 @@ def try_convert(seed: int) -> Verdict:
         verdict = Verdict("crashed", summary(error))
     else:
         verdict = _with_accusations(_judge(model, graph.examples), accusations)
-    return Verdict(verdict.kind, f"opset {graph.opset}, {' '.join(graph.steps)}: {verdict.detail}")
+    return Verdict(verdict.kind, f"opset {graph.opset}, {way}, {' '.join(graph.steps)}: {verdict.detail}")
 
 
 def try_fix(seed: int, verify: bool = True) -> Verdict:
@@ -107,19 +122,20 @@ def try_fix(seed: int, verify: bool = True) -> Verdict:
     dice = Dice(seed)
     model = drawn.model
     for step in range(3):
-        strategy, fold = dice.pick(*STRATEGIES), dice.chance(0.5)
+        way = _way(seed, step, dice.pick(*STRATEGIES))
+        way["fold"] = dice.chance(0.5)
         try:
             with _accusations() as accusations:
-                model = fix(model, strategy=strategy, fold=fold, verify=verify and step == seed % 3)
-            is_settled = fix(model, strategy=strategy, fold=fold) == model
-            is_safe = strategy == "explicit" or audit(model).ok
+                model = fix(model, **way, verify=verify and step == seed % 3)
+            is_settled = fix(model, **way) == model
+            is_safe = _is_safe(model, way)
         except Exception as error:
-            return Verdict("crashed", f"{strategy}, fold={fold}: {type(error).__name__}: {summary(error)}")
+            return Verdict("crashed", f"{way}: {type(error).__name__}: {summary(error)}")
         verdict = _with_accusations(_judge(model, drawn.examples), accusations)
         if not verdict.is_fault and not (is_settled and is_safe):
             verdict = Verdict("unsettled", "a second run changes it" if is_safe else "audit still objects")
         if verdict.is_fault:
-            return Verdict(verdict.kind, f"{strategy}, fold={fold}: {verdict.detail}")
+            return Verdict(verdict.kind, f"{way}: {verdict.detail}")
     return verdict
 
 
@@ -148,13 +164,13 @@ def try_sizes(seed: int) -> Verdict:
         return Verdict("refused", summary(error))
     if found := [item for x, _ in graph.examples for item in real_sizes.mistakes_in_onnx(model, {"x": x})]:
         return Verdict("misproved", f"ONNX: {found[0]}")
-    strategy = Dice(seed).pick(*STRATEGIES)
+    way = _way(seed, 0, Dice(seed).pick(*STRATEGIES))
     try:
-        folded = fix(model, strategy=strategy, fold=True, verify=False)
-        if fix(folded, strategy=strategy, fold=True, verify=False) != folded:
-            return Verdict("unsettled", f"{strategy}: a second run changes it")
+        folded = fix(model, **way, fold=True, verify=False)
+        if fix(folded, **way, fold=True, verify=False) != folded:
+            return Verdict("unsettled", f"{way}: a second run changes it")
     except Exception as error:
-        return Verdict("crashed", f"{strategy}: {type(error).__name__}: {summary(error)}")
+        return Verdict("crashed", f"{way}: {type(error).__name__}: {summary(error)}")
     return _judge(folded, [(x, onnx_graphs.run_plainly(model, x)) for x, _ in graph.examples])
 
 

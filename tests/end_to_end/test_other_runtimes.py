@@ -82,6 +82,18 @@ def test_tensorrt_builds_the_right_shape_or_refuses(seed, strategy):
         assert shape == spec.expected.shape and strategy != "kernel"
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_tensorrt_builds_every_layer_of_its_target(seed):
+    spec = draw(seed)
+    assert tensorrt.built_shape(fix(model_of(spec), target="tensorrt"), spec.x.shape) == spec.expected.shape
+
+
+def test_tensorrt_sees_the_state_only_under_its_target():
+    model = onnx.load(Path(__file__).parents[1] / "data" / "v1" / "state.onnx")
+    assert tensorrt.input_names(model) == ["x"]
+    assert tensorrt.input_names(fix(model, target="tensorrt")) == [value.name for value in model.graph.input]
+
+
 def test_tensorrt_refuses_a_kernel_file_once_it_is_mended():
     folder = Path(__file__).parents[1] / "data" / "v1"
     stored = np.load(folder / "reference.npz")

@@ -195,7 +195,9 @@ def test_tf1_frozen_graph_with_a_dynamic_batch(opset, in_cond):
 def test_unet_keeps_only_its_outer_transposes(sizes):
     shape = [None, *sizes, 1]
     model = agree(unet(sizes, width=2, depth=2), shape, [2, *[size or 12 for size in sizes], 1])
-    assert set(ops(model)[1:-1]) == {"Conv", "Relu", "MaxPool", "ConvTranspose", "Slice", "Concat"}
+    opening = ops(model)[: ops(model).index("Conv")]
+    assert opening == {1: ["Transpose"], 2: ["Unsqueeze", "Squeeze"], 3: ["Reshape"]}[len(sizes)]
+    assert set(ops(model)[len(opening) : -1]) == {"Conv", "Relu", "MaxPool", "ConvTranspose", "Slice", "Concat"}
 
 
 def test_generator_needs_no_transpose_after_its_dense():

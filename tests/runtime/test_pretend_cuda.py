@@ -12,9 +12,9 @@ from lab.cases.onnx_layers import layer_model, random_array
 from lab.gpu import pretend
 from support import parsed_model
 from tf2onnx_ctpad import CtpadWarning, audit, fix
-from tf2onnx_ctpad.commands.benchmarking.candidates import BENCHMARKED_OPTIONS
 from tf2onnx_ctpad.common import programs
 from tf2onnx_ctpad.errors import summary
+from tf2onnx_ctpad.passes.serving_record import RECORDABLE
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.sources import startup
@@ -50,12 +50,12 @@ def test_check_gets_to_its_end(folder):
 @pytest.mark.parametrize("flags, tf32, engine", [([], "1", "tensor-core"), (["--no-tf32"], "0", "plain")])
 def test_bench_times_what_is_served(flags, tf32, engine, folder):
     arguments = ["bench", "single.onnx", "--runs", "2", "--json", "--atol", "1e30", *flags]  # the values are wrong
-    arguments += [word for name in BENCHMARKED_OPTIONS for word in ("--option", f"{name}=0")]
+    arguments += [word for name in RECORDABLE for word in ("--option", f"{name}=0")]
     process, engines = pretend.run(COMMAND, folder, *arguments)
     assert process.returncode == 0, process.stderr
     report = json.loads(process.stdout)
     assert report["options"] == {"cudnn_conv_algo_search": "EXHAUSTIVE", "use_tf32": tf32} | dict.fromkeys(
-        BENCHMARKED_OPTIONS, "0"
+        RECORDABLE, "0"
     )
     assert engines[-1] == engine
     assert report["other_shapes"] != report["shapes"] and report["variants"][0]["alternating_ms"]["median"] > 0

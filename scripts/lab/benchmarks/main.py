@@ -1,4 +1,4 @@
-"""`scripts/benchmark`: every figure is a ratio of things that were timed side by side."""
+"""`scripts/benchmark`: every figure is a ratio of things that were timed or counted side by side."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from importlib.metadata import version
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.runtime import availability, serving
 
-_PARTS = ("networks", "decoders", "architectures", "kernel", "scale", "conversion")
+_PARTS = ("networks", "decoders", "counts", "architectures", "kernel", "scale", "conversion")
 
 
 def main() -> int:

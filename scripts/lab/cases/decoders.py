@@ -1,4 +1,4 @@
-"""Six everyday decoders. Each is written once, against the `Blocks` that Keras 3, Keras 2 and ONNX all provide."""
+"""Seven everyday decoders. Each is written once, against the `Blocks` that Keras 3, Keras 2 and ONNX all provide."""
 
 from __future__ import annotations
 
@@ -57,6 +57,17 @@ def upsampling_unet(blocks: Blocks, x: Any) -> Any:
     return blocks.up(level(blocks.relu(blocks.conv(x, 16, 3, stride=2)), 16), 2, 3, 2)
 
 
+def upsampling_unet_3d(blocks: Blocks, x: Any) -> Any:
+    def level(value: Any, channels: int) -> Any:
+        here = blocks.relu(blocks.conv(value, channels, 3))
+        if channels == 64:
+            return here
+        below = blocks.double(level(blocks.halve(here), channels * 2), "nearest")
+        return blocks.relu(blocks.conv(blocks.concat([below, here]), channels, 3))
+
+    return blocks.conv(level(x, 16), 1, 1)
+
+
 def atrous_head(blocks: Blocks, x: Any) -> Any:
     for channels in (16, 32):
         x = blocks.relu(blocks.conv(x, channels, 3, stride=2))
@@ -94,4 +105,5 @@ DECODERS: dict[str, tuple[Callable[[Blocks, Any], Any], tuple[int, ...]]] = {
     "atrous_head": (atrous_head, (1, 256, 256, 3)),
     "convnext_decoder": (convnext_decoder, (1, 32, 32, 128)),
     "instance_unet_3d": (instance_unet_3d, (1, 32, 32, 32, 1)),
+    "upsampling_unet_3d": (upsampling_unet_3d, (1, 16, 32, 32, 1)),
 }

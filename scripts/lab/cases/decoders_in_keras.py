@@ -46,6 +46,8 @@ class KerasBlocks:
         return self._layers.GroupNormalization(x.shape[-1], **self._scales())(x)
 
     def double(self, x: Any, interpolation: str) -> Any:
+        if self._rank == 3:
+            return self._layers.UpSampling3D(2)(x)
         return self._layers.UpSampling2D(2, interpolation=interpolation)(x)
 
     def halve(self, x: Any) -> Any:

@@ -78,7 +78,7 @@ class OnnxBlocks:
         return self._same("InstanceNormalization", x, self._weights(x.channels), self._weights(x.channels))
 
     def double(self, x: Value, interpolation: str) -> Value:
-        scales = self.build.constant(np.array([1, 1, 2, 2], np.float32))
+        scales = self.build.constant(np.array([1, 1, *[2] * self._rank], np.float32))
         if interpolation == "bilinear":
             return self._same("Resize", x, "", scales, mode="linear")
         return self._same("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")

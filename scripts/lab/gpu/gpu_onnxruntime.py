@@ -23,6 +23,7 @@ from lab.gpu.supervisor import Unavailable
 from tf2onnx_ctpad import Runner, fix, kernel_library
 from tf2onnx_ctpad.commands.benchmarking import candidates
 from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders
+from tf2onnx_ctpad.commands.converting.fixing import fix_options
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.common.options import describe as describe_options
@@ -34,7 +35,7 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.loops import loops_in
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes import float16
-from tf2onnx_ctpad.passes.job import fix_options
+from tf2onnx_ctpad.passes.targets import TARGETS
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 
@@ -67,10 +68,10 @@ def start(mode: Mode) -> None:
 
 def describe(mode: Mode) -> Iterator[Entry]:
     device = "the CPU" if mode is Mode.REHEARSAL else availability.gpu_name()
-    raced = candidates.option_sets("cuda", {})
+    raced = candidates.option_sets("cuda", {}, {})
     listed = "; ".join(describe_options(options) or "none" for options in raced)
     message = (
-        f"release {availability.version()} on {device}. On a GPU, each strategy is raced with these options: {listed}"
+        f"release {availability.version()} on {device}. On a GPU, each variant is raced with these options: {listed}"
     )
     figures = {"version": availability.version(), "device": device, "options_raced_on_a_gpu": raced}
     yield Entry("onnxruntime", Status.MEASURED, message, figures)
@@ -165,13 +166,13 @@ def _placement_faults(case: Case, model: OnnxFile, mode: Mode, actual: Array) ->
 
 
 def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
-    """Time `bench`'s candidates beside stock's float32 model. Each is first compared with the CPU provider."""
+    """Time every strategy and target beside stock's float32 model. Each is first compared with the CPU provider."""
     ours, stock = (OnnxFile(with_seeded_weights(onnx.load_from_string(case.models[key]))) for key in ("crop", "stock"))
     x = random_array(case.race_shape if mode is Mode.GPU else [1, *case.race_shape[1:]])
     expected = {}
     if mode is not Mode.PRETEND:  # The two models drew different weights.
-        for name, model in (("ours", ours), ("stock", stock)):
-            expected[name] = sessions.run(sessions.open_session(model, sessions.SessionSettings()), {"x": x[:1]})[0]
+        for key, model in (("ours", ours), ("stock", stock)):
+            expected[key] = sessions.run(sessions.open_session(model, sessions.SessionSettings()), {"x": x[:1]})[0]
     if dtype == "float16":  # by the rules alone, since measuring at this size would take minutes
         editor = ModelEditor(ours.model)
         float16.compute_in_float16(editor.root, float16.Vetoes())
@@ -184,21 +185,28 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
         error = relative_error(actual[:1], expected["stock" if candidate.variant == "stock" else "ours"])
         return error < _RACE_LIMIT, error if math.isfinite(error) else None
 
-    variants = {"stock": candidates.Rewrite(stock), **candidates.rewrites(ours, fix_options())}
+    variants = {
+        "stock": candidates.Rewrite(stock),
+        **candidates.rewrites(ours, fix_options(ours.model), list(TARGETS.values())),
+    }
     if _kernel_problem(mode):
         del variants["kernel"]
     serving = sessions.SessionSettings(mode.device, reproducible=False, tf32=True)
-    first, *later = candidates.candidate_groups(variants, mode.device, {})
+    first, *later = candidates.candidate_groups(variants, mode.device, {}, {})
     # A layer on the CPU is slow under any option, and would use up the time of the others.
     slow = {item.variant for item in first if unsafe_layers(item.model.model)}
     heats = [first, *([item for item in heat if item.variant not in slow] for heat in later)]
+    twins = {name: rewrite.same_as for name, rewrite in variants.items() if rewrite.same_as}
+    name = f"race of {case.name} in {dtype}"
     results: list[Result] = []
     for results in Race(serving, {"x": x}, compare, runs, timing_seconds=5).run(heats, _RACE_SECONDS):
-        yield _race_entry(f"race of {case.name} in {dtype}", list(x.shape), results, mode, is_partial=True)
-    yield _race_entry(f"race of {case.name} in {dtype}", list(x.shape), results, mode, is_partial=False)
+        yield _race_entry(name, list(x.shape), results, twins, mode, is_partial=True)
+    yield _race_entry(name, list(x.shape), results, twins, mode, is_partial=False)
 
 
-def _race_entry(name: str, shape: list[int], results: list[Result], mode: Mode, is_partial: bool) -> Entry:
+def _race_entry(
+    name: str, shape: list[int], results: list[Result], twins: dict[str, str], mode: Mode, is_partial: bool
+) -> Entry:
     """Under no options, each of our variants must run and agree. An option may fail by the provider's fault."""
     first = [] if mode is Mode.PRETEND else [result.label for result in leaders(results)]
     wrong = [item.label for item in results if item.variant != "stock" and not item.options and not item.agrees]
@@ -218,7 +226,8 @@ def _race_entry(name: str, shape: list[int], results: list[Result], mode: Mode, 
         if not (result.skipped and result.options):  # The JSON says why an option did not run.
             note = result.skipped or ("" if result.agrees else "DIFFERS")
             table.append([result.variant, describe_options(result.options), *times, note])
+    table += [[twin, "", *"---", f"the same graph as '{first_name}'"] for twin, first_name in twins.items()]
     candidates_as_data = [asdict(replace(item, timing_ms=None) if mode is Mode.PRETEND else item) for item in results]
-    figures = {"shape": shape, "winner": first[0] if len(first) == 1 else None, "leaders": first}
+    figures = {"shape": shape, "winner": first[0] if len(first) == 1 else None, "leaders": first, "same_as": twins}
     status = Status.FAILED if wrong else Status.PASSED
     return Entry(name, status, message, figures | {"candidates": candidates_as_data}, table, is_partial=is_partial)

@@ -31,12 +31,23 @@ def built_shape(model: ModelProto, input_shape: Sequence[int]) -> tuple[int, ...
     pinned = copied(model)
     for axis, size in enumerate(input_shape):
         pinned.graph.input[0].type.tensor_type.shape.dim[axis].dim_value = size
+    builder, network, _parser = _parsed(pinned)
+    if not builder.build_serialized_network(network, builder.create_builder_config()):
+        raise CtpadError("TensorRT builds no engine for it")
+    return tuple(network.get_output(0).shape)
+
+
+def input_names(model: ModelProto) -> list[str]:
+    _builder, network, _parser = _parsed(model)
+    return [network.get_input(index).name for index in range(network.num_inputs)]
+
+
+def _parsed(model: ModelProto) -> tuple[Any, Any, Any]:
+    """Return the builder, the network, and the parser, which owns the network's weights."""
     module, logger = _bindings()
     builder = module.Builder(logger)
     network = builder.create_network(0)
     parser = module.OnnxParser(network, logger)
-    if not parser.parse(pinned.SerializeToString()):
+    if not parser.parse(model.SerializeToString()):
         raise CtpadError(f"TensorRT cannot parse it: {parser.get_error(0)}")
-    if not builder.build_serialized_network(network, builder.create_builder_config()):
-        raise CtpadError("TensorRT builds no engine for it")
-    return tuple(network.get_output(0).shape)
+    return builder, network, parser
