@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op
 from tf2onnx_ctpad.graph.operands import filling, integers
@@ -18,7 +18,10 @@ Axes = frozenset[int]
 
 
 def ignored_offsets(scope: Scope) -> dict[str, Axes]:
-    """Return, for each value that has them, the axes along which an offset must be constant to change no output."""
+    """Return, for each value that has them, the axes along which an offset must be constant to change no output.
+
+    Only floats count. An integer may be a Slice's bound, and its mean is rounded.
+    """
     found: dict[str, Axes] = {}
     if not any(is_op(node, "Sub", *_NORMALISATIONS) for node in scope.nodes):
         return found
@@ -26,7 +29,8 @@ def ignored_offsets(scope: Scope) -> dict[str, Axes]:
         for name in node.output[:1]:
             rank = len(scope.shape(name) or ())
             needs = [_ignored_by(scope, reader, name, rank, found) for reader in scope.consumers(name)]
-            if rank and needs and None not in needs and name not in scope.outputs:
+            is_float = scope.dtype(name) in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+            if is_float and rank and needs and None not in needs and name not in scope.outputs:
                 found[name] = frozenset().union(*filter(None, needs))
     return found
 
