@@ -65,6 +65,13 @@ def test_a_bias_that_counts_stays(rest):
     assert biases(folded(f"a = Conv(x, w, b) {rest}", [2, 4, 3, 3], **constants)) == 1
 
 
+def test_a_sum_that_bounds_a_slice_is_no_bias():
+    body = "n = Shape(x) end = Add(n, less) s = Slice(x, start, end) m = ReduceMean<axes=[0]>(s) y = Sub(s, m)"
+    model = parsed_model(body, "float[N] x", start=np.int64([0]), less=np.int64([-3]))
+    x = random_array([8])
+    assert_close(run_plainly(fix(model, fold=True, verify=False), x)[0], x[:5] - x[:5].mean())
+
+
 @pytest.mark.parametrize("with_skip", [False, True])
 @pytest.mark.parametrize(
     "factors, kernel, pads",
@@ -130,6 +137,30 @@ def test_centred_weights_replace_the_centring(before, after, is_gone):
     constants = {"w": [8, 8], "v": [8, 8], "g": [8], "large": random_array([8]) + 30}
     model = folded(f"{before} {CENTRED} {after}", [2, 5, 8], mean=np.full([8, 1], 1 / 8, np.float32), **constants)
     assert ("Sub" not in ops(model)) == is_gone
+
+
+@pytest.mark.parametrize(
+    "opset, normalisation",
+    [
+        (17, "y = LayerNormalization(c, g)"),
+        (13, "k = ReduceMean<axes=[-1]>(c) d = Sub(c, k) p = Pow(d, two) v = ReduceMean<axes=[-1]>(p) y = Div(d, v)"),
+    ],
+)
+def test_the_centring_comes_back_with_the_default_target(opset, normalisation):
+    body = f"m = ReduceMean<axes=[-1]>(x) c = Sub(x, m) {normalisation}"
+    for_the_gpu = folded(body, [2, 5, 8], opset, "cuda-nhwc", g=[8], two=np.float32(2))
+    restored, x = fix(for_the_gpu, target="cuda", verify=False), random_array([2, 5, 8])
+    assert ops(restored).count("Sub") == ops(for_the_gpu).count("Sub") + 1
+    assert_close(run_plainly(restored, x)[0], run_plainly(for_the_gpu, x)[0], 2e-5)
+
+
+@pytest.mark.parametrize("term", ["g", "q"], ids=["a bias", "a residual sum"])
+def test_layer_normalisation_stays_inside_a_float16_run(term):
+    body = f"p = MatMul(x, w) q = MatMul(x, v) a = Add(p, {term}) {CENTRED} y = MatMul(n, w)"
+    arrays = {"w": random_array([8, 8], 1), "v": random_array([8, 8], 2), "g": random_array([8])}
+    model = parsed_model(body, "float[N,5,8] x", mean=np.full([8, 1], 1 / 8, np.float32), **arrays)
+    result = fix(model, fold=True, float16=True)
+    assert ops(result).count("Cast") == 2 and ("Sub" in ops(result)) == (term == "q")
 
 
 def test_batch_normalisation_folds_into_a_dense_layer():

@@ -17,6 +17,7 @@ from tf2onnx_ctpad.commands.converting.verdicts import Verdict
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.state import frozen_state_notice
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
 from tf2onnx_ctpad.passes.serving_record import read_record
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
@@ -48,6 +49,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if record := read_record(loaded.model):
         terminal.say(record.describe())
     show_outcomes(terminal, result.outcomes)
+    if notice := frozen_state_notice(loaded.model):
+        terminal.say(notice, "yellow")
     # `check` counts the copies itself, and a model that is too large to verify is too large to load twice.
     was_run = result.verification is not None and result.verification.verdict is not Verdict.NOT_TRIED
     terminal.say(gains(original, loaded, asks_the_provider=was_run and not check_options))

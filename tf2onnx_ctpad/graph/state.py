@@ -41,6 +41,11 @@ def defaults(model: ModelProto) -> list[TensorProto]:
     return [tensor for tensor in model.graph.initializer if tensor.name in names]
 
 
+def frozen_state_notice(model: ModelProto) -> str | None:
+    notice = "TensorRT would freeze this model's state without a word. For TensorRT, add --target tensorrt."
+    return notice if defaults(model) else None
+
+
 def with_defaults(loaded: OnnxFile) -> OnnxFile:
     """Return the model in a form that runs without being fed its state."""
     if not _stored_apart(loaded.model):

@@ -8,12 +8,13 @@ which centred weights give at no cost.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
@@ -31,6 +32,8 @@ def centre_weights(root: Scope, job: Job) -> None:
     for scope in root.scopes():
         ignored = ignored_offsets(scope)
         for node, axes in _needless_centrings(scope, ignored):
+            if job.options.is_for_float16 and is_fused_with_its_sum(scope, node.input[0]):
+                continue  # The normalisation would then need float32, and its Casts cost more than the centring.
             carriers = _carriers(scope, node.input[0], min(axes), ignored) if len(axes) == 1 else None
             if carriers:
                 for carrier in carriers:
@@ -40,14 +43,43 @@ def centre_weights(root: Scope, job: Job) -> None:
 
 
 def drop_centring(root: Scope, job: Job) -> None:
-    """Drop it for the CUDA provider, whose LayerNormalization is accurate at any mean.
-
-    Its SkipLayerNormalization is not, and it makes that from an Add and a normalisation of up to three axes.
-    """
+    """Drop it for the CUDA provider, whose LayerNormalization is accurate at any mean."""
     for scope in root.scopes():
         for node, _ in _needless_centrings(scope, ignored_offsets(scope)):
-            if len(scope.shape(node.input[0]) or ()) > 3 or not is_op(scope.producer(node.input[0]), "Add"):
+            if not is_fused_with_its_sum(scope, node.input[0]):
                 scope.bypass(node, node.input[0])
+
+
+def restore_centring(root: Scope) -> None:
+    """Undo `drop_centring`. Below opset 17, a normalisation starts with a centring of its own that a Pow reads."""
+    for scope, node in root.walk():
+        value = next(iter(node.input), "")
+        build = scope.builder(label(node))
+        rank = len(scope.shape(value) or ())
+        if not rank or centring_axes(scope, scope.producer(value)):
+            continue
+        axes = centring_axes(scope, node)
+        if is_op(node, "LayerNormalization"):
+            centred = _centred(build, value, range(attribute(node, "axis", -1) % rank, rank))
+            scope.replace(node, [*build.nodes, edited(node, [centred, *node.input[1:]])])
+        elif axes and any(is_op(reader, "Pow") for reader in scope.consumers(node.output[0])):
+            _centred(build, build.like(node, node.input), sorted(axes))
+            scope.replace(node, build.finish(node.output[0]))
+
+
+def is_fused_with_its_sum(scope: Scope, value: str) -> bool:
+    """Return whether the CUDA provider may make a layer normalisation of `value` into SkipLayerNormalization.
+
+    That kernel is accurate neither at a large mean nor in float16. It takes a sum of two tensors, but not a bias.
+    """
+    total = scope.producer(value)
+    if total is None or not is_op(total, "Add") or len(scope.shape(value) or ()) > 3:
+        return False
+    return all(len(scope.shape(term) or ()) != 1 for term in total.input)
+
+
+def _centred(build: Builder, value: str, axes: Sequence[int]) -> str:
+    return build.op("Sub", value, build.reduce("ReduceMean", value, list(axes)))
 
 
 def _needless_centrings(scope: Scope, ignored: Mapping[str, Axes]) -> Iterator[tuple[NodeProto, Axes]]:

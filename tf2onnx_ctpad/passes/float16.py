@@ -27,6 +27,7 @@ from tf2onnx_ctpad.graph.nodes import (
     traits_of,
 )
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.centring import is_fused_with_its_sum
 from tf2onnx_ctpad.passes.fourier_layers import spectral_nodes
 from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, Kind
 
@@ -136,8 +137,8 @@ def _why_unsafe(scope: Scope, node: NodeProto, float16_names: Mapping[str, str])
 
 def _has_float16_intermediates(scope: Scope, node: NodeProto) -> bool:
     """Return whether the CUDA kernel holds a variance, or another value far above the node's own, in float16."""
-    if is_op(node, "LayerNormalization"):  # The provider fuses these two into SkipLayerNormalization.
-        return is_op(scope.producer(node.input[0]), "Add") and len(scope.shape(node.input[0]) or ()) <= 3
+    if is_op(node, "LayerNormalization"):
+        return is_fused_with_its_sum(scope, node.input[0])
     is_linear_upsample = is_op(node, "Upsample") and attribute(node, "mode", b"nearest") != b"nearest"
     return is_linear_upsample or is_op(node, "InstanceNormalization")
 

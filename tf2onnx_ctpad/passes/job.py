@@ -29,6 +29,7 @@ class RewriteOptions:
     match: str = "ort"
     target: Target = CUDA
     is_target_named: bool = False  # Otherwise `fix` has taken it from the file.
+    is_for_float16: bool = False  # The float16 rewrite will follow.
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)

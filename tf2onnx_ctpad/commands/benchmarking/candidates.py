@@ -14,7 +14,7 @@ from tf2onnx_ctpad.errors import CtpadWarning
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes.job import RewriteOptions
 from tf2onnx_ctpad.passes.serving_record import RECORDABLE, ServingRecord, recorded, write_record
-from tf2onnx_ctpad.passes.targets import Target
+from tf2onnx_ctpad.passes.targets import CUDA, Target
 
 AS_IT_IS = "as it is"
 
@@ -45,7 +45,7 @@ def rewrites(loaded: OnnxFile, options: RewriteOptions, targets: Sequence[Target
     for name, way in ways.items():
         model = loaded.copy()
         with warnings.catch_warnings():
-            if way.is_target_named:  # The race shows what its options are worth.
+            if way.target is not CUDA:  # The race shows what each form and option is worth.
                 warnings.simplefilter("ignore", CtpadWarning)
             outcomes = repair(model, way).outcomes
         graph = model.model.graph

@@ -18,8 +18,10 @@ from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
 from tf2onnx_ctpad.errors import CtpadWarning
 from tf2onnx_ctpad.graph import external, state
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load, save
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
+from tf2onnx_ctpad.passes.centring import restore_centring
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
 from tf2onnx_ctpad.passes.serving_record import read_record, record_target, recorded
@@ -92,6 +94,11 @@ def repair(
     has_record = read_record(loaded.model) is not None
     original = loaded.copy() if verify or output or has_record else loaded
     state.restore_defaults(loaded.model)
+    if Feature.GPU_ONLY in recorded(loaded.model).target.features and not options.has(Feature.GPU_ONLY):
+        editor = ModelEditor(loaded.model, loaded.read_external)
+        restore_centring(editor.root)
+        editor.commit()
+    options = replace(options, is_for_float16=float16_inputs is not None)
     result = Repair(run_passes(loaded.model, options, loaded.read_external))
     if float16_inputs is not None:
         result = replace(result, float16=to_float16(loaded.model, inputs, loaded.read_external))

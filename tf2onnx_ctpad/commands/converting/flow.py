@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
     from tf2onnx_ctpad_handlers.converted_model import ConvertedModel
 
-_FROZEN_STATE = "TensorRT would freeze this model's state without a word. For TensorRT, add --target tensorrt."
-
 
 @dataclass(frozen=True)
 class ConvertOptions:
@@ -70,7 +68,9 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     """Load and freeze the source, translate it, run the passes, compute in float16, verify, and write the file."""
     target, stock_targets = split_targets(options.tf2onnx.target)
     options = replace(options, tf2onnx=replace(options.tf2onnx, target=stock_targets or None))
-    rewriting = RewriteOptions(Goal.CONVERT, options.strategy, target=target)
+    rewriting = RewriteOptions(
+        Goal.CONVERT, options.strategy, target=target, is_for_float16=options.float16_inputs is not None
+    )
     progress(f"Loading {source.name}")
     opened = _load(source, options)
     from tf2onnx_ctpad_handlers import converted_model, driver  # TensorFlow is known to be there by now.
@@ -89,7 +89,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     record_target(model, target, weights.read)
     if rewriting.has(Feature.PLAIN_STATE):
         state.store_apart(OnnxFile(model))
-    notices = [tf32_notice(ModelEditor(model, weights.read).root), _FROZEN_STATE if state.defaults(model) else None]
+    notices = [tf32_notice(ModelEditor(model, weights.read).root), state.frozen_state_notice(model)]
     converted = converted_model.with_weights(model, weights, outcomes, options.tf2onnx.large_model)
 
     verification = None
