@@ -42,14 +42,18 @@ def from_keras(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *,
     strategy: str = BY_TARGET, verify: bool = True, float16: bool = False, float16_data: Data | None = None,
-    state_as_io: bool = False,
+    state_as_io: bool = False, any_size: bool = False,
 ) -> _Result:
-    """Convert a Keras 2 or Keras 3 model, keeping its input and output names."""
+    """Convert a Keras 2 or Keras 3 model, keeping its input and output names.
+
+    `any_size` frees the batch and spatial axes of a model that was built at one size.
+    """
     stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model, optimizers,
     )
-    source = SourceObject("keras object", model, SourceOptions(state_as_io=state_as_io), input_signature)
+    choice = SourceOptions(state_as_io=state_as_io, any_size=any_size)
+    source = SourceObject("keras object", model, choice, input_signature)
     return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
 
 

@@ -10,9 +10,12 @@ from typing import Any
 
 _INSTALL_COMMANDS = {
     "tensorflow": "pip install tensorflow",
+    "h5py": "pip install tensorflow",
     "tf2onnx": "pip install tf2onnx",
     "onnxruntime": "pip install onnxruntime-gpu (or, without an NVIDIA GPU, pip install onnxruntime)",
     "PIL": "pip install pillow (it is in our `data` extra)",
+    "scipy": "pip install scipy (it is in our `data` extra)",
+    "tifffile": "pip install tifffile imagecodecs (they are in our `data` extra)",
     "soundfile": "pip install soundfile (it is in our `data` extra)",
     "nibabel": "pip install nibabel (it is in our `data` extra)",
 }

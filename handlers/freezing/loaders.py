@@ -12,6 +12,7 @@ from tf2onnx import tf_loader, tflite_utils
 from tf2onnx.tflite.Model import Model
 
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.compatibility import internal
 from tf2onnx_ctpad_handlers.freezing import variables, weight_placeholders
@@ -85,6 +86,11 @@ def freeze_saved_model(
     with state.our_call(state.Conversion(state_as_io=state_as_io)) as conversion:
         loaded = loader(path, inputs and list(inputs), outputs, **choice, **extras)
     graph_def, inputs, outputs, function, owner, tables, renames = loaded
+    names = UniqueNames(set(renames.values()))
+    taken = {renames.get(tensor) for tensor in inputs or ()}
+    for tensor in outputs or ():  # A signature may have one key on both sides, and an ONNX graph may not.
+        if tensor in renames and renames[tensor] in taken:
+            renames[tensor] = names.fresh(f"{renames[tensor]}_output")
     frozen = FrozenGraph(
         path, graph_def, inputs, outputs, renames, {"initialized_tables": tables}, values=conversion.frozen
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph.nodes import Shape
 from tf2onnx_ctpad_handlers import Graph
 from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler
@@ -59,6 +59,12 @@ def pinned_shape(name: str, declared: Any, sizes: Sequence[int | None]) -> Any:
     shape = _as_shape(sizes)
     if not declared.is_compatible_with(shape):
         raise CtpadError(f"the input {name!r} has the shape {declared}, so it cannot be pinned to {list(shape)}")
+    pairs = zip(declared or (), shape, strict=False)
+    if fixed := [f"axis {axis} stays {size}" for axis, (size, pin) in enumerate(pairs) if size and pin is None]:
+        warn(
+            f"a -1 frees nothing in the input {name!r}, which was saved at a fixed size: {', '.join(fixed)}. "
+            "For a Keras model, --any-size frees it"
+        )
     return declared.merge_with(shape)
 
 

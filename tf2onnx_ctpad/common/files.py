@@ -54,6 +54,8 @@ def refuse_overwrites(outputs: Iterable[PathLike | None], inputs: Iterable[PathL
     """Raise if writing one of `outputs` would destroy one of `inputs`, or another output. None is passed over."""
     taken = {os.path.realpath(path) for path in inputs if path}
     for output in filter(None, outputs):
+        if os.fspath(output).endswith(("/", os.sep)):  # `Path` would drop the slash, and write a file of that name.
+            raise CtpadError(f"cannot write {output}: it is a folder. Add a file's name, as in {output}NAME")
         if os.path.realpath(output) in taken:
             raise CtpadError(f"cannot write {output}: this command also reads or writes that file. Choose another name")
         taken.add(os.path.realpath(output))

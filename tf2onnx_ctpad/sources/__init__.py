@@ -1,4 +1,4 @@
 """Loading, freezing and running each kind of TensorFlow model.
 
-`spec`, `unused_options` and `startup` can be imported without TensorFlow.
+`spec`, `keras_headers`, `unused_options` and `startup` can be imported without TensorFlow.
 """

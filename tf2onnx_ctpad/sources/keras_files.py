@@ -1,4 +1,4 @@
-"""Loading `.keras` and `.h5` files with the Keras that wrote them, and explaining the ones that cannot load."""
+"""Loading a Keras file with the Keras that wrote it, the user's own layers, and weights from another file."""
 
 from __future__ import annotations
 
@@ -7,96 +7,144 @@ import inspect
 import json
 import re
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import h5py
 import tensorflow as tf
 
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.sources.keras_headers import KerasHeader, read_header
+from tf2onnx_ctpad.sources.plain_paths import without_wildcards
+from tf2onnx_ctpad.sources.spec import SourceOptions, weights_prefix
+from tf2onnx_ctpad.sources.user_code import run_imports
 
-_IN_PYTHON = "then call tf2onnx_ctpad.convert.from_keras(model)"
+# Each Keras has its own ways to say that it lacks an object. The group is the name of that object.
+_UNKNOWN = re.compile(
+    r"(?:Unknown [a-z ]+(?:: |'\{.*?'config': |(?='\w))"
+    r"|Could not locate \w+ "
+    r"|Could not interpret \w+ function identifier: "
+    r"|(?<=\bname )(?='))"  # This is the NameError of a Lambda layer.
+    r"'?([\w.>]*\w)"
+)
 
 
-def load(path: Path, trust_model: bool) -> Any:
-    is_hdf5 = path.is_file() and h5py.is_hdf5(path)
-    version, config = _describe_hdf5(path) if is_hdf5 else _describe_archive(path)
-    # Keras 2 has no safe mode for .h5, so we look for stored code ourselves.
-    if not trust_model and (names := list(_lambda_layers(config))):
-        raise CtpadError(
-            f"{path} has a Lambda layer ({', '.join(names)}), whose Python code would run when it is loaded. "
-            "If you trust the file, add --trust-model; or export a SavedModel and convert that"
-        )
-    load_model = _keras_for(path, version).models.load_model
-    options = {"safe_mode": False} if trust_model and "safe_mode" in inspect.signature(load_model).parameters else {}
-    with _named_for_keras(path, ".h5" if is_hdf5 else ".keras") as name:
+def load(path: Path, options: SourceOptions) -> Any:
+    header = read_header(path, options)
+    keras = importlib.import_module(header.package)
+    with _in_place_of_keras_3(keras) if options.imports and header.package == "tf_keras" else nullcontext():
+        names = run_imports(options.imports or ())
         try:
-            return load_model(name, compile=False, **options)  # Losses and optimisers are unused, and often custom.
-        except (TypeError, ValueError) as error:
-            unknown = re.search(r"(?:Unknown [a-z ]+: |Could not locate \w+ )'?([\w.>]+\w)", str(error))
-            if unknown is None:
-                raise
-            raise CtpadError(
-                f"{path} uses the custom layer or function {unknown[1]!r}, whose code is not in the file. "
-                f"Load it in Python with custom_objects, {_IN_PYTHON}"
-            ) from error
+            model = _load(keras, path, header, _offered(names, header.config), options.trust_model)
+        except Exception as error:
+            if unknown := _UNKNOWN.findall(f"{error} {error.__cause__ or error.__context__}"):
+                raise _missing_code(path, unknown[-1], options) from error
+            raise
+        if options.weights:
+            _load_weights(model, Path(options.weights))
+    return model
 
 
-def _describe_hdf5(path: Path) -> tuple[str, Any]:
-    with h5py.File(path, "r") as file:
-        version, config = file.attrs.get("keras_version", "2"), file.attrs.get("model_config")
-    if config is None:
-        raise CtpadError(
-            f"{path} holds only weights, with no architecture. Build the model, load_weights, {_IN_PYTHON}"
-        )
-    return version.decode() if isinstance(version, bytes) else str(version), json.loads(config)
+def _missing_code(path: Path, name: str, options: SourceOptions) -> CtpadError:
+    if options.imports:
+        advice = f"Nor is it in {', '.join(options.imports)}: add another --import"
+    else:
+        advice = "Add --import FILE, with the Python file that defines it. In Python, load it with custom_objects"
+    return CtpadError(f"{path} uses the custom layer or function {name!r}, whose code is not in the file. {advice}")
 
 
-def _describe_archive(path: Path) -> tuple[str, Any]:
-    root = path if path.is_dir() else zipfile.Path(path)
-    metadata, config = (json.loads((root / name).read_bytes()) for name in ("metadata.json", "config.json"))
-    return str(metadata.get("keras_version", "3")), config
+def _offered(names: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Return the user's objects, also under the names such as "package>Layer" by which the file knows them."""
+    own = {
+        name: value
+        for name, value in names.items()
+        if inspect.ismodule(value) or not str(getattr(value, "__module__", "")).startswith(("keras.", "tf_keras."))
+    }
+    registered = re.findall(r'"([^"]*>(\w+))"', json.dumps(config))
+    return own | {full: own[name] for full, name in registered if name in own}
 
 
-def _lambda_layers(config: Any) -> Iterator[str]:
-    if isinstance(config, dict) and config.get("class_name") == "Lambda":
-        settings = config.get("config", {})
-        if "lambda" in (settings.get("function_type"), settings.get("output_shape_type")) or "__lambda__" in str(
-            settings
-        ):
-            yield repr(settings.get("name"))
-    if isinstance(config, dict | list):
-        for child in config.values() if isinstance(config, dict) else config:
-            yield from _lambda_layers(child)
+def _load(keras: Any, path: Path, header: KerasHeader, objects: dict[str, Any], trust_model: bool) -> Any:
+    is_keras_3 = hasattr(keras, "ops")
+    if is_keras_3 and trust_model:  # It runs a Lambda layer's code among that module's globals, which lack even `tf`.
+        shared = vars(importlib.import_module("keras.src.utils.python_utils"))
+        shared.update({"tf": tf, "keras": keras} | objects | shared)
+    # Keras 2 gives these to a Lambda layer as its globals, so there they include modules and constants.
+    lookups = {name: value for name, value in objects.items() if not is_keras_3 or callable(value)}
+    # Keras 2 writes a custom activation into an .h5 file in a form that it cannot read itself.
+    is_old_hdf5 = header.suffix == ".h5" and not is_keras_3
+    config = json.loads(json.dumps(header.config), object_hook=_function_by_name if is_old_hdf5 else None)
+    if header.suffix == ".json" or (is_old_hdf5 and '"class_name": "function"' in json.dumps(header.config)):
+        with _unsafe_mode(keras) if trust_model else nullcontext():
+            model = keras.models.model_from_json(json.dumps(config), custom_objects=lookups)
+        if is_old_hdf5:
+            _load_weights(model, path)
+        return model
+    load_model = keras.models.load_model
+    trust = {"safe_mode": False} if trust_model and "safe_mode" in inspect.signature(load_model).parameters else {}
+    with _named_for_keras(path, header.suffix) as name:
+        return load_model(name, lookups, compile=False, **trust)  # Losses and optimisers are unused, and often custom.
 
 
-def _keras_for(path: Path, version: str) -> Any:
-    keras = importlib.import_module("keras")
-    file_is_new, installed_is_new = (int(text.split(".")[0]) >= 3 for text in (version, keras.__version__))
-    if file_is_new == installed_is_new:
-        return keras
-    if file_is_new:
-        raise CtpadError(
-            f"{path} is a Keras {version} file, which needs TensorFlow 2.16 or later. Run: pip install -U tensorflow"
-        )
+def _function_by_name(entry: dict[str, Any]) -> Any:
+    return entry["config"] if entry.get("class_name") == "function" else entry
+
+
+def _unsafe_mode(keras: Any) -> Any:
+    return importlib.import_module(f"{keras.__name__}.src.saving.serialization_lib").SafeModeScope(False)
+
+
+def _load_weights(model: Any, path: Path) -> None:
     try:
-        return importlib.import_module("tf_keras")
-    except ImportError:
-        release = ".".join(tf.__version__.split(".")[:2])
-        raise CtpadError(
-            f'{path} is a Keras {version} file, which needs tf_keras. Run: pip install "tf_keras=={release}.*"'
-        ) from None
+        if prefix := weights_prefix(path):
+            with without_wildcards(prefix) as name:
+                # Without the assertion, weights that the checkpoint lacks would keep their random values.
+                model.load_weights(name).assert_existing_objects_matched().expect_partial()
+        else:
+            with _named_for_keras(path, _suffix_of_weights(path)) as name:
+                model.load_weights(name)
+    except Exception as error:
+        raise CtpadError(f"the weights in {path} do not fit this architecture: {summary(error)}") from error
+
+
+def _suffix_of_weights(path: Path) -> str:
+    if zipfile.is_zipfile(path):
+        return ".keras"
+    with h5py.File(path, "r") as file:
+        return ".weights.h5" if "vars" in file or "layers" in file else ".h5"
 
 
 @contextmanager
 def _named_for_keras(path: Path, suffix: str) -> Iterator[str]:
     """Yield the file, or a copy that ends in `suffix`, since Keras picks its reader by the exact extension."""
-    if path.is_dir() or path.suffix == suffix:
+    if path.is_dir() or (path.name.endswith(suffix) and path.name.endswith(".weights.h5") == (suffix == ".weights.h5")):
         yield str(path)
         return
     with tempfile.TemporaryDirectory() as folder:
         yield str(shutil.copyfile(path, Path(folder, f"model{suffix}")))
+
+
+@contextmanager
+def _in_place_of_keras_3(keras: Any) -> Iterator[None]:
+    """Let `keras` and `tf.keras` mean Keras 2, as they did when the user's code and file were written."""
+    parts = {name.removeprefix("tf_keras"): module for name, module in sys.modules.items() if _is_public(name)}
+    aliases = {package + part: module for package in ("keras", "tensorflow.keras") for part, module in parts.items()}
+    before = {name: sys.modules[name] for name in aliases if name in sys.modules}
+    sys.modules.update(aliases)
+    try:
+        with mock.patch.dict(vars(tf), keras=keras):
+            yield
+    finally:
+        for name in aliases:
+            del sys.modules[name]
+        sys.modules.update(before)
+
+
+def _is_public(module: str) -> bool:
+    return module.partition(".")[0] == "tf_keras" and not module.startswith(("tf_keras.src", "tf_keras.api"))

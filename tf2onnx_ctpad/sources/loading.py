@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.runtime.runnable import Runnable
-from tf2onnx_ctpad.sources import functions, graphs, keras_files, lite
+from tf2onnx_ctpad.sources import functions, graphs, keras_files, keras_models, lite
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject
+from tf2onnx_ctpad.sources.user_code import run_imports
 from tf2onnx_ctpad_handlers.driver import calling_tf2onnx
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.logs import warnings_passed_on
@@ -31,12 +32,13 @@ def load(source: Source, hints: graphs.NameHints) -> OpenedSource:
 
 def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
     options = source.options
-    if source.kind == "saved-model":
-        return functions.open_saved_model(source)
     if source.kind == "keras":
         with tf.device("/cpu:0"):
-            model = keras_files.load(source.path, options.trust_model)
-        return functions.open_keras(model, None, options)
+            model = keras_files.load(source.path, options)
+        return keras_models.open_keras(model, None, options)
+    run_imports(options.imports or ())  # Such code can register the ops that a graph uses.
+    if source.kind == "saved-model":
+        return functions.open_saved_model(source)
     if source.kind == "tflite":
         return lite.open_tflite(source)
     if source.kind == "tfjs":
@@ -47,7 +49,7 @@ def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
 
 def _open_object(source: SourceObject) -> OpenedSource:
     if source.kind == "keras object":
-        return functions.open_keras(source.model, source.signature, source.options)
+        return keras_models.open_keras(source.model, source.signature, source.options)
     if source.kind == "function":
         return functions.open_function(source.model, source.signature, source.options.state_as_io)
     return graphs.open_graph_def(source)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.common.files import PathLike
-from tf2onnx_ctpad.common.formats import checkpoint_meta, tensorflow_format
+from tf2onnx_ctpad.common.formats import checkpoint_meta, checkpoint_prefix, tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
 
 KINDS = {
@@ -41,6 +41,9 @@ class SourceOptions:
     trust_model: bool = False
     load_op_libraries: list[str] | None = None
     state_as_io: bool = False
+    imports: list[str] | None = None  # Python files or modules to run first.
+    weights: str | None = None
+    any_size: bool = False
     shapes: Mapping[str, Sequence[int | None]] | None = None  # Pinned shapes, which some Keras layers need to trace.
 
 
@@ -55,16 +58,16 @@ class SourceFile:
         return str(self.path)
 
     def files(self) -> list[Path]:
-        libraries = map(Path, self.options.load_op_libraries or ())
-        return [*self._model_files(), *libraries]
+        options = self.options
+        others = [*(options.load_op_libraries or ()), *(options.imports or ()), *filter(None, [options.weights])]
+        prefix = weights_prefix(Path(options.weights)) if options.weights else None
+        return [*self._model_files(), *map(Path, others), *(_checkpoint_files(prefix) if prefix else ())]
 
     def _model_files(self) -> list[Path]:
         if self.path.is_dir():
             return [file for pattern in _FOLDER_PARTS for file in self.path.glob(pattern)]
         if self.kind == "checkpoint":
-            prefixes = (f"{self.path.stem}.index", f"{self.path.stem}.data-")
-            shards = [file for file in self.path.parent.iterdir() if file.name.startswith(prefixes)]
-            return [self.path, self.path.with_name("checkpoint"), *shards]
+            return [self.path, *_checkpoint_files(self.path.with_suffix(""))]
         if self.kind == "tfjs":
             return [self.path, *_tfjs_shards(self.path)]
         return [self.path]
@@ -87,6 +90,17 @@ class SourceObject:
 Source = SourceFile | SourceObject
 
 
+def weights_prefix(path: Path) -> Path | None:
+    """Return the prefix of the checkpoint that `path` names by that prefix or by one of its files, if it does."""
+    prefix = checkpoint_prefix(path)
+    return prefix if Path(f"{prefix}.index").is_file() else None
+
+
+def _checkpoint_files(prefix: Path) -> list[Path]:
+    starts = (f"{prefix.name}.index", f"{prefix.name}.data-")
+    return [prefix.with_name("checkpoint"), *(file for file in prefix.parent.iterdir() if file.name.startswith(starts))]
+
+
 def _tfjs_shards(path: Path) -> list[Path]:
     try:
         groups = json.loads(path.read_bytes())["weightsManifest"]
@@ -98,12 +112,16 @@ def _tfjs_shards(path: Path) -> list[Path]:
 def locate(location: PathLike, kind: str | None = None) -> tuple[str, Path]:
     """Return the kind of model at `location`, and the path that its loader wants. `kind` is the flag given, if any."""
     path = Path(location)
-    found = tensorflow_format(path)
+    holds_weights = any(path.glob("*.index")) if path.is_dir() else weights_prefix(path)
+    found = None if holds_weights and not path.exists() and not checkpoint_meta(path) else tensorflow_format(path)
     if found is None and (kind not in ("graphdef", "tfjs") or path.is_dir()):  # These two have no sure signature.
         if path.suffix.lower() == ".onnx":
             raise CtpadError(f"{path} is already ONNX. Run: tf2onnx-ctpad fix {path} -o OUT")
-        if path.suffix == ".index" or any(path.glob("*.index")):
-            raise CtpadError(f"{path} holds weights but no graph (no single .meta file). Export a SavedModel instead")
+        if holds_weights:
+            raise CtpadError(
+                f"{path} holds weights but no graph (no single .meta file). Export a SavedModel instead, "
+                "or give a Keras architecture in JSON as the model, and the checkpoint's prefix with --weights"
+            )
         expected = KINDS[kind] if kind else "a SavedModel, .keras, .h5, .tflite, frozen .pb or TF1 checkpoint"
         raise CtpadError(f"{path} is not {expected}, or it is damaged")
     if kind and found and kind != found:

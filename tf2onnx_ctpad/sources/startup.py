@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tf2onnx_ctpad.errors import require, warn
-from tf2onnx_ctpad.sources.spec import Source
+from tf2onnx_ctpad.common.files import read_head
+from tf2onnx_ctpad.errors import CtpadError, require, warn
+from tf2onnx_ctpad.sources.keras_headers import read_header
+from tf2onnx_ctpad.sources.spec import Source, SourceFile, weights_prefix
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
 
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 _started_by_us = threading.Event()
+
+
+def refuse_early(source: Source) -> None:
+    """Raise for what is known to fail, before TensorFlow has spent its seconds on starting."""
+    if not isinstance(source, SourceFile) or importlib.util.find_spec("tensorflow") is None:
+        return
+    for target in source.options.imports or ():
+        if not Path(target).exists() and (target.endswith(".py") or not target.replace(".", "_").isidentifier()):
+            raise CtpadError(f"cannot read {target}, which --import names: there is no such file")
+    if source.kind == "keras":
+        read_header(source.path, source.options)
+        if source.options.weights and not weights_prefix(Path(source.options.weights)):
+            read_head(source.options.weights)
 
 
 def keep_tensorflow_off_the_gpu() -> None:
@@ -60,6 +77,7 @@ def open_source(
     shapes: Mapping[str, Sequence[int | None]] | None = None,
 ) -> OpenedSource:
     """Import TensorFlow and open `source`. `hints` are default input and output names for a bare graph."""
+    refuse_early(source)
     require("tensorflow")
     from tf2onnx_ctpad.sources import loading
 
