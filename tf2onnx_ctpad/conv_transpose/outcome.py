@@ -20,3 +20,7 @@ class LayerOutcome:
     is_extended: bool = False
     grown_kernel: tuple[int, ...] | None = None
     folded_nodes: int = 0
+
+    @property
+    def was_changed(self) -> bool:
+        return self.was_rewritten or bool(self.folded_nodes or self.refusal)

@@ -17,6 +17,7 @@ from tf2onnx_ctpad.graph.scope import ReadExternal, Scope
 from tf2onnx_ctpad.passes import (
     activations,
     algebra,
+    axis_names,
     broadcasts,
     cancelled_biases,
     centring,
@@ -121,6 +122,7 @@ PASSES = [
     Pass(unit_transposes.replace_by_views, Goal.CONVERT),
     Pass(loops.simplify_loops, WHOLE_GRAPH, until_settled=True),  # It moves out the weights that were made since.
     Pass(device_placement.keep_data_on_the_gpu, WHOLE_GRAPH),
+    Pass(axis_names.name_axes, Goal.CONVERT),
 ]
 _MOST_ROUNDS = 10
 _MOST_REPEATS = 200  # The model is right after any edit, so stopping early could only leave it less lean.

@@ -54,6 +54,11 @@ class SymbolicSizes(ABC):
     @abstractmethod
     def constant(self, tensor: str) -> Array | None: ...
 
+    def assume(self, tensor: str, shape: Sequence[Size]) -> None:
+        """Give one of the graph's inputs these sizes. This must come before any question."""
+        self._shapes[tensor] = list(shape)
+        self._record_values(tensor, None)
+
     def shape(self, tensor: str) -> list[Size] | None:
         """Return the tensor's sizes, or None if its rank is unknown."""
         self._follow(tensor)

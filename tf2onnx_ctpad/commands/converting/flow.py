@@ -25,7 +25,7 @@ from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
 from tf2onnx_ctpad.passes.serving_record import record_target
 from tf2onnx_ctpad.passes.targets import Feature, split_targets
-from tf2onnx_ctpad.sources.spec import Source
+from tf2onnx_ctpad.sources.spec import Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
@@ -95,7 +95,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     verification = None
     if options.verify:
         progress("Verifying")
-        verification = _verify(opened, converted, options, source.options.state_as_io)
+        verification = _verify(opened, converted, options, source.options)
     _write(opened, converted, options)
     return ConversionResult(opened, converted, verification, float16, list(filter(None, notices)))
 
@@ -112,7 +112,7 @@ def _load(source: Source, options: ConvertOptions) -> OpenedSource:
 
 
 def _verify(
-    opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions, state_as_io: bool
+    opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions, reading: SourceOptions
 ) -> Verification:
     from tf2onnx_ctpad_handlers import driver
 
@@ -120,7 +120,7 @@ def _verify(
         """Convert again without folding, so that a diagnosis finds each of TensorFlow's tensors."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CtpadWarning)  # The first conversion has already warned.
-            draft = driver.translate(opened.frozen, options.tf2onnx, state_as_io)
+            draft = driver.translate(opened.frozen, options.tf2onnx, reading.state_as_io)
             run_passes(draft.model, RewriteOptions(Goal.FIX), draft.weights.read, draft.weights.tensor)
             driver.add_state_defaults(draft)
         draft.weights.embed(draft.model)
@@ -128,7 +128,7 @@ def _verify(
 
     as_nchw = [opened.frozen.renames.get(name, name) for name in options.tf2onnx.as_nchw]
     try:
-        return verify(opened, converted, as_nchw, unfused, options.float16_inputs or InputOptions())
+        return verify(opened, converted, as_nchw, unfused, options.float16_inputs or InputOptions(), reading.any_size)
     except CtpadError as error:
         if not options.tf2onnx.continue_on_error:
             raise

@@ -1,4 +1,4 @@
-"""A one-sentence comparison of a model before and after its repair."""
+"""One sentence on what a conversion or a repair has gained."""
 
 from __future__ import annotations
 
@@ -8,6 +8,14 @@ from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.passes.targets import TENSORRT
 from tf2onnx_ctpad.placement import probe
+
+
+def copies_sentence(converted: OnnxFile) -> str:
+    (answer,) = probe.ask([converted])
+    if not isinstance(answer, probe.Answer):
+        return f"Copies between host and GPU were not counted: {answer}."
+    advice = " `audit` shows the cause of each." if answer.copies else ""
+    return f"Copies between host and GPU, in the CUDA provider's placement: {answer.copies or 'none'}.{advice}"
 
 
 def gains(original: OnnxFile, repaired: OnnxFile, asks_the_provider: bool) -> str:

@@ -54,11 +54,16 @@ class _CannotTry(Exception):
 
 
 def verify(
-    source: OpenedSource, converted: ConvertedModel, as_nchw: list[str], unfused: Unfused, inputs: InputOptions
+    source: OpenedSource,
+    converted: ConvertedModel,
+    as_nchw: list[str],
+    unfused: Unfused,
+    inputs: InputOptions,
+    lists_sizes: bool,
 ) -> Verification:
     """Verify a conversion, and raise if it is invalid or cannot run. `unfused` converts again without our passes."""
     return _too_large(converted.weight_bytes) or _verify(
-        source.runnable, OnnxFile(converted.embedded()), as_nchw, unfused, inputs
+        source.runnable, OnnxFile(converted.embedded()), as_nchw, unfused, inputs, lists_sizes
     )
 
 
@@ -80,7 +85,12 @@ def _too_large(weight_bytes: int) -> Verification | None:
 
 
 def _verify(
-    source: Callable[[], Runnable], loaded: OnnxFile, as_nchw: list[str], unfused: Unfused, inputs: InputOptions
+    source: Callable[[], Runnable],
+    loaded: OnnxFile,
+    as_nchw: list[str],
+    unfused: Unfused,
+    inputs: InputOptions,
+    lists_sizes: bool = False,
 ) -> Verification:
     try:
         model, settings = _opened(loaded)
@@ -96,6 +106,9 @@ def _verify(
     if differences:
         if all(is_nearly_constant(value) for trial in evidence.trials for value in trial.expected.values()):
             remark += " The source's outputs were nearly constant on generated inputs, so run `check` with --data."
+        if lists_sizes:
+            sizes = dict.fromkeys(trial.describe() for trial in judge.evidence.trials)
+            remark += f" It ran at {'; '.join(sizes)}."
         return agreement(reference.engine, differences, model.outputs, remark)
     if remark:
         return Verification(Verdict.INCONCLUSIVE, f"The verification is inconclusive.{remark}")
