@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from lab.cases.onnx_layers import make_model
 
-Image, nibabel, soundfile = map(pytest.importorskip, ("PIL.Image", "nibabel", "soundfile"))
+Image, nibabel, soundfile, tifffile = map(pytest.importorskip, ("PIL.Image", "nibabel", "soundfile", "tifffile"))
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 SAMPLES = np.random.default_rng(1).integers(-30000, 30000, (50, 2), np.int16)
 
@@ -62,6 +62,50 @@ def test_sounds(fed):
     x, said = fed(["n", 60], "a.wav")
     np.testing.assert_allclose(x[0], np.pad(SAMPLES.mean(1) / 32768, (0, 10)), atol=1e-6)
     assert "16000 Hz" in said and "padded with silence" in said and "averaged" in said
+    np.testing.assert_allclose(fed(["t", 2], "a.wav")[0], SAMPLES / 32768)
+    np.testing.assert_allclose(fed(["t", 1], "a.wav")[0][:, 0], SAMPLES.mean(1) / 32768, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "dtype, stored, options",
+    [
+        ("u2", "CYX", {"photometric": "rgb", "planarconfig": "separate"}),
+        (">f4", "YX", {"byteorder": ">", "compression": "zlib"}),
+        ("f4", "YX", {"compression": "lzw", "predictor": True}),
+        ("f8", "YX", {}),
+        ("f2", "YX", {}),
+        ("u1", "YXC", {"photometric": "minisblack", "planarconfig": "contig", "channels": 4}),
+        ("u2", "YXC", {"photometric": "minisblack", "planarconfig": "contig", "channels": 5}),
+        ("u2", "CYX", {"ome": True, "metadata": {"axes": "CYX"}, "photometric": "minisblack"}),
+        ("u1", "CYX", {"imagej": True, "metadata": {"axes": "CYX"}, "channels": 2}),
+        ("u2", "ZCYX", {"imagej": True, "metadata": {"axes": "ZCYX"}, "channels": 2}),
+        ("u2", "CZYX", {"ome": True, "metadata": {"axes": "CZYX"}, "channels": 2}),
+        ("u2", "ZYX", {}),
+        ("u2", "CYX", {"channels": 2}),
+        ("u2", "YXC", {"channels": 5}),
+        ("u2", "ZYXC", {"channels": 2}),
+    ],
+)
+def test_a_tiff_is_read_by_its_own_axes(fed, dtype, stored, options):
+    sizes = {"Z": 7, "Y": 9, "X": 8, "C": options.pop("channels", 3)}
+    order = [letter for letter in sizes if letter in stored]
+    top = 1 if "f" in dtype else np.iinfo(dtype).max
+    values = np.random.default_rng(0).uniform(0, top, [sizes[letter] for letter in order]).astype(dtype)
+    values.flat[:2] = 0, top
+    tifffile.imwrite("a.tif", values.transpose([order.index(letter) for letter in stored]), **options)
+    expected = values[None] if "C" in stored else values[None, ..., None]
+    np.testing.assert_allclose(
+        fed([1, *"dhw"[5 - expected.ndim :], expected.shape[-1]], "a.tif")[0], expected / top, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("mode, orientation", [("P", 1), ("1", 1), ("CMYK", 1), *(("RGB", n) for n in range(2, 9))])
+def test_a_tiff_looks_as_it_does_in_a_viewer(fed, mode, orientation):
+    picture = Image.fromarray(PIXELS).convert(mode)
+    picture.save("a.tif", compression="tiff_lzw", tiffinfo={0x0112: orientation})
+    picture.getexif()[0x0112] = orientation
+    seen = np.asarray(pytest.importorskip("PIL.ImageOps").exif_transpose(picture).convert("RGB"))
+    np.testing.assert_allclose(fed([1, "h", "w", 3], "a.tif")[0][0], seen / 255, atol=4e-3)
 
 
 @pytest.mark.parametrize("name", ["head.nii", "head.nii.gz"])

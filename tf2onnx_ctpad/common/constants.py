@@ -10,6 +10,7 @@ STATE_PREFIX = "state."
 STATE_SUFFIX = ".next"
 
 MATCHES = ("ort", "tensorflow", "ort-1.12")
+MEASURES = ("dice", "iou", "agreement", "psnr", "snr")
 PROVIDERS = ("auto", "cpu", "cuda")
 
 # Protobuf stops parsing at 100 nested messages, and each subgraph takes three.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import zipfile
 from collections.abc import Iterable
@@ -38,9 +39,16 @@ def tensorflow_format(path: Path) -> str | None:
         return "saved-model"
     if _GRAPH_DEF.match(head):
         return "graphdef"
-    if path.suffix.lower() == ".json" and b'"modelTopology"' in path.read_bytes():
-        return "tfjs"
-    return None
+    return _json_format(path) if path.suffix.lower() == ".json" or head.lstrip().startswith(b"{") else None
+
+
+def _json_format(path: Path) -> str | None:
+    try:
+        content = json.loads(path.read_bytes())
+        keys = set(json.loads(content) if isinstance(content, str) else content)
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return "tfjs" if "modelTopology" in keys else "keras" if {"class_name", "config"} <= keys else None
 
 
 def _is_keras_archive(path: Path) -> bool:
@@ -49,6 +57,10 @@ def _is_keras_archive(path: Path) -> bool:
             return "config.json" in archive.namelist()
     except zipfile.BadZipFile:
         return False
+
+
+def checkpoint_prefix(path: Path) -> Path:
+    return Path(re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path)))
 
 
 def checkpoint_meta(path: Path) -> Path | None:
@@ -62,7 +74,7 @@ def checkpoint_meta(path: Path) -> Path | None:
         metas = sorted(item for item in folder.iterdir() if item.suffix.lower() == ".meta")
         named = [meta for meta in metas if latest and meta.stem == latest[1]]
         return named[0] if named else metas[0] if len(metas) == 1 else None
-    prefix = re.sub(r"\.(index|data-\d+-of-\d+)$", "", path.name)
+    prefix = checkpoint_prefix(path).name
     if path.suffix.lower() == ".meta":
         return path if path.is_file() else None
     meta = path.with_name(f"{prefix}.meta")

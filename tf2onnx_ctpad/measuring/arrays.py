@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -32,14 +34,33 @@ def is_numpy_file(path: PathLike) -> bool:
 
 
 def load_arrays(path: PathLike) -> dict[str, Array]:
+    with open_arrays(path) as readers:
+        return {name: read() for name, read in readers.items()}
+
+
+@contextmanager
+def open_arrays(path: PathLike) -> Iterator[dict[str, Callable[[], Array]]]:
+    """Yield a function for each of the file's arrays, which reads it."""
     if not is_numpy_file(path):
         raise CtpadError(f"{path} is not a .npy or .npz file. Pickles are refused, since loading one can run code")
+    with Path(path).open("rb") as stream:
+
+        def read(name: str | None) -> Array:
+            with _reading(path):
+                return _read_array(stream if name is None else archive.open(name), path)
+
+        if stream.read(2) != b"PK":
+            yield {ANY_INPUT: partial(read, None)}
+            return
+        with _reading(path):
+            archive = zipfile.ZipFile(stream)
+        yield {name.removesuffix(".npy"): partial(read, name) for name in archive.namelist()}
+
+
+@contextmanager
+def _reading(path: PathLike) -> Iterator[None]:
     try:
-        with Path(path).open("rb") as stream:
-            if stream.read(2) != b"PK":
-                return {ANY_INPUT: _read_array(stream, path)}
-            with zipfile.ZipFile(stream) as archive:
-                return {name.removesuffix(".npy"): _read_array(archive.open(name), path) for name in archive.namelist()}
+        yield
     except CtpadError:
         raise
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:

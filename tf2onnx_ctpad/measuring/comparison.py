@@ -64,6 +64,7 @@ class Difference:
     is_random: bool = False  # If so, it was compared by its shape, mean and spread.
     excuse: Excuse | None = None  # What explains an error beyond the tolerance, if the policy weighs evidence.
     picture: ErrorMap | None = field(default=None, repr=False, compare=False)
+    file: str | None = None  # The name of the user's sample, if the trial is one.
 
 
 def mismatch(actual: Array, expected: Array) -> str | None:

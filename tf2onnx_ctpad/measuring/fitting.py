@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.nodes import Array, Shape
 from tf2onnx_ctpad.measuring.arrays import require_room
-from tf2onnx_ctpad.measuring.media import Recording
+from tf2onnx_ctpad.measuring.recording import Recording
 from tf2onnx_ctpad.runtime.runnable import InputSpec
 
 _LUMA = (0.299, 0.587, 0.114)
+_MOST_BANDS = 16
 
 
 class Fitting:
@@ -21,21 +22,30 @@ class Fitting:
         self._recording = recording
         self._item = item
         self._values = recording.values
-        self._steps: list[str] = []
+        self._steps = list(recording.steps)
         rank = self._values.ndim - 1
         shape = (None,) * (rank + 2) if shape is None else shape
         if item.dtype.kind not in "fiu":
             raise self._misfit()
-        if rank == 3 and len(shape) == 4 and self._could_be_channels(shape[-1]) + self._could_be_channels(shape[1]):
-            axis = 0 if recording.name.lower().endswith((".tif", ".tiff")) else 2
-            middle = self._values.shape[axis] // 2
-            self._values = self._values.take(middle, axis)
-            self._steps.append(f"slice {middle} of axis {axis} taken")
+        if rank == 3 and len(shape) == 4:
+            self._make_flat(shape)
         if not np.isfinite(self._values).all():
             self._values = np.where(np.isfinite(self._values), self._values, recording.full_scale[0])
             self._steps.append("NaN and Inf set to its lowest value")
         self._roles = self._roles_of(shape)
         self._shape = shape
+
+    def _make_flat(self, shape: Shape) -> None:
+        """Make a picture of a volume, if the input is for pictures."""
+        channels = {size for size in (shape[1], shape[-1]) if size and 1 < size <= _MOST_BANDS}
+        if self._recording.is_unlabelled and (axes := [n for n in (0, 2) if self._values.shape[n] in channels]):
+            self._values = np.moveaxis(self._values[..., 0], axes[0], -1)
+            self._steps.append(f"its axis {axes[0]} taken for the channels")
+        elif self._could_be_channels(shape[-1]) or self._could_be_channels(shape[1]):
+            axis = self._recording.depth_axis
+            middle = self._values.shape[axis] // 2
+            self._values = self._values.take(middle, axis)
+            self._steps.append(f"slice {middle} of axis {axis} taken")
 
     def _misfit(self) -> CtpadError:
         sizes = " x ".join(map(str, self._recording.values.shape))
@@ -49,7 +59,9 @@ class Fitting:
         spatial = "s" * (self._values.ndim - 1)
         candidates = [f"b{spatial}c", f"bc{spatial}", f"{spatial}c", f"c{spatial}", f"b{spatial}", spatial]
         candidates = [roles for roles in candidates if len(roles) == len(shape)]
-        if shape[:1] == (1,) or (shape[:1] == (None,) and None not in shape[1:] and len(shape) > 1):  # It is batched.
+        is_column = spatial == "s" and len(shape) == 2 and self._could_be_channels(shape[1])  # As [samples, 1] is.
+        is_batched = shape[:1] == (1,) or (shape[:1] == (None,) and None not in shape[1:] and len(shape) > 1)
+        if is_batched and not is_column:
             candidates = [roles for roles in candidates if roles[0] != "s"]
         for roles in candidates:
             if "c" not in roles or self._could_be_channels(shape[roles.index("c")]):
@@ -70,14 +82,20 @@ class Fitting:
             sizes.append(free if size is None else size)
         return tuple(sizes)
 
-    def fitted(self, multiple: int, bounds: tuple[float, float] | None) -> tuple[Array, str]:
+    def pieces(self, multiple: int) -> int:
+        """Return how many times a sound fills the input."""
+        length = self.shape(multiple)[self._roles.index("s")]
+        return max(len(self._values) // length, 1) if self._recording.sample_rate else 1
+
+    def fitted(self, multiple: int, bounds: tuple[float, float] | None, piece: int = 0) -> tuple[Array, str]:
         """Return the array, with its values scaled to `bounds`, and a note on what was done."""
         shape = self.shape(multiple)
         require_room(shape, self._recording.name)
         steps = list(self._steps)
         by_role = list(zip(self._roles, shape, strict=True))
-        values = self._with_channels(self._values.astype(np.float32), dict(by_role).get("c", 1), steps)
-        values = self._with_sizes(values, [size for role, size in by_role if role == "s"], steps)
+        sizes = [size for role, size in by_role if role == "s"]
+        values = self._values[piece * sizes[0] :].astype(np.float32)
+        values = self._with_sizes(self._with_channels(values, dict(by_role).get("c", 1), steps), sizes, steps)
         values = self._scaled(values, bounds, steps)
         if "c" not in self._roles:
             values = values[..., 0]
@@ -87,9 +105,8 @@ class Fitting:
         return np.ascontiguousarray(np.broadcast_to(values, shape)), note
 
     def _with_channels(self, values: Array, wanted: int, steps: list[str]) -> Array:
-        is_picture = self._recording.sample_rate is None and self._recording.values.dtype.kind == "u"
-        if is_picture and values.shape[-1] == 4 != wanted:
-            values = values[..., :3]
+        if self._recording.has_alpha and values.shape[-1] != wanted:
+            values = values[..., :-1]
             steps.append("alpha dropped")
         count = values.shape[-1]
         if count == wanted:
@@ -99,8 +116,9 @@ class Fitting:
             return values.repeat(wanted, -1)
         if wanted != 1:
             raise self._misfit()
-        steps.append("made grey" if is_picture else f"its {count} channels averaged")
-        return np.asarray(np.average(values, -1, _LUMA if is_picture and count == 3 else None))[..., None]
+        is_colour = self._recording.is_colour and count == 3
+        steps.append("made grey" if is_colour else f"its {count} channels averaged")
+        return np.asarray(np.average(values, -1, _LUMA if is_colour else None))[..., None]
 
     def _with_sizes(self, values: Array, wanted: Sequence[int], steps: list[str]) -> Array:
         own = values.shape[:-1]
@@ -111,11 +129,11 @@ class Fitting:
                     f"{'cut' if own[0] > wanted[0] else 'padded with silence'} from {own[0]} to {wanted[0]} samples"
                 )
             return np.pad(values[: wanted[0]], [(0, max(wanted[0] - own[0], 0)), (0, 0)])
-        if list(own) != list(wanted):
-            steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, wanted))}")
-        for axis in sorted(range(len(own)), key=lambda axis: wanted[axis] / own[axis]):  # Shrinking first saves memory.
-            values = _resized(values, axis, wanted[axis])
-        return values
+        if list(own) == list(wanted):
+            return values
+        steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, wanted))}")
+        factors = [*np.divide(wanted, own), 1]
+        return np.asarray(require("scipy.ndimage").zoom(values, factors, order=1, mode="nearest", grid_mode=True))
 
     def _scaled(self, values: Array, bounds: tuple[float, float] | None, steps: list[str]) -> Array:
         dtype = self._item.dtype
@@ -134,15 +152,3 @@ class Fitting:
         if dtype.kind != "f":
             values = values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         return values.astype(dtype)
-
-
-def _resized(values: Array, axis: int, size: int) -> Array:
-    length = values.shape[axis]
-    if length == size:
-        return values
-    positions = ((np.arange(size) + 0.5) * length / size - 0.5).clip(0, length - 1)
-    below = positions.astype(int)
-    share = (positions - below).astype(np.float32).reshape(-1, *[1] * (values.ndim - 1 - axis))
-    return np.asarray(
-        values.take(below, axis) * (1 - share) + values.take(np.minimum(below + 1, length - 1), axis) * share
-    )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 import os
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,12 +15,13 @@ from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
+from tf2onnx_ctpad.measuring.data_files import files_at
 from tf2onnx_ctpad.measuring.fitting import Fitting
 from tf2onnx_ctpad.measuring.media import read_recording
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 
 T = TypeVar("T")
-Data = Mapping[str, Any] | Array | PathLike
+Data = Mapping[str, Any] | Sequence[Any] | Array | PathLike
 
 
 @dataclass(frozen=True)
@@ -38,30 +39,18 @@ class InputOptions:
     data: Data | DataFiles | None = None
     seed: int = 0
 
-    def files(self) -> list[PathLike]:
-        if isinstance(self.data, DataFiles):
-            return [path for _, path in self.data.named_paths]
-        given = self.data.values() if isinstance(self.data, Mapping) else [self.data]
-        return [item for item in given if isinstance(item, str | os.PathLike)]
+    def files(self) -> list[Path]:
+        return [path for location in _locations(self.data) for path in files_at(location)]
 
 
-def one_for_each_sample(options: InputOptions, inputs: Sequence[InputSpec]) -> list[InputOptions]:
-    """Split repeated data files into samples. The files of several inputs pair by order, and a single one is shared."""
-    if not isinstance(options.data, DataFiles):
-        return [options]
-    if not any(name for name, _ in options.data.named_paths):
-        return [replace(options, data=path) for _, path in options.data.named_paths]
-    paths = defaultdict(list)
-    for name, path in options.data.named_paths:
-        (own_name,) = by_input({name: path}, inputs, "the data")
-        paths[own_name].append(path)
-    count = max(map(len, paths.values()))
-    if any(len(own) not in (1, count) for own in paths.values()):
-        counts = ", ".join(f"{len(own)} for {name}" for name, own in paths.items())
-        raise CtpadError(f"--data must give each input one file, or the same number of them, not {counts}")
-    return [
-        replace(options, data={name: own[index % len(own)] for name, own in paths.items()}) for index in range(count)
-    ]
+def _locations(data: Any) -> Iterator[PathLike]:
+    if isinstance(data, str | os.PathLike):
+        yield data
+    elif isinstance(data, DataFiles):
+        yield from (path for _, path in data.named_paths)
+    elif isinstance(data, Mapping | list | tuple):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            yield from _locations(item)
 
 
 class Values(enum.Enum):
@@ -111,12 +100,17 @@ def plain(name: str) -> str:
     return name.removesuffix(":0")
 
 
+def sole_input(inputs: Sequence[InputSpec]) -> InputSpec | None:
+    """Return the input that a value without a name is for, if there is only one that is not a scalar."""
+    arrays = [item for item in inputs if item.shape != ()] or inputs
+    return arrays[0] if len(arrays) == 1 else None
+
+
 def by_input(given: Mapping[str, T], inputs: Sequence[InputSpec], what: str) -> dict[str, T]:
     """Return `given` keyed by the inputs' exact names. Raise if a key names no input."""
     names = {plain(item.name): item.name for item in inputs} | {item.name: item.name for item in inputs}
-    arrays = [item.name for item in inputs if item.shape != ()] or [item.name for item in inputs]
-    if len(arrays) == 1:
-        names[ANY_INPUT] = arrays[0]
+    if sole := sole_input(inputs):
+        names[ANY_INPUT] = sole.name
     for name in given:
         if name not in names and plain(name) not in names:
             problem = f"names {name!r}, which is not an input" if name else "must name its input"
@@ -167,7 +161,7 @@ class FeedMaker:
         for item in inputs:
             if item.name in self._shapes:
                 _require_shape(item, self._shapes[item.name], "--shape")
-        assert not isinstance(options.data, DataFiles)  # `one_for_each_sample` has split them.
+        assert not isinstance(options.data, DataFiles)  # `samples_of` has split them.
         if options.data is not None:
             self._take_user_data(options.data)
         self._warn_of_unused_options()
@@ -192,7 +186,7 @@ class FeedMaker:
             if value is None:
                 if item.name not in self._values and not (item.optional or item.is_flag):
                     raise CtpadError(f"the data has no array for the input {item.describe()}")
-            elif not isinstance(value, str | os.PathLike) or item.dtype.kind == "O":
+            elif not isinstance(value, str | os.PathLike) or (isinstance(value, str) and item.dtype.kind == "O"):
                 self._data[item.name] = conform(item, value, "the data")
             elif is_numpy_file(value):
                 arrays = list(load_arrays(value).values())
@@ -238,6 +232,10 @@ class FeedMaker:
     def notes_on(self, sizing: Sizing) -> list[str]:
         return [fitting.fitted(sizing.multiple, self._range(name))[1] for name, fitting in self._fittings.items()]
 
+    def pieces(self, sizing: Sizing) -> int:
+        """Return how many calls in a row the sounds last for. Without a sound, that is one."""
+        return min((fitting.pieces(sizing.multiple) for fitting in self._fittings.values()), default=1)
+
     def _range(self, name: str) -> tuple[float, float] | None:
         return self._ranges.get(name, self._common_range)
 
@@ -276,7 +274,7 @@ class FeedMaker:
             sizes.append(size)
         return tuple(sizes)
 
-    def make(self, sizing: Sizing, values: Values = Values.PLAIN) -> Feed:
+    def make(self, sizing: Sizing, values: Values = Values.PLAIN, piece: int = 0) -> Feed:
         signed = values in (Values.SIGNED, Values.SIGNED_FLOATS)
         random = np.random.default_rng([self._seed, 1] if signed else self._seed)
         shapes = self.shapes(sizing)
@@ -289,7 +287,7 @@ class FeedMaker:
             elif item.name in self._data:
                 feed[item.name] = self._data[item.name]
             elif item.name in self._fittings:
-                feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, self._range(item.name))[0]
+                feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, self._range(item.name), piece)[0]
             else:
                 feed[item.name] = self._sample(item, shapes[item.name], random, values)
         return feed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -34,21 +35,31 @@ class Judge:
     evidence: Evidence
     policy: Policy = STRICT
     tolerance: Tolerance = field(default_factory=Tolerance)
+    measured: frozenset[str] = frozenset()  # A measure such as Dice decides on these outputs, so no excuse is sought.
+    seeks_ties: bool = True
 
     @functools.cached_property
     def scope(self) -> Scope:
         return ModelEditor(self.loaded.model, self.loaded.read_external).root
 
-    def differences(self) -> tuple[Difference, ...]:
+    def on(self, evidence: Evidence, **changes: Any) -> Judge:
+        """Return this judge with other evidence. The model is not indexed again."""
+        other = replace(self, evidence=evidence, **changes)
+        vars(other)["scope"] = self.scope
+        return other
+
+    def results(self) -> list[list[Array]]:
+        """Return the model's outputs for each trial."""
+        return self.model.run_calls([trial.feed for trial in self.evidence.trials])
+
+    def differences(self, results: list[list[Array]] | None = None) -> tuple[Difference, ...]:
         """Return a `Difference` for each output of each trial, except where the policy finds nothing to compare."""
-        return tuple(self._differences())
+        return tuple(self._differences(results or self.results()))
 
     def passes(self) -> bool:
-        return all(difference.passed for difference in self._differences())
+        return all(difference.passed for difference in self._differences(self.results()))
 
-    def _differences(self) -> Iterator[Difference]:
-        trials = self.evidence.trials
-        calls = self.model.run_calls([trial.feed for trial in trials])
+    def _differences(self, calls: list[list[Array]]) -> Iterator[Difference]:
         comparisons = (
             _OutputComparison(self, name, number, np.asarray(actual))
             for number, results in enumerate(calls)
@@ -99,14 +110,14 @@ class _OutputComparison:
     def _of_values(self, actual: Array) -> Difference:
         actual = self._without_undefined(actual)
         difference = self._compared(actual)
-        if difference.passed or difference.problem:
+        if difference.passed or difference.problem or self._name in self._judge.measured:
             return difference
         if self._is_behind_instance_normalization() and (
             drift := self._evidence.drift_of_long_sums(self._number, self._name)
         ):
             self._tolerance = replace(self._tolerance, least_relative=drift)
             difference = self._compared(actual)
-        if not difference.passed and self._can_flip():
+        if not difference.passed and self._judge.seeks_ties and self._can_flip():
             agrees = self._agreement(difference)
             judge = self._judge
             flipped = ties.at_ties(
@@ -131,8 +142,9 @@ class _OutputComparison:
         half = self._traits.float16_layers
         # With few digits, a small channel that comes from cancelling can be far off in a right model.
         by_channel = not (self._judge.policy.weighs_evidence and (half or self._traits.is_quantized))
+        noise = None if self._name in self._judge.measured else self._noise
         return compare(
-            self._name, self._number, actual, self._expected, self._tolerance, self._step, half, self._noise, by_channel
+            self._name, self._number, actual, self._expected, self._tolerance, self._step, half, noise, by_channel
         )
 
     def _agreement(self, difference: Difference) -> Callable[[Array], Array]:

@@ -5,27 +5,19 @@ from __future__ import annotations
 import gzip
 import warnings
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.errors import CtpadError, require, summary
-from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.arrays import require_room
+from tf2onnx_ctpad.measuring.recording import Recording, own_range
+from tf2onnx_ctpad.measuring.tiff import read_tiff
 
-_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PICTURES = (b"\x89PNG", b"\xff\xd8\xff")
+_TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GZIP = b"\x1f\x8b"
-
-
-@dataclass(frozen=True)
-class Recording:
-    name: str
-    values: Array  # Its axes are the spatial ones, then the channels.
-    full_scale: tuple[float, float]  # The range of its format, or of its own values if the format has none.
-    sample_rate: int | None = None  # Only a sound has one.
 
 
 def read_recording(path: PathLike) -> Recording:
@@ -33,6 +25,8 @@ def read_recording(path: PathLike) -> Recording:
     try:
         if head.startswith(_PICTURES):
             return _picture(Path(path))
+        if head.startswith(_TIFFS):
+            return read_tiff(Path(path))
         if head[:4] in (b"RIFF", b"RIFX", b"RF64") and head[8:12] == b"WAVE":
             return _sound(Path(path))
         start = zlib.decompressobj(31).decompress(head, 400) if head.startswith(_GZIP) else head
@@ -56,23 +50,13 @@ def _picture(path: Path) -> Recording:
     except pillow.DecompressionBombError as error:
         raise CtpadError(f"{path} is too large: {summary(error)}") from error
     with image:
-        count = image.n_frames if image.format == "TIFF" else 1
-        require_room([count, image.height, image.width, len(image.getbands())], str(path))
-        pages = []
-        size = image.size
-        for index in range(count):
-            image.seek(index)
-            if image.size != size:  # This page is a thumbnail, or a level of a pyramid.
-                continue
-            page = require("PIL.ImageOps").exif_transpose(image)
-            if not page.mode.startswith(("I", "F")) and page.mode not in ("L", "RGB", "RGBA"):
-                page = page.convert("L" if page.mode in ("1", "LA") else "RGB")
-            pages.append(np.atleast_3d(np.asarray(page)))
-        is_16_bit_png = image.format == "PNG" and image.mode == "I"  # Older releases of Pillow report it so.
-    values = pages[0] if len(pages) == 1 else np.stack(pages)
-    if values.dtype.kind == "u" or is_16_bit_png:
-        return Recording(path.name, values, (0, 255 if values.dtype.itemsize == 1 else 65535))
-    return Recording(path.name, values, _own_range(values))
+        require_room([image.height, image.width, len(image.getbands())], str(path))
+        upright = require("PIL.ImageOps").exif_transpose(image)
+        if not upright.mode.startswith("I") and upright.mode not in ("L", "RGB", "RGBA"):
+            upright = upright.convert("L" if upright.mode in ("1", "LA") else "RGB")
+        values = np.atleast_3d(np.asarray(upright))
+    full_scale = (0, 255 if values.dtype.itemsize == 1 else 65535)
+    return Recording(path.name, values, full_scale, is_colour=values.shape[-1] > 1, has_alpha=values.shape[-1] == 4)
 
 
 def _sound(path: Path) -> Recording:
@@ -93,9 +77,4 @@ def _volume(path: Path, is_second_version: bool, is_packed: bool) -> Recording:
         require_room(image.shape, str(path))
         values = image.get_fdata(dtype=np.float32)
     spatial = values.shape[:3]
-    return Recording(path.name, values.reshape(*spatial, -1), _own_range(values))
-
-
-def _own_range(values: Any) -> tuple[float, float]:
-    finite = values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+    return Recording(path.name, values.reshape(*spatial, -1), own_range(values), depth_axis=2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -19,8 +20,8 @@ from tf2onnx_ctpad.measuring.inputs import (
     Sizing,
     base_sizings,
     further_sizings,
-    one_for_each_sample,
 )
+from tf2onnx_ctpad.measuring.samples import Sample, samples_of, spread
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
 _MOST_CHOSEN_ELEMENTS = 1 << 23  # This limits one input, once a smaller one has been tried.
@@ -30,6 +31,8 @@ _MOST_INNER_ELEMENTS = 1 << 26  # This limits one tensor, at a size of our own c
 _MOST_TRACED_ELEMENTS = 1 << 28  # This limits all tensors together.
 _MOST_JUDGED_ELEMENTS = 1 << 24  # This limits the outputs, where a smaller second size can be tried.
 _CALLS = 4
+_MOST_PIECES = 16  # To show the rounding of one call, all those before it must run again.
+MOST_HELD_FILES = 32
 
 
 class NoUsableInput(CtpadError):
@@ -48,6 +51,8 @@ class Trial:
     noise: dict[str, Array] = field(default_factory=dict)  # In a bundle, how far rounding moves each output.
     overflowing: frozenset[str] = frozenset()  # Outputs that are undefined, because a cast upstream overflows.
     has_chosen_sizes: bool = False  # Whether we chose the sizes, and not the model or the user.
+    file: str | None = None  # The name of the user's sample.
+    piece: int = 0  # Which piece of a sound it is, for a model that streams.
 
     @property
     def has_negative_integers(self) -> bool:
@@ -73,31 +78,43 @@ class Effort:
 def make_trials(
     reference: Runnable, options: InputOptions, notes: list[str], effort: Effort | None = None
 ) -> list[Trial]:
+    """Return trials that are all in memory at once, so a large folder gives only some of its files."""
+    return trials_on(reference, spread(samples_of(options, reference.inputs), MOST_HELD_FILES), notes, effort)
+
+
+def trials_on(
+    reference: Runnable, samples: Sequence[Sample], notes: list[str], effort: Effort | None = None
+) -> list[Trial]:
     """Run the reference at the first size that it really takes, at others, on negative values, and with flags on."""
     effort = effort or Effort()
-    samples = one_for_each_sample(options, reference.inputs)
     trials = [trial for sample in samples for trial in _trials_on(reference, sample, notes, effort)]
     notes[:] = dict.fromkeys(notes)
     if reference.is_stateful:
-        trials = _as_calls_in_a_row(reference, trials, keeps_all=effort.is_single or len(samples) > 1)
+        keeps_all = effort.is_single or len(samples) > 1 or any(trial.piece for trial in trials)
+        trials = _as_calls_in_a_row(reference, trials, keeps_all)
     return [_with_random_runs(reference, trial, effort.random_runs) for trial in trials]
 
 
-def _trials_on(reference: Runnable, options: InputOptions, notes: list[str], effort: Effort) -> list[Trial]:
-    feeds = FeedMaker(reference.inputs, options)
+def _trials_on(reference: Runnable, sample: Sample, notes: list[str], effort: Effort) -> list[Trial]:
+    feeds = FeedMaker(reference.inputs, sample.options)
     maker = _TrialMaker(reference, feeds, notes)
     started = time.monotonic()
     base, first = maker.first()
     if effort.is_larger:
         base, first = maker.larger(base)
     trials = [first]
+    if reference.is_stateful and (count := min(feeds.pieces(base), _MOST_PIECES)) > 1:
+        trials += [replace(first, feed=feeds.make(base, piece=piece), piece=piece) for piece in range(1, count)]
+        notes.append(f"the model keeps state, so it was fed {count} such pieces of a sound in a row")
     if not effort.is_single and time.monotonic() - started < effort.seconds:
         trials += maker.further(base, first, effort.further_sizes) or maker.signed(base)
         trials += [*maker.flagged(trials[-1]), *maker.masked(base, first)]
     elif not effort.is_single:
         trials += maker.further(base, first, min(effort.further_sizes, 1))
     trials = [
-        replace(trial, overflowing=_overflowing(reference, trial), has_chosen_sizes=feeds.chooses_sizes)
+        replace(
+            trial, overflowing=_overflowing(reference, trial), has_chosen_sizes=feeds.chooses_sizes, file=sample.name
+        )
         for trial in trials
     ]
     if trials[0].overflowing:

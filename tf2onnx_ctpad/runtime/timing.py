@@ -5,8 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,13 @@ class Timing:
 
 
 def interleaved(
-    calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float = float("inf"), warm_up: int = 3
-) -> dict[str, Timing]:
+    calls: Mapping[Key, Callable[[], object]], rounds: int, seconds: float = float("inf"), warm_up: int = 3
+) -> dict[Key, Timing]:
     """Take turns in a shuffled order, so that drift and each call's effect on the next fall on all alike.
 
     It stops after the round in which `seconds` run out.
     """
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[Key, list[float]] = {name: [] for name in calls}
     for call in list(calls.values()) * warm_up:
         call()
     random = np.random.default_rng(0)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.alignment import pair
-from tf2onnx_ctpad.measuring.arrays import load_arrays
+from tf2onnx_ctpad.measuring.arrays import open_arrays
 from tf2onnx_ctpad.measuring.comparison import Tolerance
-from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.evidence import Evidence, is_from_tensorflow
 from tf2onnx_ctpad.measuring.inputs import conform
 from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
@@ -24,87 +28,103 @@ FORMAT, FORMAT_VERSION = "tf2onnx-ctpad reference", 1
 
 @dataclass(frozen=True)
 class ReferenceBundle:
-    engine: str
-    trials: list[Trial]
-    traits: Mapping[str, OutputTraits]
+    """A bundle's manifest. Its arrays are read as they are needed."""
 
-    def for_model(self, model: Runnable, notes: list[str]) -> ReferenceBundle:
+    path: PathLike
+    engine: str
+    inputs: list[str]
+    outputs: list[str]
+    traits: Mapping[str, OutputTraits]
+    series: list[int]  # The number of trials in each run of calls that starts from the first state.
+    files: list[str | None]  # The name of each trial's sample.
+
+    def for_model(self, model: Runnable, notes: list[str]) -> Iterator[Evidence]:
+        """Yield each series under the model's own names."""
         inputs = {item.name: item for item in model.inputs}
         optional = [name for name, item in inputs.items() if item.optional]
-        feeds = pair(list(inputs), list(self.trials[0].feed), "inputs", notes, optional)
-        results = pair(model.outputs, list(self.trials[0].expected), "outputs", notes)
-        trials = [
-            Trial(
-                {name: conform(inputs[name], trial.feed[stored], "the stored input") for name, stored in feeds.items()},
-                {name: trial.expected[results[name]] for name in model.outputs},
-                {name: trial.random_runs[stored] for name, stored in results.items() if stored in trial.random_runs},
-                {name: trial.noise[stored] for name, stored in results.items() if stored in trial.noise},
-            )
-            for trial in self.trials
-        ]
+        feeds = pair(list(inputs), self.inputs, "inputs", notes, optional)
+        results = pair(model.outputs, self.outputs, "outputs", notes)
         traits = {name: self.traits[stored] for name, stored in results.items() if stored in self.traits}
-        return ReferenceBundle(self.engine, trials, traits)
+
+        def trial(number: int) -> Trial:
+            def stored(kind: str, pairs: dict[str, str], order: list[str]) -> dict[str, Array]:
+                keys = {name: _key(number, kind, order.index(own)) for name, own in pairs.items()}
+                return {name: readers[key]() for name, key in keys.items() if key in readers}
+
+            feed = stored("input", feeds, self.inputs)
+            expected, draws, noise = (stored(kind, results, self.outputs) for kind in ("output", "draws", "noise"))
+            feed = {name: conform(inputs[name], value, "the stored input") for name, value in feed.items()}
+            return Trial(feed, {name: expected[name] for name in model.outputs}, draws, noise, file=self.files[number])
+
+        with open_arrays(self.path) as readers:
+            for start, count in zip(itertools.accumulate([0, *self.series]), self.series, strict=False):
+                trials = [trial(number) for number in range(start, start + count)]
+                yield Evidence(trials, traits, is_tensorflow=is_from_tensorflow(self.engine))
 
 
-def bundle_of(engine: str, evidence: Evidence, tolerance: Tolerance) -> ReferenceBundle:
-    """Store how far rounding moves each float output, since a bundle cannot run again to show that."""
-    trials = []
-    for number, trial in enumerate(evidence.trials):
-        floats = [
-            name for name, value in trial.expected.items() if value.dtype.kind == "f" and name not in trial.random_runs
-        ]
-        noise = {name: evidence.noise(number, name, tolerance.relative(trial.expected[name])) for name in floats}
-        trials.append(replace(trial, noise={name: value.astype(np.float32) for name, value in noise.items()}))
-    return ReferenceBundle(engine, trials, evidence.traits)
+def _key(number: int, kind: str, index: int) -> str:
+    """Arrays are keyed by position, since a tensor's name need not be a valid name in a zip."""
+    return f"trial{number}_{kind}{index}"
 
 
-def save_bundle(bundle: ReferenceBundle, path: PathLike) -> None:
-    """Write the bundle. Arrays are keyed by position, since a tensor's name need not be a valid name in a zip."""
-    first = bundle.trials[0]
-    manifest = {"format": FORMAT, "version": FORMAT_VERSION, "engine": bundle.engine, "trials": len(bundle.trials)}
-    manifest |= {"inputs": list(first.feed), "outputs": list(first.expected)}
-    manifest["traits"] = {name: asdict(traits) for name, traits in bundle.traits.items()}
-    arrays: dict[str, Any] = {"manifest": np.array(json.dumps(manifest))}
-    for number, trial in enumerate(bundle.trials):
-        for side, values in (("input", trial.feed), ("output", trial.expected)):
-            for index, value in enumerate(values.values()):
-                arrays[f"trial{number}_{side}{index}"] = value.astype(str) if value.dtype == object else value
-        for index, name in enumerate(trial.expected):
-            if name in trial.random_runs:
-                arrays[f"trial{number}_draws{index}"] = trial.random_runs[name]
-            if name in trial.noise:
-                arrays[f"trial{number}_noise{index}"] = trial.noise[name]
-    with atomic_writer(path) as stream:
-        np.savez_compressed(stream, **arrays)
+@contextmanager
+def writing_bundle(path: PathLike | None, engine: str, tolerance: Tolerance) -> Iterator[Callable[[Evidence], None]]:
+    """Yield a function that stores one more series of trials. Without a `path` it does nothing."""
+    if not path:
+        yield lambda evidence: None
+        return
+    manifest: dict[str, Any] = {"format": FORMAT, "version": FORMAT_VERSION, "engine": engine, "trials": 0}
+    manifest |= {"series": [], "files": []}
+
+    def write(key: str, value: Array) -> None:
+        with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
+            np.save(entry, value.astype(str) if value.dtype == object else value, allow_pickle=False)
+
+    def store(evidence: Evidence) -> None:
+        first = evidence.trials[0]
+        inputs, outputs = (
+            manifest.setdefault("inputs", list(first.feed)),
+            manifest.setdefault("outputs", list(first.expected)),
+        )
+        for number, trial in enumerate(evidence.trials):
+            noise = _noise(evidence, number, tolerance)
+            kinds = {"input": trial.feed, "output": trial.expected, "draws": trial.random_runs, "noise": noise}
+            for kind, values in kinds.items():
+                names = inputs if kind == "input" else outputs
+                names += [name for name in values if name not in names]  # Not every trial feeds an optional input.
+                for name, value in values.items():
+                    write(_key(manifest["trials"] + number, kind, names.index(name)), np.asarray(value))
+        manifest["trials"] += len(evidence.trials)
+        manifest["series"].append(len(evidence.trials))
+        manifest["files"] += [trial.file for trial in evidence.trials]
+        manifest["traits"] = {name: asdict(traits) for name, traits in evidence.traits.items()}
+
+    with atomic_writer(path) as stream, zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        yield store
+        write("manifest", np.array(json.dumps(manifest)))
 
 
-def _stored_trial(arrays: dict[str, Any], manifest: dict[str, Any], number: int) -> Trial:
-    def stored(kind: str, names: list[str]) -> dict[str, Any]:
-        return {name: f"trial{number}_{kind}{index}" for index, name in enumerate(names)}
-
-    return Trial(
-        {name: arrays[key] for name, key in stored("input", manifest["inputs"]).items()},
-        {name: arrays[key] for name, key in stored("output", manifest["outputs"]).items()},
-        {name: arrays[key] for name, key in stored("draws", manifest["outputs"]).items() if key in arrays},
-        {name: arrays[key] for name, key in stored("noise", manifest["outputs"]).items() if key in arrays},
-    )
+def _noise(evidence: Evidence, number: int, tolerance: Tolerance) -> dict[str, Array]:
+    """Return how far rounding moves each float output, since a bundle cannot run again to show that."""
+    trial = evidence.trials[number]
+    return {
+        name: evidence.noise(number, name, tolerance.relative(value)).astype(np.float32)
+        for name, value in trial.expected.items()
+        if value.dtype.kind == "f" and name not in trial.random_runs
+    }
 
 
 def load_bundle(path: PathLike) -> ReferenceBundle:
-    arrays = load_arrays(path)
     try:
-        manifest = json.loads(str(arrays["manifest"]))
+        with open_arrays(path) as readers:
+            manifest = json.loads(str(readers["manifest"]()))
         if manifest["format"] != FORMAT or manifest["trials"] < 1:
             raise KeyError("format")
         version = manifest["version"]
         if version == FORMAT_VERSION:
-            trials = [_stored_trial(arrays, manifest, number) for number in range(manifest["trials"])]
-            known = [field.name for field in fields(OutputTraits)]
-            traits = {
-                name: OutputTraits(**{key: stored[key] for key in known if key in stored})
-                for name, stored in manifest.get("traits", {}).items()
-            }
-            return ReferenceBundle(manifest["engine"], trials, traits)
+            return _described(path, manifest, readers.keys())
+    except CtpadError:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         raise CtpadError(
             f"{path} is not a reference bundle. Make one with --save-reference; inputs alone go in --data"
@@ -112,3 +132,17 @@ def load_bundle(path: PathLike) -> ReferenceBundle:
     raise CtpadError(
         f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade tf2onnx-ctpad"
     )
+
+
+def _described(path: PathLike, manifest: dict[str, Any], keys: Set[str]) -> ReferenceBundle:
+    count, inputs, outputs = manifest["trials"], manifest["inputs"], manifest["outputs"]
+    series, files = manifest.get("series", [count]), manifest.get("files") or [None] * count
+    is_whole = all(_key(number, "output", index) in keys for number in range(count) for index in range(len(outputs)))
+    if not is_whole or sum(series) != count or min(series) < 1 or len(files) != count:
+        raise KeyError("trials")
+    known = [field.name for field in fields(OutputTraits)]
+    traits = {
+        name: OutputTraits(**{key: stored[key] for key in known if key in stored})
+        for name, stored in manifest.get("traits", {}).items()
+    }
+    return ReferenceBundle(path, manifest["engine"], inputs, outputs, traits, series, files)

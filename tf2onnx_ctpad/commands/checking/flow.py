@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,7 +10,9 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, bundle_of, save_bundle
+from tf2onnx_ctpad.commands.checking import html_report
+from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, writing_bundle
+from tf2onnx_ctpad.commands.checking.files import Measuring, require_valid_minimum
 from tf2onnx_ctpad.commands.checking.references import (
     BeforeModel,
     Reference,
@@ -18,27 +21,24 @@ from tf2onnx_ctpad.commands.checking.references import (
     open_reference,
 )
 from tf2onnx_ctpad.commands.checking.report import CheckReport, ModelRow
-from tf2onnx_ctpad.common.constants import KERNEL_OP
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
+from tf2onnx_ctpad.commands.checking.tally import Tally, drop_pictures
+from tf2onnx_ctpad.commands.checking.truths import truths_of
+from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
-from tf2onnx_ctpad.common.options import KEEP_INT8, GivenOptions, RefusedOption, describe, provider_options
+from tf2onnx_ctpad.common.options import KEEP_INT8, GivenOptions, describe, provider_options
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
-from tf2onnx_ctpad.measuring.alignment import align, warn_of_unmatched_names
+from tf2onnx_ctpad.measuring.alignment import align
 from tf2onnx_ctpad.measuring.comparison import Tolerance, is_nearly_constant
-from tf2onnx_ctpad.measuring.diagnosis import Diagnosis, diagnose
-from tf2onnx_ctpad.measuring.evidence import Evidence, is_from_tensorflow
+from tf2onnx_ctpad.measuring.diagnosis import Diagnosis
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
+from tf2onnx_ctpad.measuring.meanings import meanings_of
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable, quantized_types
 from tf2onnx_ctpad.measuring.policies import STRICT
-from tf2onnx_ctpad.measuring.trials import Trial, make_trials
-from tf2onnx_ctpad.passes.targets import TENSORRT
-from tf2onnx_ctpad.placement import probe
-from tf2onnx_ctpad.placement.auditing import audit
+from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime import availability, serving, sessions
-from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
 from tf2onnx_ctpad.sources.spec import Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import leave_gpu_memory_free
@@ -55,15 +55,18 @@ class CheckOptions:
     tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)  # These shaped the model's inputs and outputs.
     save_reference: PathLike | None = None
     reports: Sequence[PathLike] = ()  # The files that the caller will write afterwards.
+    minimum: Mapping[str, float] = field(default_factory=dict)
+    html: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.repeat < 1:
             raise CtpadError("--repeat must be at least 1")
+        require_valid_minimum(self.minimum)
         refuse_overwrites(self.outputs, self.inputs.files())
 
     @property
     def outputs(self) -> list[PathLike | None]:
-        return [self.save_reference, *self.reports]
+        return [self.save_reference, self.html, *self.reports]
 
 
 def check(
@@ -89,12 +92,16 @@ def check(
     signature_def: str | None = None,
     trust_model: bool = False,
     options: GivenOptions = None,
+    minimum: Mapping[str, float] | None = None,
+    html: PathLike | None = None,
+    any_size: bool = False,
 ) -> CheckReport:
     """Compare an ONNX model with `source`. A difference is in the report; `CtpadError` means it could not be checked.
 
     `source` is the path of a TensorFlow model, an ONNX file or a reference bundle, or a Keras model, a `tf.function`
-    with an input signature, or a ModelProto. `before=False` leaves out stock's row. The other arguments are the
-    command's flags: see docs/checking.md.
+    with an input signature, or a ModelProto. `data` is an array, a file, a folder, a pattern, a list of those, or a
+    dictionary of them by input. `minimum={"dice": 0.98}` makes that measure the verdict on values. `before=False`
+    leaves out stock's row. The other arguments are the command's flags: see docs/checking.md.
     """
     settings = serving.choose_settings(provider, tf32=tf32, options=options)
     check_options = CheckOptions(
@@ -105,8 +112,10 @@ def check(
         before,
         Tf2onnxOptions(inputs_as_nchw=inputs_as_nchw, outputs_as_nchw=outputs_as_nchw),
         save_reference,
+        minimum=minimum or {},
+        html=html,
     )
-    choice = SourceOptions(inputs, outputs, signature_def=signature_def, trust_model=trust_model)
+    choice = SourceOptions(inputs, outputs, signature_def=signature_def, trust_model=trust_model, any_size=any_size)
     reference = locate_reference(source, choice)
     if settings.provider == "cuda" and needs_tensorflow(reference):
         leave_gpu_memory_free()
@@ -133,66 +142,78 @@ def run_check(
     served = sessions.served_options(loaded, options.settings.options)
     if options.settings.provider == "cpu" and (ignored := provider_options(served)):
         notes.append(f"{describe(ignored)} counted for the copies only, since the values come from the CPU")
-    truth = reference.truth
     progress("Running the reference")
-    if isinstance(truth, ReferenceBundle):
-        if options.inputs.data is not None or options.inputs != InputOptions():
-            raise CtpadError(
-                "a reference bundle brings its own inputs: drop --data, --shape, --range, --value and --seed"
-            )
-        stored = truth.for_model(model, notes)
-        evidence = Evidence(stored.trials, stored.traits, is_tensorflow=is_from_tensorflow(stored.engine))
-    else:
-        as_nchw = [reference.renames.get(name, name) for name in options.tf2onnx.as_nchw]
-        warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
-        truth = align(truth, model.inputs, model.outputs, as_nchw, notes)
-        evidence = Evidence.of(truth, make_trials(truth, options.inputs, notes))
-    trials = evidence.trials
-    if options.save_reference:
-        save_bundle(bundle_of(truth.engine, evidence, options.tolerance), options.save_reference)
-
-    judge = Judge(loaded, model, options.settings, evidence, STRICT, options.tolerance)
-    progress("Running the model")
-    label = loaded.path.name if loaded.path else "tf2onnx-ctpad"
-    after = _row(label, judge, options.repeat)
-    timed = {} if after.error else {"after": model}
+    truths = truths_of(reference, model, options.inputs, options.tf2onnx.as_nchw, notes)
+    first = next(truths.series)
+    judge = Judge(loaded, model, options.settings, first, STRICT, options.tolerance)
+    measuring = _measuring(judge, options.minimum)
+    judge = judge.on(first, measured=measuring.measured)
+    after = Tally(loaded.path.name if loaded.path else "tf2onnx-ctpad", judge, measuring)
     before = None
     if reference.before and options.before:
         progress(f"Preparing the row for {reference.before.label}")
-        before, runnable = _before_row(reference.before, judge, options.repeat)
-        if runnable and not before.error:
-            timed["before"] = runnable
+        before = _before_tally(reference.before, judge, measuring)
+    others = [before] if isinstance(before, Tally) else []
+
+    shapes: list[dict[str, list[int]]] = []
+    flat = [name for name in model.outputs if name not in first.trials[0].random_runs]
+    with writing_bundle(options.save_reference, truths.engine, options.tolerance) as store:
+        for done, evidence in enumerate(itertools.chain([first], truths.series)):
+            progress("Checking", done, truths.count if truths.count > 1 else 0)
+            store(evidence)
+            for tally in (after, *others):
+                tally.add(evidence, len(shapes))
+            drop_pictures(after, others)
+            shapes += [trial.shapes for trial in evidence.trials]
+            flat = [name for name in flat if all(_is_flat(trial, name) for trial in evidence.trials)]
+
     progress("Timing")
-    calls = {key: partial(item.run, trials[0].feed) for key, item in timed.items()}
-    medians = {key: timing.median for key, timing in interleaved(calls, rounds=20, seconds=1, warm_up=0).items()}
+    timed = {
+        tally: partial(tally.judge.model.run, first.trials[0].feed) for tally in (after, *others) if not tally.error
+    }
+    timings = interleaved(timed, rounds=20, seconds=1, warm_up=0)
+
+    def row(tally: Tally) -> ModelRow:
+        return replace(tally.row(options.repeat), latency_ms=timings[tally].median if tally in timings else None)
 
     report = CheckReport(
-        reference=f"{truth.engine} (stored)" if isinstance(truth, ReferenceBundle) else truth.engine,
+        reference=f"{truths.engine} (stored)" if isinstance(reference.truth, ReferenceBundle) else truths.engine,
         engine=model.engine,
         provider=options.settings.provider,
         gpu=availability.gpu_name() if options.settings.provider == "cuda" else None,
-        trials=tuple(trial.shapes for trial in trials),
-        before=before and replace(before, latency_ms=medians.get("before")),
-        after=replace(after, latency_ms=medians.get("after")),
-        warnings=tuple(_warnings(loaded, model, trials, options)),
+        trials=tuple(shapes),
+        before=row(before) if isinstance(before, Tally) else before,
+        after=row(after),
+        warnings=tuple(_warnings(loaded, flat, options)),
         notes=tuple(notes),
         why_cpu=options.settings.why_cpu,
         options=served,
+        minimum={name: float(value) for name, value in options.minimum.items()},
     )
-    if after.passed or after.worst is None:
-        return report
-    progress("Looking for the op at fault")
-    return _diagnosed(report, diagnose(judge, after.worst, after.differences))
+    if not report.passed:
+        progress("Looking for the op at fault")
+    diagnosis = after.diagnosis()
+    report = _diagnosed(report, diagnosis) if diagnosis else report
+    if options.html:
+        write_atomically(options.html, html_report.render(report).encode())
+    return report
 
 
-def _warnings(loaded: OnnxFile, model: Runnable, trials: Sequence[Trial], options: CheckOptions) -> Iterator[str]:
+def _measuring(judge: Judge, minimum: Mapping[str, float]) -> Measuring:
+    trial = judge.evidence.trials[0]
+    steady = {name: value for name, value in trial.expected.items() if name not in trial.random_runs}
+    meanings, decisive = meanings_of(judge.scope, steady, minimum)
+    return Measuring(meanings, minimum, decisive)
+
+
+def _is_flat(trial: Trial, output: str) -> bool:
+    return output in trial.random_runs or is_nearly_constant(trial.expected[output])
+
+
+def _warnings(loaded: OnnxFile, flat_outputs: Sequence[str], options: CheckOptions) -> Iterator[str]:
     yield from serving.cuda_warnings(loaded, options.settings)
-    for name in model.outputs:
-        if (
-            all(is_nearly_constant(trial.expected[name]) for trial in trials if name not in trial.random_runs)
-            and name not in trials[0].random_runs
-        ):
-            yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
+    for name in flat_outputs:
+        yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
     if options.settings.provider == "cpu" and TensorProto.INT8 in quantized_types(loaded):
         yield (
             f"this int8 model ran with the session option {KEEP_INT8}=1. Set it in your own sessions too: "
@@ -200,57 +221,15 @@ def _warnings(loaded: OnnxFile, model: Runnable, trials: Sequence[Trial], option
         )
 
 
-def _io_names(runnable: Runnable) -> list[str]:
-    return [*(item.name for item in runnable.inputs), *runnable.outputs]
-
-
-def _row(label: str, judge: Judge, repeat: int) -> ModelRow:
-    feed = judge.evidence.trials[0].feed
-    audited = audit(judge.loaded)
-    layers = audited.layers
-    row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
-    is_for_tensorrt = audited.target == TENSORRT.name
-    if is_for_tensorrt:
-        row = replace(row, copies_problem="the file is for TensorRT")
-    elif judge.settings.provider == "cpu":
-        (answer,) = probe.ask([judge.loaded], options=judge.settings.options)
-        if isinstance(answer, RefusedOption):
-            raise answer
-        if isinstance(answer, probe.Unloadable):
-            warn(f"{label} runs on the CPU, but {answer}")
-            row = replace(row, copies_problem="the CUDA provider cannot load the model")
-        elif isinstance(answer, CtpadError):
-            row = replace(row, copies_problem=str(answer))
-        else:
-            row = replace(row, copies=answer.copies)
-    try:
-        row = replace(row, differences=judge.differences())
-    except CtpadError as error:
-        return replace(row, error=str(error))
-    if repeat > 1:
-        runs = (judge.model.run(feed) for _ in range(repeat))
-        results = {tuple(value.tobytes() for value in outputs if value.dtype != object) for outputs in runs}
-        row = replace(row, bits_repeat=len(results) == 1)
-    if judge.settings.provider == "cuda" and not is_for_tensorrt:
-        nodes = judge.model.placement(feed)
-        dropped = sum(node.op in ("ConvTranspose", KERNEL_OP) and node.provider != availability.CUDA for node in nodes)
-        row = replace(
-            row,
-            placement=tuple(nodes),
-            layers_off_gpu=dropped,
-            copies=sum(node.op.startswith("Memcpy") for node in nodes),
-        )
-    return row
-
-
-def _before_row(before: BeforeModel, judge: Judge, repeat: int) -> tuple[ModelRow, Runnable | None]:
+def _before_tally(before: BeforeModel, judge: Judge, measuring: Measuring) -> Tally | ModelRow:
+    """Return the finished row instead if the model cannot be made or loaded."""
     try:
         loaded = before.make()
         fed = [item for item in judge.model.inputs if item.name in judge.evidence.trials[0].feed]
         runnable = align(onnx_runnable(loaded, judge.settings), fed, judge.model.outputs, (), [])
-        return _row(before.label, replace(judge, loaded=loaded, model=runnable), repeat), runnable
+        return Tally(before.label, replace(judge, loaded=loaded, model=runnable), measuring)
     except CtpadError as error:
-        return ModelRow(before.label, error=str(error)), None
+        return ModelRow(before.label, error=str(error))
 
 
 def _diagnosed(report: CheckReport, diagnosis: Diagnosis) -> CheckReport:

@@ -5,18 +5,27 @@ from __future__ import annotations
 import base64
 import struct
 import zlib
+from collections.abc import Sequence
 from html import escape
 
 import numpy as np
 
-from tf2onnx_ctpad.commands.checking.report import COLUMNS, CheckReport, ModelRow
+from tf2onnx_ctpad.commands.checking.files import file_table
+from tf2onnx_ctpad.commands.checking.report import COLUMNS, CheckReport, ModelRow, shown_trial
 from tf2onnx_ctpad.errors import printable
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.measuring.error_map import ErrorMap
+from tf2onnx_ctpad.measuring.overlay import Overlay
 
 # The lower half of the scale is within the tolerance and the upper half beyond it, with a jump in colour between.
 _STOPS = (0, 0.499, 0.501, 0.75, 1)
 _COLOURS = ((14, 22, 48), (52, 110, 180), (255, 236, 130), (245, 130, 40), (200, 20, 40))
+# People who see few colours can still tell these apart.
+_CLASS_COLOURS = np.array(
+    [(230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (0, 114, 178), (204, 121, 167)]
+)
+_DIFFERING = (255, 30, 60)
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;max-width:1180px;margin:2em auto;padding:0 1em;color:#1c2330;background:#fff}
 table{border-collapse:collapse;width:100%}th,td{padding:.4em .7em;text-align:left;border-bottom:1px solid #d5d9e0}
@@ -35,47 +44,75 @@ def _text(value: str) -> str:
 
 def render(report: CheckReport) -> str:
     verdict, style = ("passes", "pass") if report.passed else ("differs from its reference", "fail")
+    outputs = dict.fromkeys(difference.output for row in report.rows for difference in row.differences)
+    maps = [_maps(report, output) for output in outputs]
+    has_several_files = len({result.file for result in report.files}) > 1
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f"<title>tf2onnx-ctpad check</title><style>{_STYLE}</style>",
         f'<h1>{_text(report.after.label)} <span class="{style}">{verdict}</span></h1>',
         f'<p class="quiet">{"<br>".join(map(_text, [*report.setting(), *report.notes]))}</p>',
         *(f'<p class="warning">Warning: {_text(warning)}</p>' for warning in report.warnings),
-        f"<table><tr>{''.join(f'<th>{name}</th>' for name in COLUMNS)}</tr>",
-        f"{''.join(map(_table_row, report.rows))}</table>",
+        _table(COLUMNS, [row.cells() for row in report.rows]),
         f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in report.findings())}</ul>",
-        *(_maps(report, output) for output in dict.fromkeys(d.output for row in report.rows for d in row.differences)),
+        *([_files(report), *maps] if has_several_files else [*maps, _files(report)]),
         _growth(report),
         "</html>",
     ]
     return "\n".join(parts)
 
 
-def _table_row(row: ModelRow) -> str:
-    *cells, result = map(_text, row.cells())
-    style = "pass" if row.passed else "fail"
-    return f'<tr>{"".join(f"<td>{cell}</td>" for cell in cells)}<td class="{style}"><b>{result}</b></td></tr>'
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The last cell of each row is its verdict."""
+    lines = [f"<table><tr>{''.join(f'<th>{name}</th>' for name in columns)}</tr>"]
+    for *cells, result in rows:
+        verdict = f'<td class="{"pass" if result == "passes" else "fail"}"><b>{result}</b></td>'
+        lines.append(f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in cells)}{verdict}</tr>")
+    return "".join(lines) + "</table>"
+
+
+def _files(report: CheckReport) -> str:
+    """Draw the worst files, and then list them all."""
+    results = report.worst_files(None)
+    if not results:
+        return ""
+    parts = ["<h2>The worst files</h2>"]
+    for result in results:
+        if picture := result.picture:
+            figures = _masks(report.after, picture) if isinstance(picture, Overlay) else _outputs(report.after, picture)
+            parts.append(f"<h3>{_text(result.file)}</h3>{_table(*file_table([result]))}<br>")
+            parts.append(f'<div class="maps">{figures}</div>')
+    table = _table(*file_table(results))
+    return f"{''.join(parts)}<details><summary>All {len(results)} results, worst first</summary>{table}</details>"
+
+
+def _masks(row: ModelRow, overlay: Overlay) -> str:
+    image = overlay.image * np.full(3, 255)
+
+    def laid_over(labels: Array) -> str:
+        colours = _CLASS_COLOURS[(labels - 1) % len(_CLASS_COLOURS)]
+        return _image(np.where(labels[..., None] != 0, (image + colours) / 2, image), "mask over the image")
+
+    differing = _image(np.where(overlay.differs[..., None], _DIFFERING, image * 0.7), "pixels that differ")
+    return (
+        _captioned("The reference", laid_over(overlay.expected), "each class but 0 has a colour")
+        + _captioned(row.label, laid_over(overlay.actual), "")
+        + _captioned("Where they differ", differing, overlay.caption)
+    )
 
 
 def _maps(report: CheckReport, output: str) -> str:
-    """Draw each row's error map on one scale, at the checked model's worst trial if it fails, else the worst of all."""
-    drawn = [(row, d) for row in report.rows for d in row.differences if d.output == output]
-    _, worst = max(
-        drawn,
-        key=lambda item: (
-            item[0] is report.after and not item[1].passed,
-            bool(item[1].problem),
-            item[1].max_error or 0,
-        ),
-    )
-    drawn = [(row, d) for row, d in drawn if d.trial == worst.trial]
+    """Draw each row's error map of one trial, on one scale."""
+    trial = shown_trial(output, report.after.differences, report.before.differences if report.before else ())
+    drawn = [(row, d) for row in report.rows for d in row.differences if (d.output, d.trial) == (output, trial)]
+    _, worst = drawn[-1]
     limit = max(d.atol or 0 for _, d in drawn) or (0.5 if worst.unit == "steps" else 1e-12)
     peak = max(limit * 10, *(d.max_error or 0 for _, d in drawn))
     gradient = ",".join(f"rgb{colour} {stop:.1%}" for stop, colour in zip(_STOPS, _COLOURS, strict=True))
     return (
-        f"<h2>{_text(output)} <small class=quiet>trial {worst.trial + 1}</small></h2>"
+        f"<h2>{_text(output)} <small class=quiet>{_text(worst.file or f'trial {trial + 1}')}</small></h2>"
         f'<div class="maps">{"".join(_figure(row, d, limit, peak) for row, d in drawn)}'
-        f"{''.join(_outputs(row, d) for row, d in drawn if row is report.after)}</div>"
+        f"{''.join(_outputs(row, d.picture) for row, d in drawn if row is report.after and d.picture)}</div>"
         f'<div class="scale" style="background:linear-gradient(90deg,{gradient})"></div>'
         f'<div class="ticks quiet"><span>0</span><span>atol {limit:.2g}</span><span>{peak:.2g}</span></div>'
     )
@@ -109,12 +146,10 @@ def _line(levels: Array) -> str:
     )
 
 
-def _outputs(row: ModelRow, difference: Difference) -> str:
-    if difference.picture is None:
-        return ""
-    low, high = float(difference.picture.expected.min()), float(difference.picture.expected.max())
+def _outputs(row: ModelRow, picture: ErrorMap) -> str:
+    low, high = float(picture.expected.min()), float(picture.expected.max())
     figures = []
-    for label, values in (("The reference", difference.picture.expected), (row.label, difference.picture.actual)):
+    for label, values in (("The reference", picture.expected), (row.label, picture.actual)):
         levels = np.clip((values - low) / (high - low or 1), 0, 1)
         drawing = _curve(levels[:, 0]) if levels.ndim == 2 else _image(levels * np.full(3, 255), "output")
         figures.append(_captioned(label, drawing, f"shown from {low:.3g} to {high:.3g}"))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
+from tf2onnx_ctpad.commands.checking.files import FileResult, measure_text
 from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.measuring.blame import OpError
 from tf2onnx_ctpad.measuring.comparison import Difference
@@ -13,7 +15,19 @@ from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 FORMAT_VERSION = 1
 _MOST_ADVISED = 0.1  # The largest atol to advise, as a share of an output's range.
+_MOST_LISTED = 8
 COLUMNS = ("model", "layers off GPU", "copies", "max error", "mean error", "worst element", "latency", "result")
+
+
+def severity(difference: Difference) -> tuple[bool, bool, float]:
+    return not difference.passed, bool(difference.problem), difference.max_error or 0
+
+
+def shown_trial(output: str, ours: Sequence[Difference], others: Sequence[Difference]) -> int:
+    """Return the trial to draw: the checked model's worst if it fails, and otherwise the worst of all rows."""
+    ranked = [(*severity(item), -item.trial) for item in ours if item.output == output]
+    ranked += [(False, *severity(item)[1:], -item.trial) for item in others if item.output == output]
+    return -max(ranked)[-1]
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class ModelRow:
     placement: tuple[PlacedNode, ...] = ()  # Measured on CUDA, and empty on the CPU.
     copies: int | None = None  # Host/GPU copies: measured on CUDA, and otherwise asked of the CUDA provider.
     copies_problem: str | None = None  # Why the provider could not be asked.
+    files: tuple[FileResult, ...] = ()  # The worst comes first.
 
     @property
     def passed(self) -> bool:
@@ -37,7 +52,7 @@ class ModelRow:
 
     @property
     def worst(self) -> Difference | None:
-        return max(self.differences, key=lambda d: (not d.passed, bool(d.problem), d.max_error or 0), default=None)
+        return max(self.differences, key=severity, default=None)
 
     @property
     def max_error(self) -> float | None:
@@ -77,6 +92,7 @@ class CheckReport:
     error_growth: tuple[OpError, ...] = ()  # After a failure, the error at each op of the reference.
     why_cpu: str | None = None  # Why the provider "auto" chose the CPU.
     options: dict[str, str] = field(default_factory=dict)  # The serving options that the user gave.
+    minimum: dict[str, float] = field(default_factory=dict)  # The measures that are the verdict on values.
 
     @property
     def passed(self) -> bool:
@@ -87,8 +103,24 @@ class CheckReport:
     def rows(self) -> list[ModelRow]:
         return [row for row in (self.before, self.after) if row]
 
+    @property
+    def files(self) -> tuple[FileResult, ...]:
+        """The checked model's result for each file and output, worst first."""
+        return self.after.files
+
+    def worst_files(self, most: int | None) -> list[FileResult]:
+        """Return the `most` worst for each output. Generated inputs are listed only if a minimum decides on them."""
+        if not self.minimum and not any(difference.file for difference in self.after.differences):
+            return []
+        outputs = dict.fromkeys(result.output for result in self.files)
+        return [item for name in outputs for item in [own for own in self.files if own.output == name][:most]]
+
     def setting(self, shows_inputs: bool = True) -> list[str]:
-        sizes = "; ".join(", ".join(f"{name}={shape}" for name, shape in trial.items()) for trial in self.trials)
+        shapes = [", ".join(f"{name}={shape}" for name, shape in trial.items()) for trial in self.trials]
+        if len(shapes) > _MOST_LISTED:
+            distinct = list(dict.fromkeys(shapes))
+            shapes = [*distinct[:_MOST_LISTED], *["..."] * (len(distinct) > _MOST_LISTED), f"{len(shapes)} runs in all"]
+        sizes = "; ".join(shapes)
         lines = [f"Ran on {self.gpu or 'the CPU'} with {self.engine}, against {self.reference}."]
         if shows_inputs:
             lines.append(f"Inputs: {sizes}")
@@ -106,9 +138,17 @@ class CheckReport:
     def findings(self) -> list[str]:
         lines = [f"{row.label}: {row.error}" for row in self.rows if row.error]
         failed = [difference for difference in self.after.differences if not difference.passed]
-        lines += [f"Output {d.output!r}, trial {d.trial + 1}: {d.problem}." for d in failed if d.problem]
-        if failed and not any(difference.problem for difference in failed):
+        problems = [
+            f"Output {d.output!r}, {d.file or f'trial {d.trial + 1}'}: {d.problem}." for d in failed if d.problem
+        ]
+        lines += problems[:_MOST_LISTED] + self._minimum_lines()
+        below = {(result.output, trial) for result in self.files if result.below for trial in result.trials}
+        failed = [difference for difference in failed if (difference.output, difference.trial) not in below]
+        if failed and not problems:
             lines.append(_tolerance_line(failed, self.after.differences))
+            names = [name for result in self.files if result.output == failed[0].output for name in result.measures]
+            if names and failed[0].file:
+                lines.append(f"To judge it by a measure instead, add --min {names[0]}=VALUE.")
         if self.first_divergent_layer:
             lines.append(f"The first layer to diverge is {self.first_divergent_layer!r}.")
         elif self.first_divergent_op:
@@ -127,13 +167,26 @@ class CheckReport:
                 lines.append(_placement_line(row))
         return lines
 
+    def _minimum_lines(self) -> list[str]:
+        lines = []
+        for name, least in self.minimum.items():
+            measured = [result for result in self.files if name in result.held_to]
+            if measured:
+                worst = min(measured, key=lambda result: result.measures[name])
+                count = len({result.file for result in measured})
+                missing = len({result.file for result in measured if name in result.below})
+                verdict = f"{missing} of {count} fall below" if missing else f"All {count} reach"
+                lowest = measure_text(name, worst.measures[name])
+                lines.append(f"{verdict} {name}={least:g}. The lowest is {lowest}, on {worst.file}.")
+        return lines
+
     def to_json(self) -> str:
         content = asdict(self)
         for key, row in (("before", self.before), ("after", self.after)):
             content[key] = row and {**content[key], "passed": row.passed, "max_error": row.max_error}
             if row:
-                for difference in content[key]["differences"]:
-                    del difference["picture"]
+                for item in (*content[key]["differences"], *content[key]["files"]):
+                    del item["picture"]
         header = {"format": "tf2onnx-ctpad check", "version": FORMAT_VERSION, "passed": self.passed}
         return json.dumps(header | content, indent=2)
 

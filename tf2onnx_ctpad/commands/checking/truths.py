@@ -1,0 +1,75 @@
+"""What a reference gives on each of the inputs to check, made or read one sample at a time."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle
+from tf2onnx_ctpad.commands.checking.references import Reference
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.measuring.alignment import align, warn_of_unmatched_names
+from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.inputs import InputOptions
+from tf2onnx_ctpad.measuring.samples import Sample, samples_of
+from tf2onnx_ctpad.measuring.trials import NoUsableInput, trials_on
+from tf2onnx_ctpad.runtime.runnable import Runnable
+
+
+@dataclass(frozen=True)
+class Truths:
+    engine: str
+    count: int
+    series: Iterator[Evidence]  # The trials in each are calls in a row, from the model's first state.
+
+
+def truths_of(
+    reference: Reference, model: Runnable, inputs: InputOptions, as_nchw: Sequence[str], notes: list[str]
+) -> Truths:
+    truth = reference.truth
+    if isinstance(truth, ReferenceBundle):
+        if inputs.data is not None or inputs != InputOptions():
+            raise CtpadError(
+                "a reference bundle brings its own inputs: drop --data, --shape, --range, --value and --seed"
+            )
+        return Truths(truth.engine, len(truth.series), truth.for_model(model, notes))
+    as_nchw = [reference.renames.get(name, name) for name in as_nchw]
+    warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
+    aligned = align(truth, model.inputs, model.outputs, as_nchw, notes)
+    own = {item.name: item.shape for item in model.inputs}
+    for item in aligned.inputs:
+        if None in (own[item.name] or ())[1:] and None not in (item.shape or [None])[1:]:
+            notes.append(f"the reference takes only {item.describe()}. For a Keras model, --any-size tries other sizes")
+    samples = samples_of(inputs, aligned.inputs)
+    are_calls = aligned.is_stateful and not samples[0].is_found
+    groups = [samples] if are_calls else [[sample] for sample in samples]
+    return Truths(truth.engine, len(groups), _evidence(aligned, groups, notes))
+
+
+def _io_names(runnable: Runnable) -> list[str]:
+    return [*(item.name for item in runnable.inputs), *runnable.outputs]
+
+
+def _evidence(reference: Runnable, groups: list[list[Sample]], notes: list[str]) -> Iterator[Evidence]:
+    """Yield the evidence on each group. At the end, `notes` gets one note for all those that differ only in figures."""
+    first: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for group in groups:
+        own: list[str] = []
+        try:
+            trials = trials_on(reference, group, own)
+        except CtpadError as error:
+            name = group[0].name
+            if len(groups) == 1 or not name or name in str(error):
+                raise
+            raise CtpadError(f"{name}: {error.reason if isinstance(error, NoUsableInput) else error}") from error
+        for note in own:
+            key = note if len(groups) == 1 else re.sub(r"^.* (?=for .*: )|-?\d[\d.e+-]*", "", note)
+            first.setdefault(key, note)
+            counts[key] += 1
+        yield Evidence.of(reference, trials)
+    notes += [
+        f"{note}; likewise for {counts[key] - 1} more" if counts[key] > 1 else note for key, note in first.items()
+    ]
