@@ -1,4 +1,4 @@
-"""TensorFlow transposed convolutions in ONNX that are right and stay on the GPU.
+"""Convert TensorFlow segmentation, generative and audio models to ONNX that equals them and stays on the GPU.
 
 The names in `__all__` are the public API. Each is imported on first use, so that importing the package is instant.
 """
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.runtime.serving import session
     from tf2onnx_ctpad_handlers.plugin import register
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AuditReport",
     "CheckReport",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import re
-from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.commands.checking.flow import CheckOptions
@@ -12,10 +11,11 @@ from tf2onnx_ctpad.commands.checking.references import locate_reference, needs_t
 from tf2onnx_ctpad.common.files import read_head
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.measuring.comparison import Tolerance
+from tf2onnx_ctpad.measuring.data_files import data_files_at, files_at
 from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions
 from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
-from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
+from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _INPUT = re.compile(r"\s*([^,\[\]]+?)\s*(?:\[([-\d,\s]*)\])?\s*(?:,|$)")
@@ -41,6 +41,9 @@ def source_options(args: argparse.Namespace) -> SourceOptions:
         trust_model=args.trust_model,
         load_op_libraries=args.load_op_libraries,
         state_as_io=getattr(args, "state_as_io", False),
+        imports=_value_of(args, "--import"),
+        weights=args.weights,
+        any_size=args.any_size,
     )
 
 
@@ -54,6 +57,7 @@ def reference_source(args: argparse.Namespace, kind: str | None, path: str) -> S
     if needs_tensorflow(source):
         if args.no_before or args.command != "check":
             warn_if_given(args, ["--ignore_default", "--use_default"], "without the row for stock tf2onnx")
+        refuse_early(source)
         keep_tensorflow_off_the_gpu()
     return source
 
@@ -94,9 +98,10 @@ def _data(given: list[str]) -> DataFiles | None:
     named_paths = []
     for text in given:
         name, separator, path = text.partition("=")
-        is_named = separator and not Path(text).exists()  # A file's own name may contain "=".
+        is_named = separator and not any(item.exists() for item in files_at(text))  # A path may contain "=".
         named_paths.append((name, path) if is_named else ("", text))
-        read_head(named_paths[-1][1])  # A missing file stops the command before any work is done.
+        for file in data_files_at(named_paths[-1][1]):
+            read_head(file)  # A missing or empty file stops the command before any work is done.
     return DataFiles(tuple(named_paths)) if named_paths else None
 
 
@@ -105,7 +110,7 @@ def session_settings(args: argparse.Namespace) -> sessions.SessionSettings:
 
 
 def report_files(args: argparse.Namespace) -> list[str]:
-    return [path for path in (getattr(args, "html", None), args.json) if path and path != "-"]
+    return [args.json] if args.json and args.json != "-" else []
 
 
 def check_options(args: argparse.Namespace) -> CheckOptions:
@@ -119,6 +124,8 @@ def check_options(args: argparse.Namespace) -> CheckOptions:
         tf2onnx=graph_options(args),
         save_reference=args.save_reference,
         reports=report_files(args),
+        minimum=dict(pair for pairs in args.min or () for pair in pairs),
+        html=args.html,
     )
 
 
@@ -127,7 +134,7 @@ def optional_check(args: argparse.Namespace) -> CheckOptions | None:
     if args.check:
         return check_options(args)
     inputs = () if args.float16 else ("--data", "--shape", "--range", "--value")
-    for flag in ("--html", "--json", "--save-reference", *inputs, "--atol", "--rtol"):
+    for flag in ("--html", "--json", "--save-reference", *inputs, "--atol", "--rtol", "--min"):
         if _value_of(args, flag):
             raise CtpadError(f"{flag} needs --check")
     # Released scripts may pass these, or a tolerance of 0, so they are no error.

@@ -7,10 +7,8 @@ import argparse
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.reports import show_check
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.commands.checking import html_report
 from tf2onnx_ctpad.commands.checking.flow import check_against
 from tf2onnx_ctpad.commands.checking.report import CheckReport
-from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import load
 
@@ -25,9 +23,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def deliver(args: argparse.Namespace, terminal: Terminal, report: CheckReport) -> int:
-    """Write and show the report, and return the exit code."""
-    if args.html:
-        write_atomically(args.html, html_report.render(report).encode())
+    """Show the report or write its JSON, and return the exit code."""
     if not terminal.json(report.to_json()):
         show_check(terminal, report)
     for warning in report.warnings:

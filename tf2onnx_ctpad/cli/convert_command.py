@@ -9,20 +9,24 @@ from pathlib import Path
 from onnx import helper
 
 from tf2onnx_ctpad.cli import arguments, check_command
-from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
+from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.commands.checking import references
 from tf2onnx_ctpad.commands.checking.flow import run_check
 from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.commands.converting.gains import copies_sentence
+from tf2onnx_ctpad.commands.converting.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes.serving_record import recorded
+from tf2onnx_ctpad.passes.targets import TENSORRT
 from tf2onnx_ctpad.sources.spec import SourceFile, locate
-from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
+from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
+_TOO_LARGE_TO_ASK = "The model is large, so its copies between host and GPU were not counted. `audit` does that."
 _DEFAULT_CUSTOM_DOMAIN = "ai.onnx.converters.tensorflow"
 
 
@@ -43,18 +47,27 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         float16_inputs=arguments.float16_inputs(args),
     )
     check_options = arguments.optional_check(args)
+    refuse_overwrites(options.outputs, source.files())
     if check_options:
         refuse_overwrites([*options.outputs, *check_options.outputs], [*source.files(), *check_options.inputs.files()])
         refuse_to_replace_models(check_options.outputs)
 
+    refuse_early(source)
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
     result = convert_source(source, options, terminal.step)
     terminal.say(f"Wrote {args.output}" if args.output else "Nothing was written: add -o OUT")
     if args.output and args.large_model:
         terminal.say("It is a zip: unpack it, and open __MODEL_PROTO.onnx.")
-    terminal.say(recorded(result.converted.model).describe())
+    record = recorded(result.converted.model)
+    terminal.say(record.describe())
+    show_interface(terminal, result.converted.model)
+    terminal.say()
     show_outcomes(terminal, result.converted.outcomes)
+    if check_options is None and record.target is not TENSORRT:  # `check` counts the copies itself.
+        terminal.step("Asking the CUDA provider")
+        is_small = result.converted.weight_bytes <= MOST_WEIGHT_BYTES
+        terminal.say(copies_sentence(OnnxFile(result.converted.embedded())) if is_small else _TOO_LARGE_TO_ASK)
     for notice in result.notices:
         terminal.say(notice, "yellow")
     differs = show_result(terminal, result.float16, result.verification)

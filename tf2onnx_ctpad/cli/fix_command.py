@@ -6,7 +6,7 @@ import argparse
 from dataclasses import replace
 
 from tf2onnx_ctpad.cli import arguments, check_command, flags
-from tf2onnx_ctpad.cli.reports import show_outcomes, show_result
+from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
 from tf2onnx_ctpad.commands.checking.references import BeforeModel, Reference, from_onnx, open_reference
@@ -48,6 +48,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         terminal.say(kept_original_text(result.kept_original))
     if record := read_record(loaded.model):
         terminal.say(record.describe())
+    show_interface(terminal, loaded.model)
+    terminal.say()
     show_outcomes(terminal, result.outcomes)
     if notice := frozen_state_notice(loaded.model):
         terminal.say(notice, "yellow")

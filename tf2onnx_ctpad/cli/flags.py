@@ -6,17 +6,34 @@ import argparse
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from tf2onnx_ctpad.common.constants import MATCHES, PROVIDERS
+from tf2onnx_ctpad.common.constants import MATCHES, MEASURES, PROVIDERS
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
 from tf2onnx_ctpad.passes.targets import TARGETS
 
 SOURCE_FLAGS = [  # The flags of `add_source` that say how to read a source, not where it is.
     *("--inputs", "--outputs", "--tag", "--signature_def", "--concrete_function", "--use-graph-names", "--trust-model"),
     *("--load_op_libraries", "--ignore_default", "--use_default", "--rename-inputs", "--rename-outputs"),
-    *("--inputs-as-nchw", "--outputs-as-nchw"),
+    *("--inputs-as-nchw", "--outputs-as-nchw", "--import", "--weights", "--any-size"),
 ]
+
+
+def with_data_flags(words: Sequence[str]) -> list[str]:
+    """Repeat `--data` for each file that a shell has made of a pattern. A later word may still be the model."""
+    result: list[str] = []
+    for word in words:
+        suffix = Path(word).suffix.lower()
+        if (
+            result[-2:-1] == ["--data"]
+            and suffix
+            and Path(result[-1]).suffix.lower() == suffix
+            and Path(word).is_file()
+        ):
+            result.append("--data")
+        result.append(word)
+    return result
 
 
 def _names(text: str) -> list[str]:
@@ -60,6 +77,13 @@ def _option(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _minimum(text: str) -> list[tuple[str, float]]:
+    try:
+        return [(name.strip().lower(), float(value)) for name, value in (item.split("=") for item in text.split(","))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected MEASURE=VALUE, such as dice=0.98, not {text!r}") from None
+
+
 def _opsets(text: str) -> list[tuple[str, int]]:
     try:
         return [(domain, int(version)) for domain, version in (item.split(":") for item in _names(text))]
@@ -69,20 +93,29 @@ def _opsets(text: str) -> list[tuple[str, int]]:
 
 def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
     group = parser.add_argument_group("source")
-    group.add_argument("--saved-model", metavar="DIR")
-    group.add_argument("--keras", metavar="FILE", help="a .keras or .h5 file")
+    group.add_argument(
+        "--saved-model", metavar="DIR", help="each of these flags names a format that a bare path also finds"
+    )
+    group.add_argument("--keras", metavar="FILE", help="a .keras or .h5 file, or an architecture in JSON")
     group.add_argument("--graphdef", "--input", metavar="FILE", help="a frozen .pb")
     group.add_argument("--checkpoint", metavar="FILE", help="a TF1 checkpoint's .meta file")
-    group.add_argument("--tflite", metavar="FILE")
+    group.add_argument("--tflite", metavar="FILE", help="a .tflite file")
     group.add_argument("--tfjs", metavar="FILE", help="a TensorFlow.js graph model's model.json")
     if references:
         group.add_argument("--onnx", metavar="FILE", help="another ONNX file; needs no TensorFlow")
         group.add_argument(
             "--reference", metavar="FILE.npz", help="a bundle from --save-reference; needs no TensorFlow"
         )
+    group.add_argument(
+        "--import", metavar="FILE_OR_MODULE", action="append", help="your Python code that defines the custom layers"
+    )
+    group.add_argument("--weights", metavar="FILE", help="the weights for a Keras architecture in JSON")
+    group.add_argument("--any-size", action="store_true", help="free a Keras model's batch, height and width")
     group.add_argument("--inputs", metavar="NAMES", help="input tensors, each with an optional shape: x:0[1,64,64,3]")
-    group.add_argument("--outputs", metavar="NAMES", type=_names, help="output tensors")
-    group.add_argument("--tag", help="of the SavedModel's graph")
+    group.add_argument(
+        "--outputs", metavar="NAMES", type=_names, help="output tensors; a graph's inputs follow from them"
+    )
+    group.add_argument("--tag", help="which of a SavedModel's graphs, if it has several")
     group.add_argument("--signature_def", metavar="NAME", help="the SavedModel's signature")
     group.add_argument(
         "--concrete_function", metavar="INDEX", type=int, help="use this trace of the SavedModel's __call__"
@@ -96,8 +129,8 @@ def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
     group.add_argument(
         "--use_default", metavar="NAMES", type=_names, help="fix these optional inputs at their defaults"
     )
-    group.add_argument("--rename-inputs", metavar="NAMES", type=_names)
-    group.add_argument("--rename-outputs", metavar="NAMES", type=_names)
+    group.add_argument("--rename-inputs", metavar="NAMES", type=_names, help="new names, in the inputs' order")
+    group.add_argument("--rename-outputs", metavar="NAMES", type=_names, help="new names, in the outputs' order")
     group.add_argument(
         "--inputs-as-nchw", metavar="NAMES", type=_names, help="the ONNX model takes these channels first"
     )
@@ -108,9 +141,9 @@ def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
 
 def add_tf2onnx(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as in tf2onnx.convert")
-    group.add_argument("--opset", type=int)
+    group.add_argument("--opset", type=int, help="the version of ONNX's operators (default: tf2onnx's)")
     group.add_argument("--op", dest="opset", type=int, help=argparse.SUPPRESS)  # This abbreviation predates --option.
-    group.add_argument("--extra_opset", metavar="DOMAIN:VERSION", type=_opsets)
+    group.add_argument("--extra_opset", metavar="DOMAIN:VERSION", type=_opsets, help="further operator sets to use")
     group.add_argument("--large_model", action="store_true", help="write a zip, for a model over 2 GB")
     group.add_argument("--dequantize", action="store_true", help="remove a TFLite model's quantization")
     group.add_argument(
@@ -170,18 +203,20 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     add_option(group)
     group.add_argument(
         "--data",
-        metavar="[NAME=]FILE",
+        metavar="[NAME=]PATH",
         action="append",
-        help="your own inputs: .npz, .npy, PNG, JPEG, TIFF, WAV or NIfTI; repeat it for more",
+        help="your own inputs: a file, folder or pattern of PNG, JPEG, TIFF, WAV, NIfTI, .npy or .npz",
     )
-    group.add_argument("--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[])
+    group.add_argument(
+        "--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[], help="the size to run at"
+    )
     group.add_argument(
         "--range",
         metavar="[NAME=]LOW,HIGH",
         type=_range,
         action="append",
         default=[],
-        help="default: 0,1 and then -1,1",
+        help="the range of the inputs' values (default: 0,1 and then -1,1)",
     )
     group.add_argument(
         "--value", metavar="NAME=VALUE", type=_value, action="append", default=[], help="as in training=false"
@@ -201,7 +236,14 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_checking(parser: argparse.ArgumentParser) -> None:
     add_running(parser)
     group = parser.add_argument_group("check")
+    group.add_argument(
+        "--min",
+        metavar="MEASURE=VALUE",
+        type=_minimum,
+        action="append",
+        help=f"judge by a measure and not the tolerance, as in dice=0.98; there are {', '.join(MEASURES)}",
+    )
     group.add_argument("--repeat", metavar="N", type=int, help="run N times and say if the bits are equal")
-    group.add_argument("--html", metavar="FILE", help="write a page with error maps")
+    group.add_argument("--html", metavar="FILE", help="write a page with pictures of the worst files")
     group.add_argument("--save-reference", metavar="FILE.npz", help="store the inputs and the reference's outputs")
     group.add_argument("--no-before", action="store_true", help="leave out the row for stock tf2onnx")

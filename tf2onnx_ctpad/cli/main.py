@@ -20,7 +20,32 @@ from tf2onnx_ctpad.errors import CtpadError, printable, summary
 from tf2onnx_ctpad.passes.targets import STOCK_TARGETS
 
 # An abbreviation keeps the meaning that it had before one of these flags came to share its first letters.
+_LATER_EVERYWHERE = ["--import", "--weights", "--any-size", "--min"]
 _LATER_FLAGS = {"fix": ["--target"]}
+# Each command's help leads with an example, and with the flags that most people need.
+_EXAMPLES = {
+    "convert": "unet.keras -o unet.onnx --any-size",
+    "audit": "unet.onnx",
+    "fix": "unet.onnx -o fixed.onnx --fold",
+    "check": "unet.onnx unet.keras --data images --min dice=0.98 --html report.html",
+    "bench": "unet.onnx -o best.onnx",
+}
+_LEADING_FLAGS = {
+    "convert": [
+        "--output",
+        "--any-size",
+        "--import",
+        "--weights",
+        "--target",
+        "--float16",
+        "--state-as-io",
+        "--outputs",
+    ],
+    "audit": ["--max-copies", "--target", "--json"],
+    "fix": ["--output", "--fold", "--match", "--target", "--float16"],
+    "check": ["--data", "--min", "--html", "--json", "--range", "--any-size", "--import", "--save-reference"],
+    "bench": ["--output", "--provider", "--shape", "--runs"],
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,14 +54,15 @@ class _Parser(argparse.ArgumentParser):
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         matches = super()._get_option_tuples(option_string)
-        later = _LATER_FLAGS.get(self.prog.rpartition(" ")[2], [])
+        later = [*_LATER_EVERYWHERE, *_LATER_FLAGS.get(self.prog.rpartition(" ")[2], [])]
         return [match for match in matches if match[1] not in later] or matches
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tf2onnx-ctpad",
-        description="TensorFlow transposed convolutions in ONNX that are right and stay on the GPU.",
+        description="Convert TensorFlow segmentation, generative and audio models to ONNX that equals them and stays "
+        "on the GPU.",
         epilog="Exit codes: 0 all is well, 1 a finding, 2 bad input or a missing piece.",
     )
     parser.add_argument("--version", action="version", version=f"tf2onnx-ctpad {__version__}")
@@ -46,17 +72,19 @@ def build_parser() -> argparse.ArgumentParser:
         child = commands.add_parser(
             name, help=description, description=description, usage=f"%(prog)s {usage}", prog=f"{parser.prog} {name}"
         )
+        if name in _EXAMPLES:
+            child.description = f"{description[0].upper()}{description[1:]}, as in: {child.prog} {_EXAMPLES[name]}"
         child._negative_number_matcher = re.compile(r"-\.?\d")  # Otherwise `--range -1,1` is taken for a flag.
-        child.add_argument("-v", "--verbose", action="count", default=0, help="show logs, and why an idiom was left")
+        child.add_argument("-v", "--verbose", action="count", default=0, help="show every layer and file, and the logs")
         child.add_argument("--debug", action="store_true", help="show tracebacks")
         return child
 
     convert = command("convert", "convert a TensorFlow model", "PATH -o OUT [options]")
-    convert.add_argument("source", nargs="?", metavar="PATH", help="a model in any format below, told by its content")
-    convert.add_argument("-o", "--output", metavar="OUT")
+    convert.add_argument("source", nargs="?", metavar="PATH", help="a SavedModel, or a Keras, TFLite or TF1 file")
+    convert.add_argument("-o", "--output", metavar="OUT", help="the ONNX file to write")
     convert.add_argument("--check", action="store_true", help="then compare the result with the source")
     convert.add_argument("--no-verify", action="store_true", help="do not try the result on a generated input")
-    convert.add_argument("--state-as-io", action="store_true", help="make assigned variables inputs and outputs")
+    convert.add_argument("--state-as-io", action="store_true", help="for streaming: make the state inputs and outputs")
     flags.add_target(convert, "cuda", STOCK_TARGETS)
     flags.add_strategy(convert)
     flags.add_float16(convert)
@@ -65,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
     flags.add_checking(convert)
 
     audit = command("audit", "find what keeps an ONNX file off the GPU, or makes it wrong", "MODEL... [options]")
-    audit.add_argument("model", metavar="MODEL")
+    audit.add_argument("model", metavar="MODEL", help="one or more ONNX files")
     audit.add_argument("more_models", nargs="*", default=[], metavar="MODEL", help=argparse.SUPPRESS)
     audit.add_argument("--quick", action="store_true", help="judge only the transposed convolutions, by rule")
     audit.add_argument("--max-copies", metavar="N", type=int, help="exit 1 if the CUDA provider makes more copies")
@@ -74,9 +102,9 @@ def build_parser() -> argparse.ArgumentParser:
     audit.add_argument("--json", action="store_const", const="-", help="print the report as JSON")
 
     fix = command("fix", "repair an ONNX file, without TensorFlow", "IN -o OUT [options]")
-    fix.add_argument("model", metavar="IN")
+    fix.add_argument("model", metavar="IN", help="an ONNX file from any exporter")
     fix.add_argument("source", nargs="?", metavar="SOURCE", help="for --check (default: IN as it was)")
-    fix.add_argument("-o", "--output", metavar="OUT", required=True, help="may be IN")
+    fix.add_argument("-o", "--output", metavar="OUT", required=True, help="the ONNX file to write, which may be IN")
     fix.add_argument("--check", action="store_true", help="then compare the result with IN, or with a source")
     fix.add_argument("--no-verify", action="store_true", help="do not try the result beside IN on a generated input")
     flags.add_target(fix, "the one that it records")
@@ -87,15 +115,17 @@ def build_parser() -> argparse.ArgumentParser:
     flags.add_checking(fix)
 
     check = command("check", "compare an ONNX file with its source", "MODEL SOURCE [options]")
-    check.add_argument("model", metavar="MODEL")
-    check.add_argument("source", nargs="?", metavar="SOURCE", help="in any format below, told by its content")
+    check.add_argument("model", metavar="MODEL", help="the ONNX file to check")
+    check.add_argument(
+        "source", nargs="?", metavar="SOURCE", help="a TensorFlow model, an ONNX file, or a saved reference"
+    )
     flags.add_source(check, references=True)
     flags.add_checking(check)
 
     bench = command(
         "bench", "time an ONNX file under each strategy, and on CUDA each serving option", "MODEL [-o BEST] [options]"
     )
-    bench.add_argument("model", metavar="MODEL")
+    bench.add_argument("model", metavar="MODEL", help="the ONNX file to time")
     bench.add_argument("-o", "--output", metavar="BEST", help="write the fastest variant")
     bench.add_argument("--runs", metavar="N", type=int, default=30, help="timed runs of each variant (default: 30)")
     bench.add_argument("--no-tf32", action="store_true", help="time with TF32 off, as tf2onnx_ctpad.session serves")
@@ -108,13 +138,25 @@ def build_parser() -> argparse.ArgumentParser:
     kernel.add_argument("--cpu-only", action="store_true", help="leave out the CUDA back end, even if nvcc is there")
 
     demo = command("demo", "convert three small models with stock tf2onnx and with us, and compare", "[options]")
-    demo.add_argument("--provider", choices=PROVIDERS, default="auto")
+    demo.add_argument("--provider", choices=PROVIDERS, default="auto", help="default: cuda when it works, else cpu")
     demo.add_argument("--save", metavar="DIR", help="keep the Keras models and both conversions in DIR")
+    for name, leading in _LEADING_FLAGS.items():
+        _lead_with(commands.choices[name], leading)
     return parser
 
 
+def _lead_with(parser: argparse.ArgumentParser, leading: Sequence[str]) -> None:
+    """Move these flags to a group that the help shows first. argparse has no public way to order its groups."""
+    actions = [parser._option_string_actions[flag] for flag in leading]
+    for group in parser._action_groups:
+        group._group_actions[:] = [action for action in group._group_actions if action not in actions]
+    parser.add_argument_group("most used")._group_actions.extend(actions)
+    parser._action_groups.insert(1, parser._action_groups.pop())
+    parser._optionals.title = "further options"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    args = build_parser().parse_args(flags.with_data_flags(sys.argv[1:] if argv is None else argv))
     from tf2onnx_ctpad.cli.terminal import open_terminal
 
     try:

@@ -4,22 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx import ModelProto
+
 from tf2onnx_ctpad.cli.terminal import Terminal
+from tf2onnx_ctpad.commands.checking.files import file_table
 from tf2onnx_ctpad.commands.checking.report import COLUMNS, CheckReport
+from tf2onnx_ctpad.commands.converting import interface
 from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome
 from tf2onnx_ctpad.commands.converting.verdicts import Verdict, Verification
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
 
+_MOST_FILES = 10
 KERNEL_STATUS = "The kernel's CUDA back end is compiled and emulated only: it has not yet run on a GPU."
+
+
+def show_interface(terminal: Terminal, model: ModelProto) -> None:
+    terminal.table(interface.COLUMNS, interface.interface_rows(model, shows_state=terminal.is_verbose))
+    if sentence := interface.sizes_sentence(model):
+        terminal.say(sentence)
 
 
 def show_outcomes(terminal: Terminal, outcomes: Sequence[LayerOutcome]) -> None:
     if not outcomes:
         terminal.say("The model has no transposed convolution.")
         return
-    rows = ([layer_text(item.name, item.place), pads_text(item.pads), action_text(item)] for item in outcomes)
-    terminal.table(["layer", "pads", "what was done"], rows)
+    shown = [item for item in outcomes if item.was_changed or terminal.is_verbose]
+    if shown:
+        rows = ([layer_text(item.name, item.place), pads_text(item.pads), action_text(item)] for item in shown)
+        terminal.table(["layer", "pads", "what was done"], rows)
+    if hidden := len(outcomes) - len(shown):
+        terminal.say(f"{hidden} transposed convolution(s) needed no change. -v lists them.")
     if any(outcome.applied == "kernel" for outcome in outcomes):
         terminal.say(f"To use the kernel, run `tf2onnx-ctpad build-kernel` and register that library. {KERNEL_STATUS}")
 
@@ -39,5 +54,11 @@ def show_check(terminal: Terminal, report: CheckReport) -> None:
     for line in (*report.setting(), *(f"Note: {note}." for note in report.notes)):
         terminal.say(line, "dim")
     terminal.table(COLUMNS, (row.cells() for row in report.rows))
+    shown = report.worst_files(None if terminal.is_verbose else _MOST_FILES)
+    if shown:
+        terminal.say()
+        terminal.table(*file_table(shown))
+        if hidden := len(report.files) - len(shown):
+            terminal.say(f"The worst come first. -v and --json also have the other {hidden}.", "dim")
     for line in report.findings():
         terminal.say(line)

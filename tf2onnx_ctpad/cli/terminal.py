@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.status import Status
 from rich.table import Table
 from rich.text import Text
@@ -34,20 +35,30 @@ def _plain(text: str, style: str = "") -> Text:
 
 
 class Terminal:
-    def __init__(self, errors: TextIO, json_target: str | None) -> None:
+    def __init__(self, errors: TextIO, json_target: str | None, is_verbose: bool = False) -> None:
+        self.is_verbose = is_verbose
         self._json_target = json_target
         self._errors = _console(errors)
         # When JSON goes to standard output, nothing else may.
         self._out = self._errors if json_target == "-" else _console(sys.stdout)
-        self._status: Status | None = None
+        self._status: Status | Progress | None = None
         self._warned: set[str] = set()
 
-    def step(self, description: str) -> None:
-        """Show what is going on, on a terminal only, until the next output."""
-        if self._errors.is_terminal:
-            self.stop_progress()
-            self._status = self._errors.status(_plain(description))
-            self._status.start()
+    def step(self, step: str, done: int = 0, total: int = 0) -> None:
+        """Show what is going on, on a terminal only, until the next output. With a `total`, that is a bar."""
+        if not self._errors.is_terminal:
+            return
+        if total and isinstance(self._status, Progress):
+            self._status.update(self._status.task_ids[0], completed=done)
+            return
+        self.stop_progress()
+        if total:
+            columns = (TextColumn(step), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+            self._status = Progress(*columns, console=self._errors, transient=True)
+            self._status.add_task(step, total=total, completed=done)
+        else:
+            self._status = self._errors.status(_plain(step))
+        self._status.start()
 
     def stop_progress(self) -> None:
         if self._status:
@@ -96,7 +107,7 @@ def open_terminal(args: argparse.Namespace) -> Iterator[Terminal]:
         errors = sys.stderr if verbosity else stack.enter_context(_noise_hidden())
         if verbosity:
             logging.basicConfig(level=(logging.INFO, 15, logging.DEBUG)[min(verbosity, 3) - 1])
-        terminal = Terminal(errors, getattr(args, "json", None))
+        terminal = Terminal(errors, getattr(args, "json", None), bool(args.verbose))
         stack.callback(terminal.stop_progress)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("always", CtpadWarning)
