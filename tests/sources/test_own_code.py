@@ -92,7 +92,7 @@ def test_layers_and_functions_that_are_not_registered(own, cli, refused, version
     assert importlib.import_module("keras").__name__ == "keras"
 
 
-@pytest.mark.parametrize("version, file", [(3, "m.keras"), (2, "m.h5")])
+@pytest.mark.parametrize("version, file", [(3, "m.keras"), (2, "m.h5"), (2, "m.keras")])
 def test_a_lambda_that_calls_the_users_function(own, cli, version, file):
     model = seeded(own(version)["network"](with_lambda=True))
     model.save(file)

@@ -72,11 +72,10 @@ def _offered(names: dict[str, Any], config: Any) -> dict[str, Any]:
 
 def _load(keras: Any, path: Path, header: KerasHeader, objects: dict[str, Any], trust_model: bool) -> Any:
     is_keras_3 = hasattr(keras, "ops")
-    if is_keras_3 and trust_model:  # It runs a Lambda layer's code among that module's globals, which lack even `tf`.
-        shared = vars(importlib.import_module("keras.src.utils.python_utils"))
-        shared.update({"tf": tf, "keras": keras} | objects | shared)
-    # Keras 2 gives these to a Lambda layer as its globals, so there they include modules and constants.
-    lookups = {name: value for name, value in objects.items() if not is_keras_3 or callable(value)}
+    # Keras runs a Lambda layer's code among this module's globals, which in Keras 3 lack even `tf`.
+    shared = vars(sys.modules["keras.src.utils.python_utils" if is_keras_3 else keras.layers.Lambda.__module__])
+    shared.update({"tf": tf, "keras": keras} | objects | shared)
+    lookups = {name: value for name, value in objects.items() if callable(value)}
     # Keras 2 writes a custom activation into an .h5 file in a form that it cannot read itself.
     is_old_hdf5 = header.suffix == ".h5" and not is_keras_3
     config = json.loads(json.dumps(header.config), object_hook=_function_by_name if is_old_hdf5 else None)
