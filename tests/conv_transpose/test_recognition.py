@@ -55,7 +55,7 @@ def test_crops_of_release_0_1_0_are_recognised(disguise, cli, tmp_path):
         assert_close(run(fix(cropped, strategy=strategy), X), run(cropped, X))
     assert_close(run(fix(extended, strategy="kernel"), X), run(extended, X))
     onnx.save(cut, tmp_path / "m.onnx")
-    assert "cut to size at run time" in cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "m.onnx").out
+    assert "cut to size at run time" in cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "m.onnx", "-v").out
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

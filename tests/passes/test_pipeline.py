@@ -36,7 +36,7 @@ def test_a_new_strategy_takes_one_registration(pads, monkeypatch, cli, tmp_path)
     model, path = layer_model(X.shape, W, strides=[2, 2], pads=pads), tmp_path / "m.onnx"
     onnx.save(model, path)
     assert "toy: an Identity behind it" in cli("fix", path, "-o", path, "--strategy", "toy").out
-    assert "no rewrite needed: it has an Identity" in cli("fix", path, "-o", path, "--strategy", "toy").out
+    assert "no rewrite needed: it has an Identity" in cli("fix", path, "-o", path, "--strategy", "toy", "-v").out
     assert ops(onnx.load(path)) == ["ConvTranspose", "Identity"]
     assert_close(run(path, X), run(model, X))
     assert "toy" in cli("bench", path, "--runs", 1).out
@@ -109,4 +109,4 @@ def test_our_ops_version_can_move_alone(monkeypatch):
 )
 def test_outcomes_are_told_in_a_users_terms(options, row, cli, tmp_path):
     onnx.save(layer_model(X.shape, W, strides=[3, 3], **options), tmp_path / "m.onnx")
-    assert row in cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "out.onnx").out
+    assert row in cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "out.onnx", "-v").out
