@@ -61,6 +61,21 @@ def _judge(model: ModelProto, examples: list[tuple[Array, list[Array]]]) -> Verd
     return Verdict("right")
 
 
+def _judge_axes(model: ModelProto, examples: list[tuple[Array, list[Array]]]) -> Verdict:
+    """Hold the declared sizes of the input and the outputs, and their names, against the real ones."""
+    for x, outputs in examples:
+        named: dict[str, int] = {}
+        for value, real in zip([model.graph.input[0], *model.graph.output], [x, *outputs], strict=True):
+            for dim, size in zip(value.type.tensor_type.shape.dim, real.shape, strict=False):
+                base, _, factor = dim.dim_param.rpartition("_x")
+                if base in named and factor.isdigit():
+                    named[dim.dim_param] = named[base] * int(factor)
+                declared = dim.dim_value if dim.HasField("dim_value") else named.setdefault(dim.dim_param, size)
+                if declared != size and dim.WhichOneof("value"):
+                    return Verdict("misnamed", f"{value.name} has {size} for {dim.dim_param!r}, not {declared}")
+    return Verdict("right")
+
+
 @contextmanager
 def _accusations() -> Iterator[list[str]]:
     """Collect the warnings in which verification says that a model differs from its source."""
@@ -114,6 +129,7 @@ def try_convert(seed: int) -> Verdict:
         verdict = Verdict("crashed", summary(error))
     else:
         verdict = _with_accusations(_judge(model, graph.examples), accusations)
+        verdict = verdict if verdict.is_fault else _judge_axes(model, graph.examples)
     return Verdict(verdict.kind, f"opset {graph.opset}, {way}, {' '.join(graph.steps)}: {verdict.detail}")
 
 
