@@ -60,6 +60,8 @@ def test_values_signs_and_bounds_hold_in_every_run(seed):
         (H * W * 8 // (W * 4), H * 2),
         ((H * 4 + 2) // 2, H * 2 + 1),
         (expressions.maximum(H, Size(0)), H),
+        (expressions.minimum(H + -H % 32, H), H),
+        (expressions.maximum(H // 2 * 2, H), H),
         (expressions.minimum(H, Size(2**31 - 1)), H),
         (expressions.broadcast(expressions.broadcast(H, W), H), expressions.broadcast(W, H)),
     ],
@@ -74,6 +76,16 @@ def test_sizes_that_differ_in_some_run_are_not_equal():
         H // 2 * 2 != H and expressions.broadcast(H, W) not in (H, W) and expressions.maximum(H - 2, Size(0)) != H - 2
     )
     assert not is_at_most(SIGNED, Size(2**31 - 1))  # A value from data may be any number.
+
+
+def test_bounds_of_rounded_sizes_are_exact():
+    for shift, divisor, factor, slack in itertools.product(range(-2, 6), (2, 3, 4), range(1, 6), range(-3, 4)):
+        size, values = (H + shift) // divisor * factor, [(n + shift) // divisor * factor - n for n in range(60)]
+        for is_proved, holds in (
+            (is_at_most(H + slack, size), min(values) >= slack),
+            (is_at_most(size, H + slack), max(values) <= slack),
+        ):
+            assert is_proved == holds if factor == divisor else holds or not is_proved
 
 
 def test_whole_factors():

@@ -189,7 +189,19 @@ def is_at_most(left: Size, right: Size) -> bool:
         is_ordinary = size.terms and all(abs(count) < 2**16 for _, count in _all_terms(size))
         if (limit.value or 0) >= UNLIMITED and is_ordinary and size.is_from_shapes:
             return True
-    return (right - left).is_never_negative or (right.is_never_negative and (-left).is_never_negative)
+    return _rounds_to_no_less_than_zero(right - left) or (right.is_never_negative and (-left).is_never_negative)
+
+
+def _rounds_to_no_less_than_zero(size: Size) -> bool:
+    """Also prove the likes of `4 * ((n + 3) // 4) - n`, since `d * (a // d)` lies between `a - d + 1` and `a`."""
+    if size.is_never_negative:
+        return True
+    for (unknown, *others), count in size.terms:
+        if not others and unknown.function == "floordiv" and (divisor := unknown.operands[1].value or 0) > 0:
+            worst = unknown.operands[0] - (divisor - 1 if count > 0 else 0)
+            least_multiple = (size - symbol(unknown) * count) * divisor + worst * count
+            return _rounds_to_no_less_than_zero(least_multiple + (divisor - 1))  # An integer above -1 is at least 0.
+    return False
 
 
 def maximum(left: Size, right: Size) -> Size:
