@@ -117,8 +117,8 @@ class CheckReport:
 
     def setting(self, shows_inputs: bool = True) -> list[str]:
         shapes = [", ".join(f"{name}={shape}" for name, shape in trial.items()) for trial in self.trials]
-        if len(shapes) > _MOST_LISTED:
-            distinct = list(dict.fromkeys(shapes))
+        distinct = list(dict.fromkeys(shapes))
+        if len(shapes) > min(len(distinct), _MOST_LISTED):
             shapes = [*distinct[:_MOST_LISTED], *["..."] * (len(distinct) > _MOST_LISTED), f"{len(shapes)} runs in all"]
         sizes = "; ".join(shapes)
         lines = [f"Ran on {self.gpu or 'the CPU'} with {self.engine}, against {self.reference}."]

@@ -35,7 +35,7 @@ class Tally:
         self._files: list[FileResult] = []
         self._drawn_files: list[FileResult] = []
         self._failures = 0
-        self._worst: tuple[Difference, Judge, list[Difference]] | None = None
+        self._worst: tuple[Difference, Judge, Sequence[Difference]] | None = None
 
     def add(self, evidence: Evidence, start: int) -> None:
         """Judge the model on more trials, which the report counts from `start`."""
@@ -55,7 +55,7 @@ class Tally:
         if worst and not worst.passed:
             self._failures += 1
             if self._worst is None or severity(worst) > severity(self._worst[0]):
-                self._worst = worst, judge, differences
+                self._worst = worst, judge, found  # A minimum judges a whole file, but these tell its calls apart.
         numbered = [replace(d, trial=start + d.trial, file=evidence.trials[d.trial].file) for d in differences]
         self.drawn += numbered
         self._differences += [replace(item, picture=None) for item in numbered]
