@@ -1,7 +1,6 @@
 """Each strategy's output on OpenVINO and Apache TVM, against the oracle, and in TensorRT. It needs no TensorFlow."""
 
 import math
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,12 @@ import pytest
 from lab.cases.layer_space import draw, relative_error
 from lab.cases.onnx_layers import layer_model
 from lab.gpu import tensorrt
+from manual import ROOT, blocks, section, shell
 from tf2onnx_ctpad import CtpadError, fix
 
 pytestmark = pytest.mark.other_runtimes
 STRATEGIES = ("crop", "grow", "subpixel", "explicit", "kernel")
+WITH_TENSORFLOW = {"PATH": str(ROOT / ".venv" / "bin")}  # This environment has none, so the main one converts.
 
 
 def on_openvino(model, x):
@@ -104,8 +105,15 @@ def test_tensorrt_refuses_a_kernel_file_once_it_is_mended():
 
 
 def test_tensorrt_builds_hifigan(models, tmp_path):
-    """This environment has no TensorFlow, so the main one converts the model."""
-    python = Path(__file__).parents[2] / ".venv" / "bin" / "python"
-    source = models / "hifigan" / "hifigan_float16.tflite"
-    subprocess.run([python, "-m", "tf2onnx_ctpad", "convert", source, "-o", tmp_path / "m.onnx"], check=True)
+    shell(f"tf2onnx-ctpad convert '{models}/hifigan/hifigan_float16.tflite' -o m.onnx", tmp_path, **WITH_TENSORFLOW)
     assert math.prod(tensorrt.built_shape(onnx.load(tmp_path / "m.onnx"), [1, 80, 12])) == 12 * 256
+
+
+def test_tensorrt_builds_the_int8_recipe(tmp_path):
+    recipe = section("recipes.md", "int8 for TensorRT")
+    (tmp_path / "quantize.py").write_text(*blocks(recipe, "python"))
+    (tmp_path / "images").mkdir()
+    image = "import numpy, tifffile; tifffile.imwrite('images/1.tif', numpy.eye(64, dtype='u2') * 65535)"
+    for line in ("tf2onnx-ctpad demo --save .", f'python -c "{image}"', blocks(recipe, "sh")[0], "python quantize.py"):
+        shell(line, tmp_path, **WITH_TENSORFLOW)
+    assert tensorrt.built_shape(onnx.load(tmp_path / "int8.onnx"), [1, 64, 64, 1]) == (1, 64, 64, 2)

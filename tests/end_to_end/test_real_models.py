@@ -1,6 +1,7 @@
 """Published models, from the folder that CTPAD_MODELS names. They are not in the repository."""
 
 import json
+import shlex
 
 import numpy as np
 import onnx
@@ -47,6 +48,13 @@ def test_deepbrain(models, cli, tmp_path, library):
     for strategy, registered in (("crop", None), ("kernel", None), ("kernel", library)):
         repaired = fix(folder / "graph_v2.stock.onnx", match="tensorflow", strategy=strategy, verify=False)
         assert_close(run(repaired, library=registered, **feed), stored["trial0_output0"], 1e-4)
+
+
+@pytest.mark.sweep
+def test_the_advice_for_deepbrain_works_when_it_is_pasted(models, cli, refused, tmp_path):
+    command = ["convert", models / "deepbrain" / "graph_v2.pb", "-o", tmp_path / "m.onnx"]
+    result = cli(*command, *shlex.split("--" + refused(*command).rpartition(": --")[2]))
+    assert result.code == 0 and "Verified" in result.out, result
 
 
 @pytest.mark.parametrize(
@@ -126,6 +134,8 @@ def test_lyra_follows_tflite_as_closely_as_its_own_kernels_follow_each_other(mod
 def test_hifigan_is_lean_at_any_length(models, cli, tmp_path):
     source, output = models / "hifigan/hifigan_float16.tflite", tmp_path / "m.onnx"
     assert cli("convert", source, "-o", output, "--check", "--no-before").code == 0
+    sizes = onnx.load(output).graph.output[0].type.tensor_type.shape.dim
+    assert [dim.dim_param or dim.dim_value for dim in sizes] == [1, 1, "length_x256"]
     assert len(ops(onnx.load(output))) < 100 and not SHAPE_ARITHMETIC & set(ops(onnx.load(output)))
 
 
