@@ -1,4 +1,4 @@
-"""What users stored with format version 1 must open in every later release. Never regenerate data/v1: add a data/v2."""
+"""What users stored with a release must open in every later one. Never regenerate a folder of data: add another."""
 
 import json
 from pathlib import Path
@@ -10,9 +10,10 @@ import pytest
 from lab.gpu import gpu_cases, gpu_onnxruntime
 from lab.gpu.gpu_report import Mode, Status
 from support import assert_close, assert_safe_for_cuda, run, stream
-from tf2onnx_ctpad import audit, check, fix
+from tf2onnx_ctpad import audit, check, first_state, fix
 
 V1 = Path(__file__).parents[1] / "data" / "v1"  # the bundle holds TensorFlow's outputs for the model
+V030 = V1.with_name("0.3.0")  # and so does each model's reference here
 
 
 def test_model_with_our_op(library):
@@ -36,6 +37,27 @@ def test_model_with_state():
         assert_close(np.stack(list(stream(model, stored["x"]))), stored["y"])
 
 
+def test_model_with_a_serving_record():
+    report = check(V030 / "channels_last.onnx", V030 / "channels_last_reference.npz")
+    assert report.passed and report.options == {"prefer_nhwc": "1", "fuse_conv_bias": "1"}
+    assert audit(V030 / "channels_last.onnx").target == "cuda-nhwc"
+
+
+def test_model_with_plain_state_and_a_bundle_of_two_series():
+    model = V030 / "plain_state.onnx"
+    assert [value.tolist() for value in first_state(model).values()] == [[[0.5, -0.25]]]
+    for variant in (model, fix(model, target="cuda")):
+        report = check(variant, V030 / "plain_state_reference.npz")
+        trials = {item.file: item.trials for item in report.files}
+        assert report.passed and trials == {"sounds/a.wav": (0, 1, 2), "sounds/b.wav": (3, 4, 5)}
+
+
+def test_gpu_bundle_of_version_2():
+    (case,) = gpu_cases.load(V030 / "gpu_bundle.zip")
+    assert len(case.calls) == 6 and case.options == {"enable_cuda_graph": "1"}
+    assert {entry.status for entry in gpu_onnxruntime.check_model(Mode.REHEARSAL, case)} == {Status.PASSED}
+
+
 def paths(value, prefix=""):
     if isinstance(value, dict):
         return {path for key, item in value.items() for path in {f"{prefix}.{key}", *paths(item, f"{prefix}.{key}")}}
@@ -51,3 +73,9 @@ def test_json_reports_keep_every_field(command, arguments, cli, tmp_path):
     stored = json.loads((V1 / f"{command}.json").read_text())
     assert (today["format"], today["version"]) == (stored["format"], stored["version"])
     assert paths(stored) <= paths(today)
+
+
+def test_the_report_on_files_keeps_every_field():
+    report = check(V030 / "channels_last.onnx", V030 / "channels_last_reference.npz", minimum={"dice": 0.98})
+    stored = json.loads((V030 / "check.json").read_text()) | {"before": None}  # A bundle has no row for stock.
+    assert paths(stored) <= paths(json.loads(report.to_json()))
