@@ -1,4 +1,4 @@
-"""How `fix` and `audit` scale: with the number of layers, and with weights that do not fit in a protobuf."""
+"""How the commands scale: with the number of layers and of files, and with weights that do not fit in a protobuf."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, helper
+from PIL import Image
 
-from lab.cases.onnx_layers import make_model, random_array
+from lab.cases.onnx_layers import layer_model, make_model, random_array
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.graph.external import point_at
@@ -56,6 +58,16 @@ def command(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, peak / (1e6 if sys.platform == "darwin" else 1e3)
 
 
+def peak_of_checking(folder: Path, count: int) -> float:
+    """Both sides are one small ONNX layer, so that TensorFlow's own memory hides no growth."""
+    model, images = folder / "layer.onnx", folder / str(count)
+    onnx.save(layer_model([1, 1, 256, 256], random_array([1, 3, 3, 3]), strides=[2, 2], pads=[0, 0, 1, 1]), model)
+    images.mkdir()
+    for seed in range(count):
+        Image.fromarray(np.random.default_rng(seed).integers(0, 256, (256, 256), np.uint8)).save(images / f"{seed}.png")
+    return command("check", model, model, "--data", images, "--min", "dice=0.98", "--html", folder / "report.html")[1]
+
+
 def run(args: argparse.Namespace) -> None:
     few, many = (
         t.median
@@ -69,9 +81,11 @@ def run(args: argparse.Namespace) -> None:
         quick, whole = (
             median(command("audit", folder / "small.onnx", *flags)[0] for _ in range(5)) for flags in (["--quick"], [])
         )
+        growth = peak_of_checking(folder, 500) / (base := peak_of_checking(folder, 50))
     rows = [
         ["`fix --no-verify` on 5,000 layers against 500", f"{many / few:.1f} times as long ({many / 1e3:.2f} s)"],
         [f"`fix` on {size / 1e9:.1f} GB of external weights, into another folder", f"{peak:.0f} MB at its peak"],
         ["`audit` on a small file, whole command", f"{whole:.2f} s, and {quick:.2f} s with `--quick`"],
+        ["`check` on 500 images of 256 x 256 against 50", f"{growth:.2f} times the peak memory ({base:.0f} MB)"],
     ]
     print_table(["measure", "result"], rows)
