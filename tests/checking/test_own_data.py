@@ -129,7 +129,12 @@ PAIR = model("y = Sub(a, b)", "float[N] a, float[N] b", "float[N] y")
 
 @pytest.mark.parametrize(
     "first, second",
-    [("a/{}.npy", "b/{}.npy"), ("a/img_{}.npy", "b/mask_{}.npy"), ("case{}/flair.npy", "case{}/t1.npy")],
+    [
+        ("a/{}.npy", "b/{}.npy"),
+        ("a/img_{}.npy", "b/mask_{}.npy"),
+        ("case{}/flair.npy", "case{}/t1.npy"),
+        ("{0}_w1_t{0}.npy", "{0}_w2_t{0}.npy"),
+    ],
 )
 def test_files_for_several_inputs_pair_by_name(first, second):
     for number in (1, 2, 10):
@@ -153,6 +158,8 @@ def test_python_takes_lists():
         ([ramp(), ramp(50), "one.npy"], 3),
         ({"x": [ramp(), ramp(50)]}, 2),
         ([{"x": ramp()}, {"x": Path("one.npy")}], 2),
+        (Path().glob("*.npy"), 1),
+        ({"x": iter([ramp(), ramp(50)])}, 2),
         ([ramp()[0], ramp(50)[0]], 1),  # These stack into one batch.
         ({"x": ramp().tolist()}, 1),
     ]:
@@ -204,3 +211,67 @@ def test_memory_does_not_grow_with_the_number_of_files():
     peak(mask_above(0.5), data="00.png")  # This one imports what is needed.
     few, many = (peak(mask_above(0.5), data=f"{n}?.png", save_reference=f"{len(n)}.npz") for n in ("0", "[0-9]"))
     assert many < 1.2 * few and peak("5.npz") < 1.2 * peak("1.npz")
+
+
+def head(name, bias, activation="Identity"):
+    """A layer that gives 8 x - 4 + `bias` in each of as many channels as `bias` has."""
+    count = len(bias)
+    return (
+        f"{name}w = Constant<value = float[1,{count}] {{{', '.join(['8'] * count)}}}>() {name}p = MatMul(x, {name}w) "
+        f"{name}b = Constant<value = float[{count}] {{{', '.join(str(value - 4) for value in bias)}}}>() "
+        f"{name}s = Add({name}p, {name}b) {name} = {activation}({name}s) "
+    )
+
+
+def verdict(body, minimum, right, wrong, outputs="float[N,H,W,C] y"):
+    return check(*(model(body(value), outputs=outputs) for value in (wrong, right)), data=ramp(), minimum=minimum)
+
+
+def test_joined_heads_are_masks_and_not_scores():
+    def joined(second):
+        return lambda bias: head("a", [bias], "Sigmoid") + head("b", [bias], second) + "y = Concat<axis=3>(a, b)"
+
+    assert verdict(joined("Sigmoid"), {"dice": 0.9}, 0, -9).files[0].measures["dice"] == 0
+    assert verdict(joined("Sigmoid"), {"dice": 0.9}, 0, 0.01).passed
+    assert not verdict(joined("Identity"), {"dice": 0.1}, 0, 0.01).passed  # No one reading covers both heads.
+
+
+def test_a_mask_that_overshoots_is_still_cut_at_a_half():
+    def overshooting(scale):
+        return f"{constant('c', 0.05)} {constant('s', scale)} d = Sub(x, c) y = Mul(d, s)"
+
+    report = verdict(overshooting, {"dice": 0.9}, 1, 0.3)
+    assert report.files[0].classes[1]["dice"] == 0 and "cut at half" in report.notes[-1]
+    assert "cut at 0" in verdict(lambda bias: head("y", [bias]), {"dice": 0.9}, 0, 0.01).notes[-1]
+
+
+def test_more_classes_than_rows_behind_a_reshape():
+    def reshaped(bias):
+        return head("a", [bias, 0.5, *[0] * 18]) + "shape = Shape(a) y = Reshape(a, shape)"
+
+    assert verdict(reshaped, {"agreement": 0.9}, 0, 1).files[0].measures["agreement"] == 0
+
+
+def test_a_guess_among_several_outputs_excuses_none(cli):
+    def two(shift):
+        return head("scores", [0, 1]) + head("Flow", [shift, shift + 1])
+
+    outputs = "float[N,H,W,2] scores, float[N,H,W,2] Flow"
+    assert verdict(two, {"dice": 0.9}, 0, 0, outputs).passed
+    report = verdict(two, {"dice": 0.9}, 0, 0.01, outputs)
+    assert not report.passed and not verdict(two, {"scores:dice": 0.9}, 0, 0.01, outputs).passed
+    save("x.npy", ramp())
+    for name, shift in (("ours", 0.01), ("theirs", 0)):
+        onnx.save(model(two(shift), outputs=outputs), f"{name}.onnx")
+    command = ["check", "ours.onnx", "theirs.onnx", "--data", "x.npy", "--min", "dice=0.9"]
+    assert "--min Flow:psnr=VALUE" in cli(*command).out
+    assert [cli(*command, "--min", f"Flow:PSNR={least}").code for least in (50, 70)] == [0, 1]
+    with pytest.raises(CtpadError, match="names no output"):
+        verdict(two, {"lost:dice": 0.9}, 0, 0, outputs)
+
+
+@pytest.mark.parametrize("bias, activation", [([-4.5], "Sigmoid"), ([1, 0], "Identity")])
+def test_a_reference_with_one_class_gets_a_warning(bias, activation):
+    report = verdict(lambda _: head("y", bias, activation), {"dice": 0.9}, 0, 0)
+    assert "a wrong model could pass" in report.warnings[0]
+    assert not verdict(lambda _: head("y", [0], "Sigmoid"), {"dice": 0.9}, 0, 0).warnings

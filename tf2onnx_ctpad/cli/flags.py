@@ -79,7 +79,8 @@ def _option(text: str) -> tuple[str, str]:
 
 def _minimum(text: str) -> list[tuple[str, float]]:
     try:
-        return [(name.strip().lower(), float(value)) for name, value in (item.split("=") for item in text.split(","))]
+        pairs = [(key.strip(), float(value)) for key, value in (item.rsplit("=", 1) for item in text.split(","))]
+        return [(re.sub(r"[^:]+$", lambda measure: measure[0].lower(), key), value) for key, value in pairs]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected MEASURE=VALUE, such as dice=0.98, not {text!r}") from None
 
@@ -238,7 +239,7 @@ def add_checking(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("check")
     group.add_argument(
         "--min",
-        metavar="MEASURE=VALUE",
+        metavar="[OUTPUT:]MEASURE=VALUE",
         type=_minimum,
         action="append",
         help=f"judge by a measure and not the tolerance, as in dice=0.98; there are {', '.join(MEASURES)}",

@@ -72,8 +72,11 @@ def _stems(paths: Sequence[Path]) -> list[str]:
 
 
 def _varying_parts(paths: Sequence[Path]) -> list[str]:
-    """Return each path without the words and numbers that all of them start or end with."""
+    """Return each path without the words and numbers that all of them have at the same place."""
     words = [re.findall(r"\d+|[^\W\d_]+", _SUFFIX.sub("", str(path))) for path in paths]
+    if len(set(map(len, words))) == 1:
+        varying = [index for index, column in enumerate(zip(*words, strict=True)) if len(set(column)) > 1]
+        return [" ".join(own[index] for index in varying) for own in words]
     for end in (0, -1):
         while all(own and own[end] == words[0][end] for own in words):
             for own in words:

@@ -39,8 +39,18 @@ class InputOptions:
     data: Data | DataFiles | None = None
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "data", _listed(self.data))
+
     def files(self) -> list[Path]:
         return [path for location in _locations(self.data) for path in files_at(location)]
+
+
+def _listed(data: Any) -> Any:
+    """The data is gone through more than once, which an iterator such as `Path.glob`'s does not allow."""
+    if isinstance(data, Mapping) and any(isinstance(item, Iterator) for item in data.values()):
+        return {name: _listed(item) for name, item in data.items()}
+    return list(data) if isinstance(data, Iterator) else data
 
 
 def _locations(data: Any) -> Iterator[PathLike]:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 from onnx import NodeProto
 
-from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array, attribute, channels_first, channels_last, is_kind, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.measuring import onnx_outputs
 from tf2onnx_ctpad.measuring.measures import CLASS_MEASURES, Meaning
-from tf2onnx_ctpad.symbolic.traits import SELECTING, Kind
+from tf2onnx_ctpad.symbolic.traits import PRODUCTS, SELECTING, Kind
 
+CLEARLY = 3
+_MIXED = "heads of different kinds"
 _KEEPING = (*SELECTING, Kind.RESIZE, Kind.PAD, Kind.QUANTIZER)  # What these give means what their input does.
 _DECIDING = ("ArgMax", "ArgMin", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "Equal", "And", "Or", "Not")
 _SCORING = ("Softmax", "LogSoftmax", "Hardmax")
@@ -23,29 +24,23 @@ _PEAKS = {"Sigmoid": 1.0, "Tanh": 2.0}
 _MOST_CHANNELS = 16  # Where nothing shows an output's channels, a longer axis is taken for a spatial one.
 
 
-def meanings_of(
-    scope: Scope, examples: Mapping[str, Array], wanted: Collection[str]
-) -> tuple[dict[str, Meaning], dict[str, list[str]]]:
-    """Return the meaning of each output, and for each `wanted` measure the outputs that it decides on.
+def meanings_of(scope: Scope, examples: Mapping[str, Array]) -> dict[str, Meaning]:
+    return {name: _meaning(scope, name, value) for name, value in examples.items() if value.dtype.kind in "fiub"}
 
-    Those are the outputs that the measure clearly suits. If there are none, it is read into each one that it can be.
-    """
-    numeric = {name: value for name, value in examples.items() if value.dtype.kind in "fiub"}
-    meanings = {name: _meaning(scope, name, value) for name, value in numeric.items()}
-    clear = {name: _clear_measures(scope, name, meaning) for name, meaning in meanings.items()}
-    decisive = {}
-    for measure in wanted:
-        names = [name for name in meanings if measure in clear[name]]
-        names = names or [name for name, meaning in meanings.items() if measure in meaning.measures]
-        names = names or [name for name, meaning in meanings.items() if meaning.classes != "labels"]
-        if not names:
-            offered = dict.fromkeys(item for meaning in meanings.values() for item in meaning.measures)
-            raise CtpadError(
-                f"--min {measure} suits no output of this model, which has: {', '.join(offered) or 'none'}"
-            )
-        meanings |= {name: _with_measure(meanings[name], measure, numeric[name]) for name in names}
-        decisive[measure] = names
-    return meanings, decisive
+
+def suitability(scope: Scope, name: str, meaning: Meaning, measure: str) -> int:
+    """Rate `measure` for an output: 3 clearly suits it, 2 may, 1 can be read into it, and 0 makes no sense."""
+    origin = _origin(scope, name)
+    if measure not in meaning.measures:
+        return int(origin not in _DECIDING)
+    # A Sigmoid more often ends a mask than an image, and a linear layer more often an image than scores.
+    has_classes = not meaning.ratios or origin == "Sigmoid"
+    return CLEARLY if has_classes == (measure in CLASS_MEASURES) else 2
+
+
+def is_mixed(scope: Scope, name: str) -> bool:
+    """Return whether an output joins heads of different kinds, so that no one reading covers all its channels."""
+    return _origin(scope, name) == _MIXED
 
 
 def _meaning(scope: Scope, name: str, example: Array) -> Meaning:
@@ -71,19 +66,15 @@ def _meaning(scope: Scope, name: str, example: Array) -> Meaning:
     return replace(meaning, classes="scores") if may_be_logits else meaning
 
 
-def _clear_measures(scope: Scope, name: str, meaning: Meaning) -> tuple[str, ...]:
-    """A Sigmoid more often ends a mask than an image, and a linear layer more often an image than scores."""
-    if not meaning.ratios or _origin(scope, name) == "Sigmoid":
-        return CLASS_MEASURES
-    return meaning.ratios
-
-
-def _with_measure(meaning: Meaning, measure: str, example: Array) -> Meaning:
+def with_measure(meaning: Meaning, measure: str, example: Array) -> Meaning:
     if measure in meaning.measures:
         return meaning
     if measure not in CLASS_MEASURES:
         return replace(meaning, ratios=(*meaning.ratios, measure))
-    return replace(meaning, classes="scores" if meaning.axis and example.shape[meaning.axis] > 1 else "masks")
+    if meaning.axis and example.shape[meaning.axis] > 1:
+        return replace(meaning, classes="scores")
+    is_signed = example.min(initial=0) < -min(float(example.max(initial=0)) / 4, 0.5)  # A mask may overshoot a little.
+    return replace(meaning, classes="signed masks" if is_signed else "masks")
 
 
 def _lineage(scope: Scope, name: str) -> Iterator[NodeProto]:
@@ -97,6 +88,14 @@ def _lineage(scope: Scope, name: str) -> Iterator[NodeProto]:
 def _origin(scope: Scope, name: str, scales: bool = True) -> str:
     """Return the op that gives the output its meaning. With `scales`, a constant factor is seen through."""
     for node in _lineage(scope, name):
+        if is_kind(node, Kind.CONCAT):
+            heads = {_origin(scope, item, scales) for item in node.input if not scope.is_stored(item)}
+            if heads and heads <= {
+                "Sigmoid",
+                "Softmax",
+            }:  # The largest across several heads means nothing, but a half does.
+                return "Sigmoid"
+            return heads.pop() if len(heads) == 1 else _MIXED
         is_scale = scales and is_op(node, "Mul") and any(map(scope.is_stored, node.input))
         if not (is_kind(node, *_KEEPING) or is_op(node, "Identity", "Cast", "Round") or is_scale):
             return str(node.op_type)
@@ -115,5 +114,10 @@ def _channel_axis(scope: Scope, name: str, example: Array, origin: str) -> int |
             return 1
         if perm or is_op(node, "Reshape", "Squeeze", "Unsqueeze", "Gather") or is_kind(node, Kind.REDUCTION):
             break
+    layer = next((node for node in _lineage(scope, name) if is_kind(node, *PRODUCTS)), None)
+    if layer is not None and (shape := scope.sizes.shape(layer.output[0])):
+        count = shape[-1 if is_kind(layer, Kind.MATRIX_PRODUCT) else 1].value
+        if len(axes := [axis for axis in (1, -1) if example.shape[axis] == count]) == 1 and rank > 3:
+            return axes[0]
     axis = 1 if example.shape[1] < example.shape[-1] else -1
     return axis if rank > 3 or example.shape[axis] <= _MOST_CHANNELS else None

@@ -12,6 +12,12 @@ from tf2onnx_ctpad.graph.nodes import Array
 
 CLASS_MEASURES = ("dice", "iou", "agreement")
 MOST_DECIBELS = 300.0  # Equal outputs get this, since JSON has no infinity.
+_READINGS = {
+    "labels": "labels",
+    "scores": "class scores, of which the largest along {} wins",
+    "masks": "masks, each cut at half of its full scale",
+    "signed masks": "masks, each cut at 0",
+}
 
 Pairs = Sequence[tuple[Array, Array]]  # Each holds the model's values, and then the reference's.
 
@@ -20,7 +26,7 @@ Pairs = Sequence[tuple[Array, Array]]  # Each holds the model's values, and then
 class Meaning:
     """How to read one output."""
 
-    classes: str | None = None  # It is "labels", "scores" of which the largest wins, or "masks" for a threshold.
+    classes: str | None = None  # It is one of the keys of `_READINGS`.
     axis: int | None = None  # The axis of the classes, if it has one.
     ratios: tuple[str, ...] = ()  # Which of "psnr" and "snr" it gets.
     peak: float | None = None  # The full scale for PSNR, if the model has one.
@@ -28,6 +34,9 @@ class Meaning:
     @property
     def measures(self) -> tuple[str, ...]:
         return (*(CLASS_MEASURES if self.classes else ()), *self.ratios)
+
+    def describe_classes(self) -> str:
+        return _READINGS[self.classes or ""].format("the last axis" if self.axis == -1 else f"axis {self.axis}")
 
 
 def measure(meaning: Meaning, pairs: Pairs) -> tuple[dict[str, float], dict[int, dict[str, float]]]:
@@ -54,15 +63,14 @@ def measure(meaning: Meaning, pairs: Pairs) -> tuple[dict[str, float], dict[int,
 
 def decided(meaning: Meaning, actual: Array, expected: Array) -> tuple[Array, Array]:
     """Return the classes that each side decides on. The last axis has one label, or else a flag for each class."""
-    # Scores with negative values are logits. Others are probabilities, or a mask whose top may be 255.
-    finite = expected[np.isfinite(expected)]
-    threshold = 0 if finite.min(initial=0) < 0 else max(finite.max(initial=0), 1) / 2
+    top = expected[np.isfinite(expected)].max(initial=0)  # It may be 255, or a little above 1 after a cubic resize.
+    threshold = 0 if meaning.classes == "signed masks" else 0.5 if top < 2 else top / 2
 
     def of(values: Array) -> Array:
         values = values[..., None] if meaning.axis is None else np.moveaxis(values, meaning.axis, -1)
         if meaning.classes == "scores":
             return np.asarray(values.argmax(axis=-1)[..., None])
-        return np.asarray(values > threshold if meaning.classes == "masks" else np.nan_to_num(values).astype(np.int64))
+        return np.asarray(np.nan_to_num(values).astype(np.int64) if meaning.classes == "labels" else values > threshold)
 
     return of(actual), of(expected)
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tf2onnx_ctpad.commands.checking.minimums import Measuring, measure_of
 from tf2onnx_ctpad.common.constants import MEASURES
-from tf2onnx_ctpad.errors import CtpadError, require_choice
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.comparison import Difference, mismatch
 from tf2onnx_ctpad.measuring.error_map import ErrorMap
-from tf2onnx_ctpad.measuring.measures import CLASS_MEASURES, MOST_DECIBELS, Meaning, decided, measure
+from tf2onnx_ctpad.measuring.measures import CLASS_MEASURES, MOST_DECIBELS, decided, measure
 from tf2onnx_ctpad.measuring.overlay import Overlay, overlay
 from tf2onnx_ctpad.measuring.trials import Trial
 
@@ -32,35 +32,15 @@ class FileResult:
     classes: dict[int, dict[str, float]]  # Dice and IoU for each class that either side has.
     max_error: float | None
     trials: tuple[int, ...]
-    held_to: tuple[str, ...] = ()  # The measures that are its verdict. Without any, the tolerance is.
+    held_to: tuple[str, ...] = ()  # The keys of the minimum that it must reach.
     below: tuple[str, ...] = ()  # Those of them that miss their minimum.
     picture: Overlay | ErrorMap | None = field(default=None, repr=False, compare=False)
 
 
-@dataclass(frozen=True)
-class Measuring:
-    """What to measure on each output, and which measures are the verdict."""
-
-    meanings: Mapping[str, Meaning]
-    minimum: Mapping[str, float]
-    decisive: Mapping[str, Sequence[str]]  # The outputs that each measure in `minimum` decides on.
-
-    @property
-    def measured(self) -> frozenset[str]:
-        return frozenset(name for names in self.decisive.values() for name in names)
-
-    def rank(self, result: FileResult) -> tuple[float, ...]:
-        """Return a key that sorts the worst first."""
-        values = [result.measures.get(name, math.inf) for name in (*self.minimum, *MEASURES)]
-        return (result.passed, bool(result.measures), *values, -(result.max_error or 0))
-
-
-def require_valid_minimum(minimum: Mapping[str, float]) -> None:
-    for name, value in minimum.items():
-        require_choice("measure", name, MEASURES)
-        low, high = (0, 1) if name in CLASS_MEASURES else (-MOST_DECIBELS, MOST_DECIBELS)
-        if not isinstance(value, int | float | np.number) or not low <= value <= high:
-            raise CtpadError(f"the minimum for {name} must be a number from {low:g} to {high:g}, not {value!r}")
+def rank(measuring: Measuring, result: FileResult) -> tuple[float, ...]:
+    """Return a key that sorts the worst first."""
+    values = [result.measures.get(name, math.inf) for name in (*map(measure_of, measuring.minimum), *MEASURES)]
+    return (result.passed, bool(result.measures), *values, -(result.max_error or 0))
 
 
 def judge_files(
@@ -80,9 +60,9 @@ def judge_files(
         if any(mismatch(*pair) or not pair[0].size for pair in pairs) or any(item.is_random for item in own):
             meaning = None
         measures, classes = measure(meaning, pairs) if meaning else ({}, {})
-        held_to = tuple(name for name, outputs in measuring.decisive.items() if output in outputs and measures)
-        below = tuple(name for name in held_to if measures[name] < measuring.minimum[name])
-        if held_to:
+        held_to = tuple(key for key, outputs in measuring.held.items() if output in outputs and measures)
+        below = tuple(key for key in held_to if measures[measure_of(key)] < measuring.minimum[key])
+        if below or (held_to and output in measuring.measured):
             own = [replace(item, passed=not below and not item.problem) for item in own]
         worst = max(range(len(own)), key=lambda index: own[index].max_error or 0)
         feed = trials[own[worst].trial].feed

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from tf2onnx_ctpad.commands.checking import html_report
 from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, writing_bundle
-from tf2onnx_ctpad.commands.checking.files import Measuring, require_valid_minimum
+from tf2onnx_ctpad.commands.checking.minimums import Measuring, measuring_for, require_valid_minimum
 from tf2onnx_ctpad.commands.checking.references import (
     BeforeModel,
     Reference,
@@ -34,7 +34,7 @@ from tf2onnx_ctpad.measuring.comparison import Tolerance, is_nearly_constant
 from tf2onnx_ctpad.measuring.diagnosis import Diagnosis
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
-from tf2onnx_ctpad.measuring.meanings import meanings_of
+from tf2onnx_ctpad.measuring.measures import decided
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable, quantized_types
 from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Trial
@@ -165,7 +165,7 @@ def run_check(
                 tally.add(evidence, len(shapes))
             drop_pictures(after, others)
             shapes += [trial.shapes for trial in evidence.trials]
-            flat = [name for name in flat if all(_is_flat(trial, name) for trial in evidence.trials)]
+            flat = [name for name in flat if all(_is_flat(trial, name, measuring) for trial in evidence.trials)]
 
     progress("Timing")
     timed = {
@@ -185,7 +185,7 @@ def run_check(
         before=row(before) if isinstance(before, Tally) else before,
         after=row(after),
         warnings=tuple(_warnings(loaded, flat, options)),
-        notes=tuple(notes),
+        notes=(*notes, *measuring.notes()),
         why_cpu=options.settings.why_cpu,
         options=served,
         minimum={name: float(value) for name, value in options.minimum.items()},
@@ -202,18 +202,24 @@ def run_check(
 def _measuring(judge: Judge, minimum: Mapping[str, float]) -> Measuring:
     trial = judge.evidence.trials[0]
     steady = {name: value for name, value in trial.expected.items() if name not in trial.random_runs}
-    meanings, decisive = meanings_of(judge.scope, steady, minimum)
-    return Measuring(meanings, minimum, decisive)
+    return measuring_for(judge.scope, steady, minimum)
 
 
-def _is_flat(trial: Trial, output: str) -> bool:
-    return output in trial.random_runs or is_nearly_constant(trial.expected[output])
+def _is_flat(trial: Trial, output: str, measuring: Measuring) -> bool:
+    """Scores that vary can still decide on one class everywhere, and a measure of classes sees only that."""
+    values = trial.expected[output]
+    if output in measuring.measured and output in measuring.held_by_class() and values.size:
+        classes = decided(measuring.meanings[output], values, values)[0]
+        pixels = classes.reshape(-1, classes.shape[-1])
+        return len(pixels) > 1 and bool((pixels == pixels[0]).all())
+    return output in trial.random_runs or is_nearly_constant(values)
 
 
 def _warnings(loaded: OnnxFile, flat_outputs: Sequence[str], options: CheckOptions) -> Iterator[str]:
     yield from serving.cuda_warnings(loaded, options.settings)
+    advice = "Give real --data" if options.inputs.data is None else "See that the data and its --range suit the model"
     for name in flat_outputs:
-        yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. Give real --data"
+        yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. {advice}"
     if options.settings.provider == "cpu" and TensorProto.INT8 in quantized_types(loaded):
         yield (
             f"this int8 model ran with the session option {KEEP_INT8}=1. Set it in your own sessions too: "

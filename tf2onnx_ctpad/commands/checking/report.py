@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from tf2onnx_ctpad.commands.checking.files import FileResult, measure_text
+from tf2onnx_ctpad.commands.checking.minimums import measure_of
 from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.measuring.blame import OpError
 from tf2onnx_ctpad.measuring.comparison import Difference
@@ -146,13 +148,13 @@ class CheckReport:
         failed = [difference for difference in failed if (difference.output, difference.trial) not in below]
         if failed and not problems:
             lines.append(_tolerance_line(failed, self.after.differences))
-            names = [name for result in self.files if result.output == failed[0].output for name in result.measures]
-            if names and failed[0].file:
-                lines.append(f"To judge it by a measure instead, add --min {names[0]}=VALUE.")
+            lines += self._advice_on_measures(failed[0].output) if failed[0].file else []
         if self.first_divergent_layer:
             lines.append(f"The first layer to diverge is {self.first_divergent_layer!r}.")
         elif self.first_divergent_op:
             lines.append(f"The first op to diverge is {self.first_divergent_op!r} ({self.first_divergent_op_type}).")
+        elif self.error_growth and any(map(_is_gross, self.after.differences)):
+            lines.append("No single op could be blamed.")
         elif self.error_growth:
             lines.append("No single op diverges: the error grows bit by bit, as rounding does.")
         lines += _allowance_lines(self.after.differences)
@@ -167,16 +169,23 @@ class CheckReport:
                 lines.append(_placement_line(row))
         return lines
 
+    def _advice_on_measures(self, output: str) -> list[str]:
+        has = {name for result in self.files if result.output == output for name in result.measures}
+        prefix = f"{output}:" if self.minimum or any(result.output != output for result in self.files) else ""
+        flags = [f"--min {shlex.quote(prefix + name)}=VALUE" for name in ("dice", "psnr", "snr") if name in has]
+        return [f"To judge it by a measure instead, add {' or '.join(flags)}."] if flags else []
+
     def _minimum_lines(self) -> list[str]:
         lines = []
         for name, least in self.minimum.items():
             measured = [result for result in self.files if name in result.held_to]
             if measured:
-                worst = min(measured, key=lambda result: result.measures[name])
+                measure = measure_of(name)
+                worst = min(measured, key=lambda result: result.measures[measure])
                 count = len({result.file for result in measured})
                 missing = len({result.file for result in measured if name in result.below})
                 verdict = f"{missing} of {count} fall below" if missing else f"All {count} reach"
-                lowest = measure_text(name, worst.measures[name])
+                lowest = measure_text(measure, worst.measures[measure])
                 lines.append(f"{verdict} {name}={least:g}. The lowest is {lowest}, on {worst.file}.")
         return lines
 
@@ -189,6 +198,10 @@ class CheckReport:
                     del item["picture"]
         header = {"format": "tf2onnx-ctpad check", "version": FORMAT_VERSION, "passed": self.passed}
         return json.dumps(header | content, indent=2)
+
+
+def _is_gross(difference: Difference) -> bool:
+    return not difference.passed and (difference.max_error or 0) > _MOST_ADVISED * (difference.value_range or 0)
 
 
 def _tolerance_line(failed: list[Difference], everything: tuple[Difference, ...]) -> str:

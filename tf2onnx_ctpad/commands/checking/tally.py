@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from tf2onnx_ctpad.commands.checking.files import FileResult, Measuring, judge_files
+from tf2onnx_ctpad.commands.checking.files import FileResult, judge_files, rank
+from tf2onnx_ctpad.commands.checking.minimums import Measuring
 from tf2onnx_ctpad.commands.checking.report import ModelRow, severity, shown_trial
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.options import RefusedOption
@@ -31,6 +33,7 @@ class Tally:
         self.drawn: list[Difference] = []  # These still have their pictures.
         self._row = _audited_row(label, judge)
         self._measuring = measuring
+        self._rank = partial(rank, measuring)
         self._differences: list[Difference] = []
         self._files: list[FileResult] = []
         self._drawn_files: list[FileResult] = []
@@ -60,7 +63,7 @@ class Tally:
         self.drawn += numbered
         self._differences += [replace(item, picture=None) for item in numbered]
         self._files += [replace(result, picture=None) for result, _ in judged]
-        ranked = sorted([*self._drawn_files, *(result for result, _ in judged)], key=self._measuring.rank)
+        ranked = sorted([*self._drawn_files, *(result for result, _ in judged)], key=self._rank)
         by_output = ([result for result in ranked if result.output == name] for name in judge.model.outputs)
         self._drawn_files = [result for own in by_output for result in own[:_DRAWN_FILES]]
 
@@ -69,7 +72,7 @@ class Tally:
             return replace(self._row, error=self.error)
         drawn = {(item.output, item.trial): item for item in self.drawn}
         drawn_files = {(item.output, item.trials): item for item in self._drawn_files}
-        files = sorted(self._files, key=self._measuring.rank)
+        files = sorted(self._files, key=self._rank)
         row = replace(
             self._row,
             differences=tuple(drawn.get((item.output, item.trial), item) for item in self._differences),
