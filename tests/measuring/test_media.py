@@ -83,6 +83,10 @@ def test_sounds(fed):
         ("u2", "ZYX", {}),
         ("u2", "CYX", {"channels": 2}),
         ("u2", "YXC", {"channels": 5}),
+        ("u2", "CYX", {"channels": 31}),
+        ("u2", "YXC", {"channels": 31}),
+        ("u2", "ZYX", {"imagej": True}),
+        ("u1", "YX", {"imagej": True, "colormap": np.outer([0, 256, 0], range(256)).astype("u2")}),
         ("u2", "ZYXC", {"channels": 2}),
     ],
 )
@@ -97,6 +101,17 @@ def test_a_tiff_is_read_by_its_own_axes(fed, dtype, stored, options):
     np.testing.assert_allclose(
         fed([1, *"dhw"[5 - expected.ndim :], expected.shape[-1]], "a.tif")[0], expected / top, atol=1e-6
     )
+
+
+def test_stacks_that_do_not_state_their_axes(fed):
+    stack = np.random.default_rng(0).integers(0, 256, [5, 20, 24], np.uint8)
+    with tifffile.TiffWriter("pages.tif") as file:
+        for page in stack:
+            file.write(page)
+    np.testing.assert_allclose(fed([1, *"dhw", 1], "pages.tif")[0], stack[None, ..., None] / 255, atol=1e-6)
+    tifffile.imwrite("bands.tif", np.moveaxis(stack, 0, -1))
+    np.testing.assert_allclose(fed([1, *"hw", 1], "bands.tif")[0][0, ..., 0], stack.mean(0) / 255, atol=1e-6)
+    assert fed([1, *"hw", 3], "bands.tif")[0] == 2
 
 
 @pytest.mark.parametrize("mode, orientation", [("P", 1), ("1", 1), ("CMYK", 1), *(("RGB", n) for n in range(2, 9))])

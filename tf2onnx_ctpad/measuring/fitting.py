@@ -29,6 +29,10 @@ class Fitting:
             raise self._misfit()
         if rank == 3 and len(shape) == 4:
             self._make_flat(shape)
+        elif rank == 2 and len(shape) == 5 and 1 in (shape[1], shape[-1]) and self._values.shape[-1] > 4:
+            # tifffile labels the slices of an ImageJ stack as channels, unless it is told their axis.
+            self._steps.append(f"its {self._values.shape[-1]} channels taken for the depth")
+            self._values = np.moveaxis(self._values, -1, 0)[..., None]
         if not np.isfinite(self._values).all():
             self._values = np.where(np.isfinite(self._values), self._values, recording.full_scale[0])
             self._steps.append("NaN and Inf set to its lowest value")
@@ -37,8 +41,11 @@ class Fitting:
 
     def _make_flat(self, shape: Shape) -> None:
         """Make a picture of a volume, if the input is for pictures."""
-        channels = {size for size in (shape[1], shape[-1]) if size and 1 < size <= _MOST_BANDS}
-        if self._recording.is_unlabelled and (axes := [n for n in (0, 2) if self._values.shape[n] in channels]):
+        own = self._values.shape
+        channels = min(filter(None, (shape[1], shape[-1])), default=0)
+        axes = [axis for axis in ((2, 0) if shape[-1] == channels else (0, 2)) if own[axis] == channels > 1]
+        axes += [2] * (own[2] <= _MOST_BANDS < min(own[:2]))  # No picture is that narrow.
+        if self._recording.is_unlabelled and axes:
             self._values = np.moveaxis(self._values[..., 0], axes[0], -1)
             self._steps.append(f"its axis {axes[0]} taken for the channels")
         elif self._could_be_channels(shape[-1]) or self._could_be_channels(shape[1]):

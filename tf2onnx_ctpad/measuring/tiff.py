@@ -20,22 +20,27 @@ _ALPHAS = (1, 2)  # These values of the tag ExtraSamples mean transparency.
 
 def read_tiff(path: Path) -> Recording:
     with require("tifffile").TiffFile(path) as file:
-        series = file.series[0]  # The others are thumbnails, or further images.
+        series = file.series[0]  # The others are usually thumbnails, or further images.
         page = series.keyframe
-        require_room(series.shape, str(path))
+        # A stack that was written page by page has a series for each.
+        planes = {(other.shape, other.dtype, len(other.pages)) for other in file.series}
+        is_stack = len(file.series) > 1 and planes == {(series.shape, series.dtype, 1)} and not file.is_ome
+        require_room([len(file.series) if is_stack else 1, *series.shape], str(path))
         if series.dtype.kind not in "buif":
             raise CtpadError(f"{path} holds values of type {series.dtype}, which no model takes as a picture")
         try:
-            stored = series.asarray()
+            stored = np.stack([other.asarray() for other in file.series]) if is_stack else series.asarray()
         except (ValueError, ImportError) as error:
             if "imagecodecs" in str(error):
                 raise CtpadError(f"{path} needs a decoder ({error}). Run: pip install imagecodecs") from error
             raise
-        values, depth, steps = _arranged(stored, series.axes)
-        if len(file.series) > 1:
+        values, depth, steps = _arranged(stored, "I" * is_stack + series.axes)
+        if len(file.series) > 1 and not is_stack:
             steps.append(f"the first of its {len(file.series)} images taken")
-        values, full_scale = _as_seen(_upright(values, page.tags.valueof("Orientation", 1)), page)
-        is_colour = page.photometric.name not in ("MINISBLACK", "MINISWHITE") and values.shape[-1] in (3, 4)
+        # ImageJ's palette only colours intensities for display.
+        kind = "MINISBLACK" if file.is_imagej and page.photometric.name == "PALETTE" else page.photometric.name
+        values, full_scale = _as_seen(_upright(values, page.tags.valueof("Orientation", 1)), page, kind)
+        is_colour = kind not in ("MINISBLACK", "MINISWHITE") and values.shape[-1] in (3, 4)
         has_alpha = values.shape[-1] == page.samplesperpixel and any(kind in _ALPHAS for kind in page.extrasamples[-1:])
     return Recording(
         path.name,
@@ -72,9 +77,8 @@ def _upright(values: Array, orientation: int) -> Array:
     return values.swapaxes(-3, -2) if orientation > 4 else values
 
 
-def _as_seen(values: Array, page: Any) -> tuple[Array, tuple[float, float]]:
+def _as_seen(values: Array, page: Any, kind: str) -> tuple[Array, tuple[float, float]]:
     """Return the values as brightness or colours, and their full scale."""
-    kind = page.photometric.name
     if kind == "PALETTE" and values.shape[-1] == 1:
         return page.colormap.T[values[..., 0].astype(int)], (0, 255 if page.colormap.max() < 256 else 65535)
     if values.dtype.kind not in "bu" or values.dtype.itemsize > 2:
