@@ -122,12 +122,27 @@ def test_an_architecture_in_json(own, cli, refused, tmp_path, version, saved, gi
 
 
 @pytest.mark.parametrize("version, file", [(3, "w.weights.h5"), (2, "w.h5"), (2, "w")])
-def test_weights_of_a_smaller_network_are_refused(refused, tmp_path, version, file):
+@pytest.mark.parametrize("stored, described", [(1, 2), (2, 1)])
+def test_weights_of_another_network_are_refused(refused, tmp_path, version, file, stored, described):
     keras = keras_of(version)
-    small, large = (keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4) for _ in range(n))]) for n in (1, 2))
-    small.save_weights(str(tmp_path / file))
-    (tmp_path / "m.json").write_text(large.to_json())
+    networks = {n: keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4) for _ in range(n))]) for n in (1, 2)}
+    networks[stored].save_weights(str(tmp_path / file))
+    (tmp_path / "m.json").write_text(networks[described].to_json())
     assert "do not fit" in refused("convert", tmp_path / "m.json", "--weights", tmp_path / file)
+
+
+@pytest.mark.parametrize(
+    "version, file, given", [(3, "w.weights.h5", ""), (3, "w.keras", ""), (2, "w.weights.h5", ""), (2, "ck/w", "ck")]
+)
+def test_weights_that_were_saved_in_training(own, cli, tmp_path, version, file, given):
+    keras = keras_of(version)
+    layers = [keras.layers.Conv2D(1, 3, padding="same"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
+    model = keras.Sequential([keras.Input(X.shape[1:]), *layers, keras.layers.Activation("sigmoid")])
+    model.compile("adam", "mse", metrics=[keras.metrics.AUC()])
+    model.train_on_batch(X, np.float32(X > 0))
+    (model.save if file.endswith(".keras") else model.save_weights)(file)
+    (tmp_path / "m.json").write_text(model.to_json())
+    converts(cli, model, "m.json", "--weights", given or file)
 
 
 def test_code_that_cannot_help(own, refused, tmp_path):

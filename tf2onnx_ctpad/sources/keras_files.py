@@ -1,4 +1,4 @@
-"""Loading a Keras file with the Keras that wrote it, the user's own layers, and weights from another file."""
+"""Loading a Keras file with the Keras that wrote it, and with the user's own layers."""
 
 from __future__ import annotations
 
@@ -6,23 +6,20 @@ import importlib
 import inspect
 import json
 import re
-import shutil
 import sys
-import tempfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import h5py
 import tensorflow as tf
 
-from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.sources.keras_headers import KerasHeader, read_header
-from tf2onnx_ctpad.sources.plain_paths import without_wildcards
-from tf2onnx_ctpad.sources.spec import SourceOptions, weights_prefix
+from tf2onnx_ctpad.sources.keras_weights import load_weights
+from tf2onnx_ctpad.sources.plain_paths import named_for_keras
+from tf2onnx_ctpad.sources.spec import SourceOptions
 from tf2onnx_ctpad.sources.user_code import run_imports
 
 # Each Keras has its own ways to say that it lacks an object. The group is the name of that object.
@@ -47,7 +44,7 @@ def load(path: Path, options: SourceOptions) -> Any:
                 raise _missing_code(path, unknown[-1], options) from error
             raise
         if options.weights:
-            _load_weights(model, Path(options.weights))
+            load_weights(model, Path(options.weights), is_keras_3=hasattr(keras, "ops"))
     return model
 
 
@@ -83,11 +80,11 @@ def _load(keras: Any, path: Path, header: KerasHeader, objects: dict[str, Any], 
         with _unsafe_mode(keras) if trust_model else nullcontext():
             model = keras.models.model_from_json(json.dumps(config), custom_objects=lookups)
         if is_old_hdf5:
-            _load_weights(model, path)
+            load_weights(model, path, is_keras_3)
         return model
     load_model = keras.models.load_model
     trust = {"safe_mode": False} if trust_model and "safe_mode" in inspect.signature(load_model).parameters else {}
-    with _named_for_keras(path, header.suffix) as name:
+    with named_for_keras(path, header.suffix) as name:
         return load_model(name, lookups, compile=False, **trust)  # Losses and optimisers are unused, and often custom.
 
 
@@ -97,36 +94,6 @@ def _function_by_name(entry: dict[str, Any]) -> Any:
 
 def _unsafe_mode(keras: Any) -> Any:
     return importlib.import_module(f"{keras.__name__}.src.saving.serialization_lib").SafeModeScope(False)
-
-
-def _load_weights(model: Any, path: Path) -> None:
-    try:
-        if prefix := weights_prefix(path):
-            with without_wildcards(prefix) as name:
-                # Without the assertion, weights that the checkpoint lacks would keep their random values.
-                model.load_weights(name).assert_existing_objects_matched().expect_partial()
-        else:
-            with _named_for_keras(path, _suffix_of_weights(path)) as name:
-                model.load_weights(name)
-    except Exception as error:
-        raise CtpadError(f"the weights in {path} do not fit this architecture: {summary(error)}") from error
-
-
-def _suffix_of_weights(path: Path) -> str:
-    if zipfile.is_zipfile(path):
-        return ".keras"
-    with h5py.File(path, "r") as file:
-        return ".weights.h5" if "vars" in file or "layers" in file else ".h5"
-
-
-@contextmanager
-def _named_for_keras(path: Path, suffix: str) -> Iterator[str]:
-    """Yield the file, or a copy that ends in `suffix`, since Keras picks its reader by the exact extension."""
-    if path.is_dir() or (path.name.endswith(suffix) and path.name.endswith(".weights.h5") == (suffix == ".weights.h5")):
-        yield str(path)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        yield str(shutil.copyfile(path, Path(folder, f"model{suffix}")))
 
 
 @contextmanager

@@ -91,8 +91,9 @@ Source = SourceFile | SourceObject
 
 
 def weights_prefix(path: Path) -> Path | None:
-    """Return the prefix of the checkpoint that `path` names by that prefix or by one of its files, if it does."""
-    prefix = checkpoint_prefix(path)
+    """Return the prefix of the checkpoint that `path` names by that prefix, one of its files or its folder."""
+    indexes = [item for item in path.iterdir() if item.suffix == ".index"] if path.is_dir() else []
+    prefix = checkpoint_prefix(indexes[0] if len(indexes) == 1 else path)
     return prefix if Path(f"{prefix}.index").is_file() else None
 
 

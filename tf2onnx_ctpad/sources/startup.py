@@ -32,6 +32,8 @@ def refuse_early(source: Source) -> None:
     if source.kind == "keras":
         read_header(source.path, source.options)
         if source.options.weights and not weights_prefix(Path(source.options.weights)):
+            if Path(source.options.weights).is_dir():
+                raise CtpadError(f"the folder {source.options.weights} holds no single checkpoint: give one's prefix")
             read_head(source.options.weights)
 
 
