@@ -79,6 +79,18 @@ def test_the_size_multiple(body, multiples):
             assert open_session(model).run(None, {"x": np.zeros((1, size, 12, 2), np.float32)})[0].size
 
 
+@pytest.mark.parametrize(
+    "body, multiple",
+    [
+        (lambda x: tf.concat(tf.split(x, 4, 1)[::-1], 1), 4),
+        (lambda x: tf.matmul(x, tf.repeat(down(x, [2, 1]), 2, 1), transpose_a=True), 2),
+        (lambda x: tf.einsum("bhwc,bhvc->bwv", x, tf.repeat(down(x, [2, 1]), 2, 1)), 2),
+    ],
+)
+def test_splits_and_products_need_a_multiple_too(body, multiple):
+    assert sizes_sentence(converted(body, IMAGE)) == f"It needs a multiple of {multiple} for the height."
+
+
 def test_what_is_not_a_need_or_not_proved_is_said_so():
     sentence = sizes_sentence(converted(lambda x: up(down(x, padding="SAME")), IMAGE))
     assert sentence.startswith("It needs no size multiple. Its output has the input's size with a multiple of 2")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from onnx import NodeProto
 
 from tf2onnx_ctpad.graph.axes import SPATIAL, concatenated_sizes, input_roles, sizes_with
-from tf2onnx_ctpad.graph.nodes import attribute, is_kind
+from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.sizes import ScopeSizes
 from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size, axis_size, product_of
@@ -61,6 +61,13 @@ def _to_agree(sizes: ScopeSizes, node: NodeProto) -> Iterator[set[Size]]:
             yield {shape[-axis] for shape in shapes if len(shape) >= axis} - {ONE}
     elif is_kind(node, Kind.RESHAPE):
         yield {product_of(sizes.shape(name) or ()) for name in (node.input[0], node.output[0])}
+    elif is_op(node, "MatMul") and (left := sizes.shape(node.input[0])) and (right := sizes.shape(node.input[1])):
+        yield {left[-1], right[-2:][0]}
+        for pair in zip(left[-3::-1], right[-3::-1], strict=False):
+            yield set(pair) - {ONE}
+    elif is_kind(node, Kind.SPLIT) and (whole := sizes.shape(node.input[0])):
+        axis = attribute(node, "axis", 0)
+        yield {whole[axis], sum(((sizes.shape(name) or whole)[axis] for name in node.output), ZERO)}
     elif is_kind(node, Kind.SPACE_TO_DEPTH):
         yield {ZERO, *(size % attribute(node, "blocksize") for size in (sizes.shape(node.input[0]) or ())[2:])}
 
@@ -73,6 +80,8 @@ def _total_stride(root: Scope) -> int:
         own = attribute(node, "blocksize") if is_kind(node, Kind.SPACE_TO_DEPTH) else 1
         if is_kind(node, Kind.CONVOLUTION, Kind.POOLING):
             own = math.lcm(*attribute(node, "strides", ()))
+        elif is_kind(node, Kind.SPLIT):
+            own = len(node.output)
         totals |= dict.fromkeys(node.output, before * own if before * own <= _LARGEST else before)
     return math.lcm(*totals.values())
 

@@ -51,4 +51,5 @@ def _multiples_text(multiples: dict[str, int]) -> str:
     for role, multiple in multiples.items():
         if multiple > 1:
             roles.setdefault(multiple, []).append(role)
-    return ", and ".join(f"a multiple of {multiple} for the {' and '.join(own)}" for multiple, own in roles.items())
+    listed = {multiple: " and ".join(filter(None, [", ".join(own[:-1]), own[-1]])) for multiple, own in roles.items()}
+    return ", and ".join(f"a multiple of {multiple} for the {own}" for multiple, own in listed.items())
