@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,15 +27,16 @@ class Evidence:
     traits: Mapping[str, OutputTraits]
     reference: Runnable | None = None  # None for a bundle, which cannot run again.
     is_tensorflow: bool = False
+    _perturbed: dict[object, list[list[list[Array]]]] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def of(reference: Runnable, trials: Sequence[Trial]) -> Evidence:
         return Evidence(trials, reference.traits, reference, is_from_tensorflow(reference.engine))
 
-    def rerun(self, runnable: Runnable, number: int, name: str, feed: Feed | None = None) -> Array:
-        """Run one trial again, or `feed` in its place. State is first brought to where that trial found it."""
+    def rerun(self, runnable: Runnable, number: int, name: str) -> Array:
+        """Run one trial again. State is first brought to where that trial found it."""
         earlier = [trial.feed for trial in self.trials[:number]] if runnable.is_stateful else []
-        results = runnable.run_calls([*earlier, feed or self.trials[number].feed])[-1]
+        results = runnable.run_calls([*earlier, self.trials[number].feed])[-1]
         return np.asarray(results[list(runnable.outputs).index(name)])
 
     def reference_runs(self, number: int, name: str, count: int) -> Iterator[Array]:
@@ -47,20 +49,21 @@ class Evidence:
         trial = self.trials[number]
         values = _finite(trial.expected[name])
         is_quantized = self.traits.get(name, OutputTraits()).is_quantized
-        movable = [key for key, value in trial.feed.items() if _is_rounded(value, is_quantized)]
-        if self.reference is None or not movable:
+        if self.reference is None or not any(_is_rounded(value, is_quantized) for value in trial.feed.values()):
             return trial.noise.get(
                 name, np.full(values.shape, _ROUNDING_OF_THE_LARGEST * np.abs(values).max(initial=0))
             )
-        random = np.random.default_rng(0)
+        # Calls in a row are perturbed together and once, or each would have to repeat all those before it.
+        numbers = range(len(self.trials)) if self.reference.is_stateful else range(number, number + 1)
+        key = (numbers, amount, is_quantized)
+        if key not in self._perturbed:
+            self._perturbed.clear()
+            feeds = [self.trials[own].feed for own in numbers]
+            self._perturbed[key] = list(_perturbed_runs(self.reference, feeds, amount, is_quantized))
         moved = np.zeros(values.shape)
-        for _ in range(_PERTURBED_RUNS):
-            perturbed = trial.feed | {key: _perturbed(trial.feed[key], amount, random) for key in movable}
-            try:
-                result = self.rerun(self.reference, number, name, perturbed)
-            except Exception:  # A perturbed input may leave the range that the reference takes.
-                continue
-            moved = np.fmax(moved, _distance(result, values))
+        for calls in self._perturbed[key]:
+            result = calls[numbers.index(number)][list(self.reference.outputs).index(name)]
+            moved = np.fmax(moved, _distance(np.asarray(result), values))
         return moved
 
     def kernel_gap(self, number: int, name: str) -> Array:
@@ -104,6 +107,19 @@ def _is_rounded(value: Array, is_quantized: bool) -> bool:
     if value.dtype.kind == "f":
         return not np.isin(value, (0, 1)).all()
     return is_quantized and value.dtype.kind in "iu" and value.dtype.itemsize <= 2
+
+
+def _perturbed_runs(
+    reference: Runnable, feeds: Sequence[Feed], amount: float, is_quantized: bool
+) -> Iterator[list[list[Array]]]:
+    random = np.random.default_rng(0)
+
+    def moved(value: Array) -> Array:
+        return _perturbed(value, amount, random) if _is_rounded(value, is_quantized) else value
+
+    for _ in range(_PERTURBED_RUNS):
+        with suppress(Exception):  # A perturbed input may leave the range that the reference takes.
+            yield reference.run_calls([{name: moved(value) for name, value in feed.items()} for feed in feeds])
 
 
 def _perturbed(value: Array, amount: float, random: np.random.Generator) -> Array:
