@@ -69,9 +69,10 @@ def _permuted(value: Array, perm: Callable[[int], list[int]], wanted: bool) -> A
 
 def _common(ours: InputSpec, theirs: InputSpec, moved: bool) -> InputSpec:
     """Return the input that both sides accept, or raise if their types or shapes conflict."""
-    shape = theirs.shape
-    if moved and shape is not None and len(shape) >= 3:
-        shape = tuple(shape[axis] for axis in channels_first(len(shape)))
+    shape, saved = (
+        tuple(own[axis] for axis in channels_first(len(own))) if moved and own and len(own) >= 3 else own
+        for own in (theirs.shape, theirs.saved_shape)
+    )
     clash = ours.dtype != theirs.dtype and {ours.dtype.kind, theirs.dtype.kind} != {"f"}
     if shape is not None and ours.shape is not None:
         sizes = list(zip(ours.shape, shape, strict=False))
@@ -82,4 +83,5 @@ def _common(ours: InputSpec, theirs: InputSpec, moved: bool) -> InputSpec:
             f"the model takes {ours.describe()}, but the reference takes {theirs.describe()}. "
             "If it was converted with --inputs-as-nchw, give that flag here too"
         )
-    return replace(ours, shape=ours.shape if shape is None else shape, optional=ours.optional and theirs.optional)
+    shape = ours.shape if shape is None else shape
+    return replace(ours, shape=shape, optional=ours.optional and theirs.optional, saved_shape=saved)

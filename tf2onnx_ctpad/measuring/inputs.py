@@ -18,6 +18,7 @@ from tf2onnx_ctpad.measuring.arrays import ANY_INPUT, is_numpy_file, load_arrays
 from tf2onnx_ctpad.measuring.data_files import files_at
 from tf2onnx_ctpad.measuring.fitting import Fitting
 from tf2onnx_ctpad.measuring.media import read_recording
+from tf2onnx_ctpad.measuring.sizings import Sizing
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 
 T = TypeVar("T")
@@ -70,40 +71,6 @@ class Values(enum.Enum):
     NO_ZEROS = enum.auto()  # Like PLAIN, but those integers are all 1.
     SIGNED_FLOATS = enum.auto()
     SIGNED = enum.auto()  # Integers can be negative too.
-
-
-@dataclass(frozen=True)
-class Sizing:
-    """Sizes for dynamic axes: the batch, then the first other dynamic axis, then all later ones."""
-
-    batch: int
-    first: int
-    later: int
-    multiple: int = 1  # The sizes of a picture, sound or volume are rounded to a multiple of this.
-
-
-# Networks that pool accept only multiples of a power of two, and audio models only long signals, often of whole hops.
-# So the base grows until the source takes it. The last two are for models that take nothing larger.
-_BASES = (32, 64, 128, 256, 480, 512, 1024, 2048, 4096, 16384, 48000, 65536, 262144, 16, 3)
-
-
-def base_sizings(inputs: Sequence[InputSpec]) -> list[Sizing]:
-    """Return the sizes to try, in order. The first axis is taken for a batch, and then for a length or a height."""
-    batched = [Sizing(1, 32, 32), *(Sizing(1, size, size, min(size, 256)) for size in _BASES)]
-    unbatched = [Sizing(size, size, size) for size in _BASES]
-    is_signal = all(item.shape is not None and len(item.shape) <= 1 for item in inputs)
-    return [*unbatched, *batched] if is_signal else [*batched, *unbatched]
-
-
-def further_sizings(base: Sizing) -> list[Sizing]:
-    """Return more sizes to try. The last two are for a source that refuses the first two, say for not being square."""
-    odd_batch = base.batch + 1 if base.batch > 1 else 1
-    return [
-        Sizing(base.batch * 2, base.first * 2, base.later, base.multiple),
-        Sizing(odd_batch, base.first + 1, base.later + 3, base.multiple),
-        Sizing(base.batch, base.first * 2, base.later * 2, base.multiple),
-        Sizing(base.batch * 2, base.first, base.later, base.multiple),
-    ]
 
 
 def plain(name: str) -> str:
@@ -279,6 +246,8 @@ class FeedMaker:
         for axis, size in enumerate(item.shape):
             if size is None:
                 size = sizing.batch if axis == 0 else sizing.first if axis == first else sizing.later
+                if sizing.is_relative and axis:
+                    size *= (item.saved_shape and item.saved_shape[axis]) or 32
                 if item.symbols and item.symbols[axis]:
                     size = symbols.setdefault(item.symbols[axis], size)
             sizes.append(size)

@@ -90,10 +90,7 @@ def _origin(scope: Scope, name: str, scales: bool = True) -> str:
     for node in _lineage(scope, name):
         if is_kind(node, Kind.CONCAT):
             heads = {_origin(scope, item, scales) for item in node.input if not scope.is_stored(item)}
-            if heads and heads <= {
-                "Sigmoid",
-                "Softmax",
-            }:  # The largest across several heads means nothing, but a half does.
+            if heads and heads <= {"Sigmoid", "Softmax"}:  # Probabilities of several heads can only be cut at a half.
                 return "Sigmoid"
             return heads.pop() if len(heads) == 1 else _MIXED
         is_scale = scales and is_op(node, "Mul") and any(map(scope.is_stored, node.input))

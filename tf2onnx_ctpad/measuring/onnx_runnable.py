@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,9 @@ from tf2onnx_ctpad.common.options import CUDA_GRAPH
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, is_op
+from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.shapes import infer, shape_of
+from tf2onnx_ctpad.graph.size_multiples import size_multiples
 from tf2onnx_ctpad.graph.state import state_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import inner_values
@@ -72,7 +75,13 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
         trace=lambda feed: inner_values.trace(loaded, settings, feed),
         placement=lambda feed: sessions.real_placement(loaded, settings, feed),
         inner_sizes=lambda feed: _inner_sizes(loaded.model, feed),
+        size_multiple=functools.cache(lambda: _size_multiple(scope)),
     )
+
+
+def _size_multiple(scope: Scope) -> int:
+    found = size_multiples(scope)
+    return math.lcm(*found.to_run.values()) if found else 1
 
 
 def _inner_sizes(model: ModelProto, feed: Feed) -> list[int]:

@@ -14,14 +14,9 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring import randomness
 from tf2onnx_ctpad.measuring.comparison import is_huge, is_masked
-from tf2onnx_ctpad.measuring.inputs import (
-    FeedMaker,
-    InputOptions,
-    Sizing,
-    base_sizings,
-    further_sizings,
-)
+from tf2onnx_ctpad.measuring.inputs import FeedMaker, InputOptions
 from tf2onnx_ctpad.measuring.samples import Sample, samples_of, spread
+from tf2onnx_ctpad.measuring.sizings import Sizing, base_sizings, further_sizings
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 
 _MOST_CHOSEN_ELEMENTS = 1 << 23  # This limits one input, once a smaller one has been tried.
@@ -31,7 +26,7 @@ _MOST_INNER_ELEMENTS = 1 << 26  # This limits one tensor, at a size of our own c
 _MOST_TRACED_ELEMENTS = 1 << 28  # This limits all tensors together.
 _MOST_JUDGED_ELEMENTS = 1 << 24  # This limits the outputs, where a smaller second size can be tried.
 _CALLS = 4
-_MOST_PIECES = 16  # To show the rounding of one call, all those before it must run again.
+_MOST_PIECES = 16  # TensorFlow runs each call of a recurrent model eagerly, and several times over.
 MOST_HELD_FILES = 32
 
 
@@ -105,7 +100,7 @@ def _trials_on(reference: Runnable, sample: Sample, notes: list[str], effort: Ef
     trials = [first]
     if reference.is_stateful and (count := min(feeds.pieces(base), _MOST_PIECES)) > 1:
         trials += [replace(first, feed=feeds.make(base, piece=piece), piece=piece) for piece in range(1, count)]
-        notes.append(f"the model keeps state, so it was fed {count} such pieces of a sound in a row")
+        notes.append(f"the model keeps state, so it was fed the first {count} such pieces of a sound in a row")
     if not effort.is_single and time.monotonic() - started < effort.seconds:
         trials += maker.further(base, first, effort.further_sizes) or maker.signed(base)
         trials += [*maker.flagged(trials[-1]), *maker.masked(base, first)]
@@ -177,7 +172,7 @@ class _TrialMaker:
         refusals = []
         has_run = False
         found: list[tuple[int, Sizing, Trial]] = []
-        for sizing in base_sizings(self._reference.inputs):
+        for sizing in base_sizings(self._reference):
             if not self._is_worth_trying(sizing) or (has_run and not self._can_trace(sizing)):
                 continue
             trial = self._on_plain_values(sizing)
@@ -205,7 +200,7 @@ class _TrialMaker:
 
     def larger(self, base: Sizing) -> tuple[Sizing, Trial]:
         for factor in (4, 2):
-            sizing = Sizing(base.batch * factor, base.first * factor, base.later * factor, base.multiple)
+            sizing = base.times(factor, factor, factor)
             if self._is_worth_trying(sizing) and (trial := self._on_plain_values(sizing)):
                 return sizing, trial
         raise NoUsableInput(f"the reference takes nothing larger than {self._described(base)}")

@@ -20,6 +20,7 @@ class InputSpec:
     shape: Shape | None
     optional: bool = False
     symbols: tuple[str, ...] = ()  # The model's names for its dynamic sizes, where it has them.
+    saved_shape: Shape | None = None  # What it was before `--any-size` freed it.
 
     @property
     def is_flag(self) -> bool:
@@ -83,6 +84,7 @@ class Runnable:
     # This returns the number of elements of each tensor in a run on a feed, as far as shape inference can tell without
     # running. It returns None if inference finds that the feed's sizes do not fit the model.
     inner_sizes: Callable[[Feed], list[int] | None] = lambda feed: []
+    size_multiple: Callable[[], int] = lambda: 1  # What its spatial sizes must be a multiple of, as far as is proved.
 
     def run(self, feed: Feed) -> list[Array]:
         return self.run_calls([feed])[0]

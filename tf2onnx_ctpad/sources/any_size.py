@@ -9,30 +9,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
-from unittest import mock
 
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import LayerError, summary, warn
 from tf2onnx_ctpad.graph.nodes import Shape
+from tf2onnx_ctpad.sources.layer_calls import Call, Watch, remembers_its_size, watching
 
 Axes = set[tuple[int, int]]  # Each is the index of an input, and one of its axes.
 _MOST_CHANNELS = 4  # A longer last axis of a vector or a sequence may be a length.
-
-
-@dataclass(frozen=True)
-class _Call:
-    layer: Any
-    inputs: list[Shape]
-    outputs: list[Shape]
-
-
-@dataclass
-class _Watch:
-    calls: list[_Call] = field(default_factory=list)  # A layer comes after those inside it, so the model is last.
-    failed: list[Any] = field(default_factory=list)  # The innermost layer comes first.
 
 
 def freed_specs(model: Any, trace: Callable[[list[Any]], Any], specs: list[Any], kept: Axes) -> list[Any]:
@@ -44,17 +31,19 @@ def freed_specs(model: Any, trace: Callable[[list[Any]], Any], specs: list[Any],
     }
     probed = _with_sizes(specs, open_batch, lambda size: 2)
 
-    def calls_at(axes: Axes, resized: Callable[[int], int | None]) -> list[_Call]:
-        with _watching(model) as watch:
+    saved: list[Call] = []
+
+    def calls_at(axes: Axes, resized: Callable[[int], int | None]) -> list[Call]:
+        with watching(model) as watch:
             try:
                 trace(_with_sizes(probed, axes, resized))
             except Exception as error:
                 if not axes:  # Then no size of ours is at fault.
                     raise
-                raise _prevented([*watch.failed, model][0], summary(error)) from error
+                raise _prevented(_culprit(watch, saved) or model, summary(error)) from error
         return watch.calls
 
-    saved = calls_at(set(), int)
+    saved += calls_at(set(), int)
     lengths = {specs[index].shape[axis] for index, axis in spatial}
     alike = {(index, axis) for index, axis in doubtful if specs[index].shape[axis] in lengths}
     free: Axes = set()
@@ -65,14 +54,21 @@ def freed_specs(model: Any, trace: Callable[[list[Any]], Any], specs: list[Any],
             if axes == spatial:
                 raise
             if not spatial:
-                warn(f"--any-size frees only the batch, since {error}")
+                warn(f"--any-size frees only the batch, since the layer {error.layer!r} takes no other size")
         else:
             free = set(axes)
             break
+    if free:
+        calls_at(open_batch | free, lambda size: None)
     if batch:
-        calls_at(batch, lambda size: size + 1)
-    if batch | free:
-        calls_at(batch | open_batch | free, lambda size: None)
+        try:
+            calls_at(batch, lambda size: size + 1)
+            calls_at(batch | open_batch | free, lambda size: None)
+        except LayerError as error:  # A stateful layer has a state for each member of its batch.
+            if not free:
+                raise
+            warn(f"--any-size leaves the batch as it is, since the layer {error.layer!r} takes no other")
+            batch = set()
     return _with_sizes(specs, batch | free, lambda size: None)
 
 
@@ -113,52 +109,63 @@ def _prevented(layer: Any, reason: str) -> LayerError:
     )
 
 
-def _require_to_follow(saved: list[_Call], larger: list[_Call]) -> None:
-    """A layer that has its sizes written into it may still run, and then give a result that nobody meant."""
-    fixing = [
+def _fixing(saved: list[Call], larger: list[Call]) -> list[tuple[Call, Call]]:
+    """Return the calls whose results keep their size although their inputs grow."""
+    return [
         (first, second)
         for first, second in zip(saved, larger, strict=False)
         if first.inputs != second.inputs and _without_batch(first.outputs) == _without_batch(second.outputs)
     ]
+
+
+def _culprit(watch: Watch, saved: list[Call]) -> Any:
+    """Return the layer that failed, or else the one that resized one of its inputs to a fixed size."""
+    if not watch.failed:
+        return None
+    sizes = [shape[1:-1] for shape in watch.failed[0].inputs if any((size or 0) > 1 for size in shape[1:-1])]
+    resizing = [call for call, _ in _fixing(saved, watch.calls) if any(own[1:-1] in sizes for own in call.outputs)]
+    return [*resizing, watch.failed[0]][0].layer
+
+
+def _misshapes(image: tuple[Shape, Shape], before: Shape, after: Shape) -> bool:
+    """Return whether a result that was in proportion to the `image` puts the further pixels along another axis."""
+    grown = [axis for axis, (old, new) in enumerate(zip(*image, strict=True)) if old != new]
+    if not grown or not len(before) == len(after) == len(image[0]) or None in (*before, *after):
+        return False
+    is_image = len({Fraction(before[axis] or 0, image[0][axis] or 1) for axis in grown}) == 1
+    stays = any(before[axis] == after[axis] != 1 for axis in grown)
+    takes_the_rest = any((new or 0) > 3 * (old or 0) for old, new in zip(before[1:], after[1:], strict=True))
+    return is_image and stays and takes_the_rest
+
+
+def _maps_images(call: Call) -> bool:
+    """Flatten and global pooling have a data format too, but treat all positions alike."""
+    ranks = [len(shape) for shape in (*call.inputs[:1], *call.outputs[:1])]
+    return hasattr(call.layer, "data_format") and len(ranks) == 2 and ranks[0] == ranks[1]
+
+
+def _require_to_follow(saved: list[Call], larger: list[Call]) -> None:
+    """A layer that has its sizes written into it may still run, and then give a result that nobody meant."""
+    images = list(zip(saved[-1].inputs, larger[-1].inputs, strict=True))
+    used_as_images = [*(call.inputs[0] for call in larger if _maps_images(call)), *larger[-1].outputs]
+    for first, second in zip(saved, larger, strict=False):
+        for before, after in zip(first.outputs, second.outputs, strict=False):
+            if after in used_as_images and any(_misshapes(image, before, after) for image in images):
+                raise _prevented(first.layer, f"at twice that size it gives {list(after)} in place of {list(before)}")
+        if first.inputs != second.inputs and remembers_its_size(first, second):
+            raise _prevented(first.layer, "its `build` stores that size, and its `call` uses it")
+    fixing = _fixing(saved, larger)
     for before, after in zip(saved[-1].outputs, larger[-1].outputs, strict=False):
         if before[:1] != after[:1]:
             layer = next((first.layer for first, second in fixing if first.outputs != second.outputs), saved[-1].layer)
             raise _prevented(layer, "it puts a larger input into the batch axis")
-        images = [first.layer for first, _ in fixing if before[1:-1] in [shape[1:-1] for shape in first.outputs]]
-        if before == after and images and any((size or 0) > 1 for size in before[1:-1]):
-            warn(f"an output keeps its size with --any-size, since the layer {images[0].name!r} gives a fixed one")
+        layers = [first.layer for first, _ in fixing if before[1:-1] in [shape[1:-1] for shape in first.outputs]]
+        if before == after and layers and any((size or 0) > 1 for size in before[1:-1]):
+            warn(f"an output keeps its size with --any-size, since the layer {layers[0].name!r} gives a fixed one")
 
 
 def _without_batch(shapes: list[Shape]) -> list[Shape]:
     return [shape[1:] for shape in shapes]
-
-
-def _shapes(values: Any) -> list[Shape]:
-    return [tuple(value.shape) for value in tf.nest.flatten(values) if tf.is_tensor(value) and value.shape.rank]
-
-
-@contextmanager
-def _watching(model: Any) -> Iterator[_Watch]:
-    """Record each layer's call. Keras hides its own frames from a traceback, so that cannot name the layer."""
-    watch = _Watch()
-
-    def watched(call: Any) -> Any:
-        def run(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                result = call(layer, *args, **kwargs)
-            except Exception:
-                watch.failed.append(layer)
-                raise
-            watch.calls.append(_Call(layer, _shapes(args), _shapes(result)))
-            return result
-
-        return run
-
-    layers = [item for layer in model._flatten_layers() for item in (layer, *getattr(layer, "operations", ()))]
-    with ExitStack() as stack:
-        for kind, call in {type(layer): type(layer).__call__ for layer in layers}.items():
-            stack.enter_context(mock.patch.object(kind, "__call__", watched(call)))
-        yield watch
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.build import UniqueNames
+from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.any_size import freed_specs, sizes_unchecked
 from tf2onnx_ctpad.sources.cudnn import without_cudnn
 from tf2onnx_ctpad.sources.opened import OpenedSource
@@ -94,6 +95,7 @@ def _trace_keras(
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
     pins = {name.removesuffix(":0"): shape for name, shape in (options.shapes or {}).items()}
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in tf.nest.flatten(signature)]
+    saved = [tuple(spec.shape) if options.any_size and spec.shape.rank else None for spec in specs]
     try:
         if options.any_size:
             kept = {
@@ -117,8 +119,14 @@ def _trace_keras(
     frozen = freeze_function(model.name, model, concrete, (input_names, output_names), options.state_as_io)
     layers = [layer for layer in model._flatten_layers() if layer is not model]
     frozen = replace(frozen, layers={_scope_name(layer.name): type(layer).__name__ for layer in layers})
-    # The eager model is the truth: a layer can trace to something else, mostly at dynamic sizes.
-    return OpenedSource(frozen, lambda: function_runnable(frozen, concrete, flat_call))
+
+    def runnable() -> Runnable:
+        # The eager model is the truth: a layer can trace to something else, mostly at dynamic sizes.
+        eager = function_runnable(frozen, concrete, flat_call)
+        shapes = dict(zip(input_names, saved, strict=True))
+        return replace(eager, inputs=[replace(item, saved_shape=shapes.get(item.name)) for item in eager.inputs])
+
+    return OpenedSource(frozen, runnable)
 
 
 def _scope_name(name: str) -> str:

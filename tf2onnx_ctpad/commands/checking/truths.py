@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle
 from tf2onnx_ctpad.commands.checking.references import Reference
@@ -37,23 +37,28 @@ def truths_of(
         return Truths(truth.engine, len(truth.series), truth.for_model(model, notes))
     as_nchw = [reference.renames.get(name, name) for name in as_nchw]
     warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
-    aligned = align(truth, model.inputs, model.outputs, as_nchw, notes)
+    aligned = replace(align(truth, model.inputs, model.outputs, as_nchw, notes), size_multiple=model.size_multiple)
     own = {item.name: item.shape for item in model.inputs}
-    for item in aligned.inputs:
-        if None in (own[item.name] or ())[1:] and None not in (item.shape or [None])[1:]:
-            notes.append(f"the reference takes only {item.describe()}. For a Keras model, --any-size tries other sizes")
+    limits = [
+        f"the reference takes only {item.describe()}. For a Keras model, --any-size tries other sizes"
+        for item in aligned.inputs
+        if None in (own[item.name] or ())[1:] and None not in (item.shape or [None])[1:]
+    ]
+    notes += limits
     samples = samples_of(inputs, aligned.inputs)
     are_calls = aligned.is_stateful and not samples[0].is_found
     groups = [samples] if are_calls else [[sample] for sample in samples]
-    return Truths(truth.engine, len(groups), _evidence(aligned, groups, notes))
+    return Truths(truth.engine, len(groups), _evidence(aligned, groups, notes, limits))
 
 
 def _io_names(runnable: Runnable) -> list[str]:
     return [*(item.name for item in runnable.inputs), *runnable.outputs]
 
 
-def _evidence(reference: Runnable, groups: list[list[Sample]], notes: list[str]) -> Iterator[Evidence]:
-    """Yield the evidence on each group. At the end, `notes` gets one note for all those that differ only in figures."""
+def _evidence(
+    reference: Runnable, groups: list[list[Sample]], notes: list[str], limits: list[str]
+) -> Iterator[Evidence]:
+    """Yield the evidence on each group. Then `notes` gets one note for all those that differ only in figures."""
     first: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for group in groups:
@@ -62,9 +67,10 @@ def _evidence(reference: Runnable, groups: list[list[Sample]], notes: list[str])
             trials = trials_on(reference, group, own)
         except CtpadError as error:
             name = group[0].name
-            if len(groups) == 1 or not name or name in str(error):
-                raise
-            raise CtpadError(f"{name}: {error.reason if isinstance(error, NoUsableInput) else error}") from error
+            message = error.reason if name and isinstance(error, NoUsableInput) else str(error)
+            if name and len(groups) > 1 and name not in message:
+                message = f"{name}: {message}"
+            raise CtpadError("; ".join([message, *limits])) from error
         for note in own:
             key = note if len(groups) == 1 else re.sub(r"^.* (?=for .*: )|-?\d[\d.e+-]*", "", note)
             first.setdefault(key, note)
