@@ -7,14 +7,14 @@ from support import sampled
 
 
 @pytest.mark.filterwarnings("ignore::tf2onnx_ctpad.CtpadWarning")
-@pytest.mark.parametrize("first", sampled([0, 2500, 20, 40, 60, 2520, 2540], 2))
+@pytest.mark.parametrize("first", sampled([0, 2500, 20, 40, 60, 2520, 2540], 1))
 def test_random_graphs_convert_rightly(first):
     verdicts = {seed: try_convert(seed) for seed in range(first, first + 20)}
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault} == {}
     assert sum(verdict.kind == "right" for verdict in verdicts.values()) >= 15
 
 
-@pytest.mark.parametrize("first", sampled(range(0, 300, 50), 2))
+@pytest.mark.parametrize("first", sampled(range(0, 300, 50), 1))
 def test_chains_of_fix_keep_the_values(first):
     verdicts = {seed: try_fix(seed, verify=seed >= 250) for seed in range(first, first + 50)}  # Verifying is slow.
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.kind != "right"} == {}

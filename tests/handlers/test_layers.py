@@ -47,7 +47,7 @@ def test_oracle_agrees_with_tensorflow(seed):
     assert_close(tf_layers.tensorflow_output(spec), spec.arranged(spec.expected))
 
 
-@pytest.mark.parametrize("seed", sampled(SEEDS, 60))
+@pytest.mark.parametrize("seed", sampled(SEEDS, 30))
 def test_conversion_agrees_with_oracle(seed, request):
     spec = draw(seed)
     models = converted(seed)

@@ -31,7 +31,9 @@ def recurrent_ops(model):
 
 
 @pytest.mark.parametrize(
-    "version, signature", [(3, ANY), (2, ANY), (3, SHAPES[0])], ids=["Keras 3", "Keras 2", "fixed"]
+    "version, signature",
+    [(3, ANY), (2, ANY), pytest.param(3, SHAPES[0], marks=pytest.mark.sweep)],
+    ids=["Keras 3", "Keras 2", "fixed"],
 )
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 @pytest.mark.parametrize("name", LAYERS)
@@ -51,6 +53,7 @@ def test_layers_that_cudnn_lacks_stay_on_the_gpu_as_loops(place):
     assert [answer.copies for answer in place(*models)] == [0, 0, 0]
 
 
+@pytest.mark.sweep
 def test_a_bidirectional_gru_in_a_tflite_file(tmp_path):
     keras = keras_of(2)
     layer = keras.layers.Bidirectional(keras.layers.GRU(4, return_sequences=True))
