@@ -196,6 +196,7 @@ def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):
     assert re.search(r"Checking.*\d/3", cli("check", "m.onnx", "m.onnx", "--data", "data").err)
 
 
+@pytest.mark.sweep
 def test_memory_does_not_grow_with_the_number_of_files():
     random = np.random.default_rng(0)
     for number in range(100):

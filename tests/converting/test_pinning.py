@@ -80,6 +80,7 @@ def test_a_draw_with_a_fixed_seed_converts_once_pinned():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
+@pytest.mark.sweep
 def test_a_huge_shape_is_not_allocated(files, tmp_path):
     """The input alone would take 7 GB. One process converts all three, since TensorFlow is slow to start."""
     program = """

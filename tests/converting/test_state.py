@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
-from support import assert_close, stream
+from support import assert_close, sampled, stream
 from tf2onnx_ctpad import CtpadWarning, check, convert
 from tf_support import keras_of, up
 
@@ -71,7 +71,7 @@ def test_check_sees_frozen_state_and_state_that_is_wrong(saved):
     assert not check(model, saved, before=False).passed
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", sampled([3, 2], 1))
 @pytest.mark.parametrize("layer, states", [("LSTM", 2), ("GRU", 1), ("SimpleRNN", 1)])
 def test_stateful_keras_layers(layer, states, version):
     keras = keras_of(version)

@@ -14,7 +14,7 @@ from tf_support import converted
 
 
 @pytest.mark.parametrize("version", sampled([3, 2], 1), ids=["Keras 3", "Keras 2"])
-@pytest.mark.parametrize("name", sampled(DECODERS, 3))
+@pytest.mark.parametrize("name", sampled(DECODERS, 1))
 def test_right_and_on_the_gpu(name, version, place):
     source = keras_decoder(name, version)
     single = convert.from_keras(source, opset=17, verify=False)[0]

@@ -11,6 +11,7 @@ README = (ROOT / "README.md").read_text()
 
 
 @pytest.mark.starts_tensorflow
+@pytest.mark.sweep
 def test_demo_and_every_command(tmp_path):
     (own := tmp_path / "unet3d.keras").write_bytes(b"the user's own")
     demo = shell("tf2onnx-ctpad demo --save .", tmp_path)

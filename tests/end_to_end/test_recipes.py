@@ -134,6 +134,7 @@ def test_the_owner_of_one_onnx_file(cli, network, without_tensorflow):
     assert_gate_can_fail(cli, recipe)
 
 
+@pytest.mark.sweep
 def test_a_gate_in_ci(cli, network, without_tensorflow, null_libraries):
     recipe = section("recipes.md", "A gate in CI")
     once, job = (f"```sh\n{block}```" for block in blocks(recipe, "sh"))
@@ -158,6 +159,7 @@ def test_bytes_in_and_labels_out(network, place):
     assert place(model)[0].copies == 0
 
 
+@pytest.mark.sweep
 def test_int8_for_tensorrt(cli, network):
     recipe = section("recipes.md", "int8 for TensorRT")
     follow(recipe)

@@ -22,6 +22,7 @@ def costs(command, tile, channels=64):
     return [cost / least for _, cost, least in (map(int, line.split()) for line in lines)]
 
 
+@pytest.mark.sweep
 def test_values_bits_and_memory_requests(tmp_path):
     command = build(tmp_path, FILES)
     native.assert_right(command, [*map(draw, range(150, 200)), *[draw(7)] * TILES])

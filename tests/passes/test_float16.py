@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from lab.cases.onnx_layers import layer_model, random_array
-from support import STRATEGIES, assert_close, assert_safe_for_cuda, nodes, ops, run
+from support import STRATEGIES, assert_close, assert_safe_for_cuda, nodes, ops, run, sampled
 from tf2onnx_ctpad import CtpadWarning, check, fix
 from tf2onnx_ctpad.commands.converting import half_precision
 from tf2onnx_ctpad.passes.float16 import Vetoes
@@ -152,7 +152,7 @@ def follower(op, opset):
     return f"{'b, unread' if op == 'Split' else 'b'} = {op}{calls.get(op, '(a)')}"
 
 
-@pytest.mark.parametrize("opset", [7, 9, 10, 11, 12, 13, 15, 17, 18, 20])
+@pytest.mark.parametrize("opset", sampled([7, 15, 20, 9, 10, 11, 12, 13, 17, 18], 3))
 def test_no_op_leaves_the_gpu(opset, place, monkeypatch):
     monkeypatch.setattr(half_precision, "measure_vetoes", lambda model, inputs: Vetoes())
     monkeypatch.setattr("tf2onnx_ctpad.commands.converting.fixing.verify_rewrite", lambda *arguments: None)

@@ -10,7 +10,7 @@ from onnxruntime import quantization
 
 from lab.cases.onnx_layers import layer_model, random_array
 from lab.gpu import pretend
-from support import parsed_model
+from support import parsed_model, sampled
 from tf2onnx_ctpad import audit, check, fix
 from tf2onnx_ctpad.placement import null_cuda, probe
 
@@ -121,7 +121,7 @@ def test_a_model_that_the_provider_refuses_is_a_finding():
 
 
 @pytest.mark.parametrize(
-    "name", ["LSTM", "GRU", "MultiHeadAttention", "Equalization", "CategoryEncoding", "soft_shrink"]
+    "name", sampled(["LSTM", "MultiHeadAttention", "GRU", "Equalization", "CategoryEncoding", "soft_shrink"], 2)
 )
 def test_layers_of_the_keras_catalogue(name, tmp_path):
     from lab.cases import keras_catalogue
