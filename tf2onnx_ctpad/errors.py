@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 _INSTALL_COMMANDS = {
@@ -41,16 +42,22 @@ class UnsupportedOps(CtpadError):
     """The model has ops that no handler converts."""
 
 
+class ModelDiffers(CtpadError):
+    """Verification found a clear difference between a model and its source. To a command, that is a finding."""
+
+
 class CtpadWarning(UserWarning):
     """The work was done, but the result may not be what the user expects."""
 
 
-class ModelDiffers(CtpadWarning):
-    """Verification found a clear difference between a model and its source."""
-
-
 def warn(message: str) -> None:
     warnings.warn(message, CtpadWarning, stacklevel=3)
+
+
+def tell(notices: Iterable[str]) -> None:
+    """Log what a Python caller should know about a model that is right, and so gets no `CtpadWarning`."""
+    for notice in notices:
+        logging.getLogger("tf2onnx_ctpad").warning("%s", printable(notice))
 
 
 def warn_no_effect(flag: str, circumstance: str) -> None:

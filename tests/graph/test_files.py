@@ -121,7 +121,7 @@ def test_bad_files(content, message, refused, tmp_path):
 
 def test_nesting_up_to_the_limit_is_taken(cli, tmp_path):
     (tmp_path / "m.onnx").write_bytes(nested(30))
-    assert cli("audit", tmp_path / "m.onnx").code == 0
+    assert cli("audit", tmp_path / "m.onnx", "--quick").code == 0  # Its If has one branch, so it would not load.
 
 
 @pytest.mark.parametrize(

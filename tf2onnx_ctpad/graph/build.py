@@ -44,6 +44,10 @@ class Builder:
     def name(self, role: str) -> str:
         return self._fresh(f"{self._prefix}/ctpad_{role}")
 
+    def inside(self, role: str) -> Builder:
+        """Return a builder for a subgraph."""
+        return Builder(self.opset, self._fresh, f"{self._prefix}/{role}", self._make_tensor)
+
     def op(self, op_type: str, *inputs: str, role: str = "", **attributes: Any) -> str:
         name = self.name(role or op_type.lower())
         self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
@@ -101,15 +105,24 @@ class Builder:
             return self.op("Slice", value, role=role, starts=starts, ends=ends, axes=axes)
         return self.op("Slice", value, self.integers(starts), self.integers(ends), self.integers(axes), role=role)
 
+    def split(self, value: str, sizes: Sequence[int], axis: int) -> list[str]:
+        if self.opset < 13:
+            self.op("Split", value, axis=axis, split=sizes)
+        else:
+            self.op("Split", value, self.integers(sizes), axis=axis)
+        self.nodes[-1].output.extend(self.name("part") for _ in sizes[1:])
+        return list(self.nodes[-1].output)
+
     def flip(self, value: str, axes: Sequence[int]) -> str:
         """Reverse the order along `axes`, which needs opset 10."""
         bounds = ([-1] * len(axes), [-TO_THE_END] * len(axes), axes, [-1] * len(axes))
         return self.op("Slice", value, *map(self.integers, bounds)) if axes else value
 
-    def pad(self, value: str, pads: Sequence[int], role: str = "") -> str:
+    def pad(self, value: str, pads: Sequence[int], role: str = "", filling: tuple[float, int] | None = None) -> str:
+        """`filling` is a number to pad with in place of 0, and its type."""
         if self.opset < 11:
-            return self.op("Pad", value, role=role, pads=pads)
-        return self.op("Pad", value, self.integers(pads), role=role)
+            return self.op("Pad", value, role=role, pads=pads, value=filling and float(filling[0]))
+        return self.op("Pad", value, self.integers(pads), *([self.number(*filling)] if filling else []), role=role)
 
     def scale_and_shift(self, value: str, scale: Array, shift: Array) -> str:
         """Scale and shift along axis 1 in one node. The variance and epsilon add up to exactly 1, also in float16."""

@@ -8,7 +8,6 @@ from typing import Any
 from onnx import ModelProto
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import keep_only
 
 
 class UnreadableEntry(CtpadError):
@@ -33,7 +32,3 @@ def read_entry(model: ModelProto, key: str, version: int) -> dict[str, Any] | No
 def write_entry(model: ModelProto, key: str, version: int, **fields: Any) -> None:
     item = next((item for item in model.metadata_props if item.key == key), None) or model.metadata_props.add(key=key)
     item.value = json.dumps({"version": version, **fields})
-
-
-def drop_entry(model: ModelProto, key: str) -> None:
-    keep_only(model.metadata_props, lambda item: item.key != key)

@@ -144,13 +144,16 @@ def _twin_graph(graph: GraphProto, inputs_override: bool = True) -> GraphProto:
     stored = {tensor.name: tensor for tensor in graph.initializer}
     stored |= {node.output[0]: tensor for node in graph.node if (tensor := _constant_of(node)) is not None}
     twin.node.extend(_twin_node(node, stored) for node in graph.node)
-    # Stored shapes go stale when someone edits a model's inputs, so they count only where nothing can infer them.
+    # Stored sizes go stale when someone edits a model's inputs. Where nothing can infer it, only the rank is trusted.
     inferable = (*STANDARD_DOMAINS, *SINGLE_OP_DOMAINS)
     opaque = {name for node in graph.node if node.domain not in inferable for name in node.output}
     for source, target in ((graph.value_info, twin.value_info), (graph.output, twin.output)):
         for value in source:
             target.append(value)
-            if value.name not in opaque and value.type.HasField("tensor_type"):
+            if value.name in opaque:
+                for dim in target[-1].type.tensor_type.shape.dim:
+                    dim.Clear()
+            elif value.type.HasField("tensor_type"):
                 target[-1].type.tensor_type.ClearField("shape")
     return twin
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from tf2onnx_ctpad.graph.nodes import Array, Shape, attribute, traits_of
+from tf2onnx_ctpad.graph.nodes import Array, Shape, attribute, is_kind, is_op, traits_of
+from tf2onnx_ctpad.symbolic import bounds
 from tf2onnx_ctpad.symbolic.engine import SymbolicSizes
+from tf2onnx_ctpad.symbolic.expressions import Unknown
 from tf2onnx_ctpad.symbolic.onnx_operation import OnnxOperation
+from tf2onnx_ctpad.symbolic.traits import Kind
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.graph.scope import Scope
@@ -19,6 +22,21 @@ class ScopeSizes(SymbolicSizes):
     def __init__(self, scope: Scope) -> None:
         super().__init__()
         self._scope = scope
+
+    @functools.cached_property
+    def least_symbols(self) -> dict[Unknown, int]:
+        """The least sizes at which no layer is empty, and each reflection has enough to reflect."""
+        limits = []
+        for node in self._scope.nodes:
+            if is_kind(node, Kind.CONVOLUTION, Kind.POOLING):
+                limits += [(size, 1) for size in self.shape(node.output[0]) or ()]
+            elif is_op(node, "Pad") and attribute(node, "mode") == b"reflect" and len(node.input) < 4:
+                pads = attribute(node, "pads") or self.integers(node.input[1]) or []
+                widths = map(max, pads, pads[len(pads) // 2 :])
+                limits += [
+                    (size, width + 1) for size, width in zip(self.shape(node.input[0]) or (), widths, strict=False)
+                ]
+        return bounds.least_symbols(limits)
 
     def producer(self, tensor: str) -> OnnxOperation | None:
         node = self._scope.producer(tensor)

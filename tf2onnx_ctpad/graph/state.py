@@ -1,11 +1,13 @@
 """A model's state: the inputs `state.NAME`, each with an output `state.NAME.next` and a first value.
 
-The first value is the input's default. For TensorRT, which would take that for a constant, it is in the metadata.
+The inputs are required, and their first values are in the metadata. Files from release 0.3.0 and earlier have those as
+the inputs' defaults, which a plain session uses in every call and TensorRT takes for constants.
 """
 
 from __future__ import annotations
 
 import base64
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.metadata import UnreadableEntry, drop_entry, read_entry, write_entry
+from tf2onnx_ctpad.graph.damage import blaming_damage
+from tf2onnx_ctpad.graph.metadata import UnreadableEntry, read_entry, write_entry
 from tf2onnx_ctpad.graph.nodes import Array, keep_only
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 
@@ -23,7 +26,9 @@ _VERSION = 1
 
 def first_state(model: ModelLike) -> dict[str, Array]:
     """Return the value of each `state.NAME` input for the first call. It is empty for a model without state."""
-    return first_values(load(model))
+    loaded = load(model)
+    with blaming_damage(loaded.model):
+        return first_values(loaded)
 
 
 def first_values(loaded: OnnxFile) -> dict[str, Array]:
@@ -41,30 +46,22 @@ def defaults(model: ModelProto) -> list[TensorProto]:
     return [tensor for tensor in model.graph.initializer if tensor.name in names]
 
 
-def frozen_state_notice(model: ModelProto) -> str | None:
-    notice = "TensorRT would freeze this model's state without a word. For TensorRT, add --target tensorrt."
-    return notice if defaults(model) else None
-
-
 def with_defaults(loaded: OnnxFile) -> OnnxFile:
     """Return the model in a form that runs without being fed its state."""
-    if not _stored_apart(loaded.model):
+    values = _stored_apart(loaded.model)
+    if not values:
         return loaded
     result = loaded.copy()
-    restore_defaults(result.model)
+    result.model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in values.items())
+    result.model.ir_version = max(result.model.ir_version, 4)  # Before that, a default is a constant.
     return result
 
 
-def restore_defaults(model: ModelProto) -> None:
-    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in _stored_apart(model).items())
-    drop_entry(model, KEY)
-
-
-def store_apart(loaded: OnnxFile) -> None:
-    """Make the state plain inputs, and put its first values in the metadata."""
-    if values := first_values(loaded):
-        write_entry(loaded.model, KEY, _VERSION, inputs={name: _encoded(values[name]) for name in sorted(values)})
-        keep_only(loaded.model.graph.initializer, lambda tensor: tensor.name not in values)
+def store_first_values(model: ModelProto, values: Mapping[str, Array]) -> None:
+    """Put the first values in the metadata, and drop them as defaults."""
+    if values:
+        write_entry(model, KEY, _VERSION, inputs={name: _encoded(values[name]) for name in sorted(values)})
+        keep_only(model.graph.initializer, lambda tensor: tensor.name not in values)
 
 
 def _paired_inputs(model: ModelProto) -> list[str]:
@@ -86,7 +83,7 @@ def _stored_apart(model: ModelProto) -> dict[str, Array]:
 
 def _encoded(value: Array) -> dict[str, Any]:
     if value.dtype == object:
-        raise CtpadError("state that holds strings cannot be made a plain input")
+        raise CtpadError("state that holds strings cannot be converted. --no-state-as-io freezes it")
     fields = {"dtype": value.dtype.name, "shape": list(value.shape)}
     return fields | {"base64": base64.b64encode(value.tobytes()).decode()} if value.any() else fields
 

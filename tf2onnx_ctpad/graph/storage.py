@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import itertools
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,6 +106,8 @@ def save(loaded: OnnxFile, path: PathLike) -> None:
     moved = [*([] if in_place else on_disk), *(tensor for tensor, size in sizes if size > _INLINE_BYTES)]
     with scratch_beside(target) as scratch:
         with scratch.open("xb") as stream:
+            if target.exists():  # The weights are as private as the model that they belong to.
+                shutil.copymode(target, scratch)
             places = external.stream_out(moved, (loaded.path or target).parent, stream)
             stream.flush()
             os.fsync(stream.fileno())

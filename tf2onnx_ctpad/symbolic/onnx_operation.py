@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
-from tf2onnx_ctpad.symbolic.expressions import UNLIMITED, ZERO, Size
+from tf2onnx_ctpad.symbolic.bounds import least_symbols, least_value
+from tf2onnx_ctpad.symbolic.expressions import UNLIMITED, ZERO, Size, axis_size, product_of
 from tf2onnx_ctpad.symbolic.operation import (
     Index,
     Operation,
@@ -42,10 +44,25 @@ class OnnxOperation(Operation):
         return range(len(self.inputs))
 
     def reshape_target(self) -> list[Size]:
-        """A constant 0 keeps the input's size. A computed size that comes out as 0 is taken to mean an empty axis."""
-        keeps_zeros = self.attribute("allowzero", 0)
+        """A 0 keeps the input's size. So a computed size counts only if it is 0 for no input but an empty one."""
         target = self.values(1)
-        return [self.shape()[axis] if size == ZERO and not keeps_zeros else size for axis, size in enumerate(target)]
+        if self.attribute("allowzero", 0):
+            return list(target)
+        shape = self.sizes.shape(self.inputs[0]) or []
+        least = least_symbols((size, 1) for size in shape) if any(size.terms for size in target) else {}
+
+        def meant(axis: int, size: Size) -> Size:
+            if size == ZERO:
+                return self.shape()[axis]
+            is_safe = not size.terms or size in shape or least_value(size, least) > 0 or axis >= len(shape) > 0
+            return size if is_safe or self._divides_the_elements(size) else axis_size(self.outputs[0], axis)
+
+        return list(itertools.starmap(meant, enumerate(target)))
+
+    def _divides_the_elements(self, size: Size) -> bool:
+        """Return whether the size is a factor of the number of elements, by the form of their expressions."""
+        shape = self.sizes.shape(self.inputs[0])
+        return shape is not None and size.is_never_negative and product_of(shape).divided_exactly(size) is not None
 
     def indices(self) -> list[Index]:
         starts, ends = self.values(1, "starts"), self.values(2, "ends")
