@@ -72,7 +72,7 @@ def test_conversions_run_on_cuda(null_libraries, tmp_path):
 def test_a_stored_kernel_layer_without_a_bias(cli, library, tmp_path):
     stored, path = np.load(V1 / "kernel_no_bias_tensorflow.npz"), shutil.copy(V1 / "kernel_no_bias.onnx", tmp_path)
     result = cli("audit", path, "--quick", "--json")
-    assert (result.code, [item["kind"] for item in json.loads(result.out)["findings"]]) == (0, ["no-bias-crash"])
+    assert (result.code, [item["kind"] for item in json.loads(result.out)["findings"]]) == (1, ["no-bias-crash"])
     assert "crashes" in check(path, path).warnings[0]
     repaired = fix(path, strategy="kernel")
     assert kinds(repaired) == [] and fix(repaired, strategy="kernel") == repaired
@@ -118,7 +118,7 @@ def test_float16_instance_normalisation(scale, epsilon):
     stored = parsed_model(body, **{name: value.astype(np.float16) for name, value in constants.items()})
     x = random_array([2, 2, 8, 8]) * scale
     assert kinds(stored) == ["float16-variance"] and not check(stored, single, data=x, provider="cpu").passed
-    for model in (fix(stored), fix(single, float16=True)):
+    for model in (fix(stored), fix(single, float16=True, float16_range=(-1, 1))):
         assert float16_inputs_of(model, "InstanceNormalization") == [False]
         assert float16_inputs_of(model, "Conv") == [True, True]
         assert kinds(model) == [] and check(model, single, data=x).passed
@@ -131,12 +131,12 @@ def test_activations_whose_cuda_kernels_round_near_one(op, shift):
     small = parsed_model(body, w=random_array([2, 2, 3, 3]) * 1e-3, b=np.full(2, shift, np.float32))
     usual = parsed_model(body, w=random_array([2, 2, 3, 3]), b=TWO)
     with pytest.warns(UserWarning, match="no effect"):
-        assert float16_inputs_of(fix(small, float16=True), op) == [False]
-    assert float16_inputs_of(fix(usual, float16=True), op) == [True]
+        assert float16_inputs_of(fix(small, float16=True, float16_range=(-1, 1)), op) == [False]
+    assert float16_inputs_of(fix(usual, float16=True, float16_range=(-1, 1)), op) == [True]
 
 
 def test_no_float16_add_is_fused_with_a_layer_normalisation(place):
     """The fused CUDA kernel takes the mean of the squares in float16."""
     body = "a = MatMul(x, w) b = MatMul(a, w) c = Add(a, b) y = LayerNormalization(c, t, t)"
-    half = fix(parsed_model(body, "float[1,4,2] x", w=random_array([2, 2]), t=TWO), float16=True)
+    half = fix(parsed_model(body, "float[1,4,2] x", w=random_array([2, 2]), t=TWO), float16=True, float16_range=(-1, 1))
     assert "Cast" in ops(half) and "SkipLayerNormalization" not in place(half)[0].op_types(on_cpu=False)

@@ -1,6 +1,5 @@
 """`fix` on every spelling of padding, in every place that a node can be."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -81,15 +80,14 @@ def test_output_padding_gives_56_from_28(strategy):
 
 
 @pytest.mark.parametrize("shape", [X.shape, [1, 2, "h", "w"]])
-def test_tf2onnx_output_shape_warns_unless_tensorflow_is_matched(shape):
+def test_a_file_from_tf2onnx_gets_tensorflows_values_unless_its_own_are_asked_for(shape, caplog):
     model = from_tf2onnx(layer_model(shape, W, B, strides=[2, 2], output_shape=[6, 8]))
-    with pytest.warns(CtpadWarning, match="'layer'.*other side from TensorFlow.*--match tensorflow"):
-        assert_close(run(fix(model), X), window((1, 1), (6, 8)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", CtpadWarning)
-        assert_close(run(fix(model, match="tensorflow"), X), window((0, 0), (6, 8)))
-        model.producer_name = "pytorch"
-        fix(model)
+    with pytest.warns(CtpadWarning, match="'layer'.*other side from TensorFlow.*--match ort keeps that"):
+        assert_close(run(fix(model, match="ort"), X), window((1, 1), (6, 8)))
+    assert_close(run(fix(model), X), window((0, 0), (6, 8)))
+    assert "computes TensorFlow's values" in caplog.text
+    model.producer_name = "pytorch"
+    assert_close(run(fix(model), X), window((1, 1), (6, 8)))
 
 
 def test_match_tensorflow_extends_same_with_a_short_kernel():

@@ -1,6 +1,7 @@
 """`--float16`. The expected values are those of the float32 model."""
 
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -8,8 +9,8 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from lab.cases.onnx_layers import layer_model, random_array
-from support import STRATEGIES, assert_close, assert_safe_for_cuda, nodes, ops, run, sampled
-from tf2onnx_ctpad import CtpadWarning, check, fix
+from support import STRATEGIES, assert_close, assert_safe_for_cuda, nodes, ops, parsed_model, run, sampled
+from tf2onnx_ctpad import CtpadError, CtpadWarning, check, fix
 from tf2onnx_ctpad.commands.converting import half_precision
 from tf2onnx_ctpad.passes.float16 import Vetoes
 from tf2onnx_ctpad.symbolic.traits import ONNX_OPS
@@ -40,7 +41,7 @@ def in_float16(model):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_with_every_strategy(strategy, library):
     model = layer_model(X.shape, W, random_array([2]), strides=[2, 2], pads=[0, 0, 1, 1])
-    half = fix(model, strategy=strategy, float16=True)
+    half = fix(model, strategy=strategy, float16=True, float16_range=(-1, 1))
     onnx.checker.check_model(half, full_check=True)
     assert (list(half.graph.input), list(half.graph.output)) == (list(model.graph.input), list(model.graph.output))
     assert ops(half).count("Cast") == 2 and TensorProto.FLOAT not in {item.data_type for item in half.graph.initializer}
@@ -69,14 +70,14 @@ KEPT = {
 def test_what_stays_float32_is_named(name, cli, tmp_path):
     body, constants, halves, reason = KEPT[name]
     onnx.save(parsed(body, **constants), tmp_path / "m.onnx")
-    result = cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16", "--check")
+    result = cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16", "--range", "-1,1", "--check")
     assert result.code == 0 and reason in result.out and "Verified against the float32 model" in result.out, result
     assert in_float16(onnx.load(tmp_path / "half.onnx")) == halves
 
 
 def test_the_range_of_the_inputs_counts_and_check_sees_an_overflow_on_the_cpu(cli, tmp_path):
     model = parsed("a = Conv(x, w) b = Mul(a, k) c = Div(b, k) y = Conv(c, w)", k=1e3)
-    report = check(fix(model, float16=True), model, ranges={"x": (0, 255)}, provider="cpu")
+    report = check(fix(model, float16=True, float16_range=(-1, 1)), model, ranges={"x": (0, 255)}, provider="cpu")
     assert "NaN or Inf" in report.after.worst.problem
     onnx.save(model, tmp_path / "m.onnx")
     assert cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16", "--range", "0,255").code == 0
@@ -86,24 +87,42 @@ def test_the_range_of_the_inputs_counts_and_check_sees_an_overflow_on_the_cpu(cl
 def test_an_overflow_that_was_not_foreseen_is_a_finding(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(half_precision, "measure_vetoes", lambda model, inputs: Vetoes())
     model = parsed("a = Conv(x, w) b = Mul(a, k) c = Div(b, k) y = Conv(c, w)", k=6e4)
-    with pytest.warns(CtpadWarning, match="NaN or Inf"):
-        fix(model, float16=True)
+    with pytest.raises(CtpadError, match="NaN or Inf"):
+        fix(model, float16=True, float16_range=(-1, 1))
     onnx.save(model, tmp_path / "m.onnx")
-    assert cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16").code == 1
+    assert cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16", "--range", "-1,1").code == 1
 
 
 def test_external_weights_and_a_second_run(cli, tmp_path):
     onnx.save(parsed("a = Conv(x, w) y = Relu(a)"), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
-    result = cli("fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16", "--check", "--json")
+    result = cli(
+        "fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16", "--range", "-1,1", "--check", "--json"
+    )
     assert json.loads(result.out)["passed"] and in_float16(onnx.load(tmp_path / "half.onnx")) == ["a", "y"]
     with pytest.warns(CtpadWarning, match="--float16 has no effect"):
-        assert fix(tmp_path / "half.onnx", float16=True) == onnx.load(tmp_path / "half.onnx")
+        assert fix(tmp_path / "half.onnx", float16=True, float16_range=(-1, 1)) == onnx.load(tmp_path / "half.onnx")
 
 
-def test_an_error_that_builds_up_over_many_nodes_gets_a_warning():
+@pytest.mark.filterwarnings("ignore:--float16 has no effect")
+def test_an_error_that_builds_up_over_many_nodes_keeps_them_in_float32():
     steps = " ".join(f"v{index + 1} = Add(v{index}, k)" for index in range(60))  # each rounds most of `k` away
-    with pytest.warns(CtpadWarning, match="No single node is at fault"):
-        fix(parsed(f"v0 = Conv(x, w) {steps} y = Neg(v60)", k=4e-4), float16=True)
+    model = parsed(f"v0 = Conv(x, w) {steps} y = Neg(v60)", k=4e-4)
+    assert check(fix(model, float16=True, float16_range=(-1, 1)), model, before=False).passed
+
+
+def test_the_size_of_the_inputs_must_be_given(refused, tmp_path, monkeypatch):
+    model = parsed("y = Conv(x, w)")
+    onnx.save(model, tmp_path / "m.onnx")
+    assert "--range" in refused("fix", tmp_path / "m.onnx", "-o", tmp_path / "half.onnx", "--float16")
+    assert not (tmp_path / "half.onnx").exists()
+    with pytest.raises(CtpadError, match="float16_range"):
+        fix(model, float16=True)
+    assert "Cast" in ops(fix(model, float16=True, float16_range={"x": (0, 255)}))
+    pixels = parsed_model("a = Cast<to=1>(x) y = Conv(a, w)", "uint8[1,2,8,8] x", w=random_array([2, 2, 3, 3]))
+    assert ops(fix(pixels, float16=True)).count("Cast") > 1  # Its type gives its range.
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(CtpadError, match="must run the model"):
+        fix(model, float16=True, float16_range=(0, 1))
 
 
 def test_python_takes_data_and_logs_what_stayed(caplog):
@@ -118,7 +137,7 @@ def test_python_takes_data_and_logs_what_stayed(caplog):
 def test_a_transposed_operand_of_a_product_loads_on_cuda(start, scale, place):
     body = f"a = {start} t = Transpose<perm=[1,0,2,3]>(a) y = MatMul(t, m) z = Conv(x, w)"
     model = parsed(body, inputs="float[1,2,6,6] x", v=random_array([6, 6]), m=random_array([6, 3]) * scale)
-    half = fix(model, float16=True)
+    half = fix(model, float16=True, float16_range=(-1, 1))
     assert place(half)[0].copies == 0
     assert_close(run(half, X), run(model, X), 3e-3)
 
@@ -172,7 +191,7 @@ def test_no_op_leaves_the_gpu(opset, place, monkeypatch):
         inputs = f"float[{1 if op == 'Squeeze' else 2},2,6,6] x"
         models.append(parsed(f"a = Conv(x, w) {follower(op, opset)} y = Tanh(b)", opset, inputs, **constants))
         models[-1].graph.output[0].type.tensor_type.ClearField("shape")
-    halves = [fix(model, float16=True) for model in models]
+    halves = [fix(model, float16=True, float16_range=(-1, 1)) for model in models]
     assert [op for op, half in zip(names, halves, strict=True) if "b" not in in_float16(half)] == []
     answers = place(*models, *halves)
     assert [
@@ -198,6 +217,6 @@ def test_attention_is_measured(gain, is_narrowed):
 def test_a_sum_over_a_dynamic_axis_does_not_overflow_on_a_long_input():
     body = "c = Conv(x, w) a = Abs(c) t = Transpose<perm=[0,1,3,2]>(a) s = MatMul(t, a) y = Sqrt(s)"
     model, x = parsed(body, inputs="float[N,2,H,6] x"), random_array([1, 2, 200_000, 6])
-    half = fix(model, float16=True)
+    half = fix(model, float16=True, float16_range=(-1, 1))
     assert "c" in in_float16(half) and "s" not in in_float16(half)
     assert check(half, model, data=x, before=False).passed

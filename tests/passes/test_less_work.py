@@ -159,7 +159,7 @@ def test_layer_normalisation_stays_inside_a_float16_run(term):
     body = f"p = MatMul(x, w) q = MatMul(x, v) a = Add(p, {term}) {CENTRED} y = MatMul(n, w)"
     arrays = {"w": random_array([8, 8], 1), "v": random_array([8, 8], 2), "g": random_array([8])}
     model = parsed_model(body, "float[N,5,8] x", mean=np.full([8, 1], 1 / 8, np.float32), **arrays)
-    result = fix(model, fold=True, float16=True)
+    result = fix(model, fold=True, float16=True, float16_range=(-1, 1))
     assert ops(result).count("Cast") == 2 and ("Sub" in ops(result)) == (term == "q")
 
 

@@ -55,7 +55,9 @@ def _explicit_windows(layer: Layer, match: str) -> Windows:
 
 def tensorflow_disagreement(layer: Layer) -> str | None:
     """Return how today's onnxruntime differs from the TensorFlow layer that this node came from, if it does."""
-    if not made_from_tensorflow(layer.scope.index.model) or not (layer.output_shape or layer.is_same):
+    if not made_from_tensorflow(layer.scope.index.model) or not (
+        layer.output_shape or (layer.is_same and layer.kernel)
+    ):
         return None
     spelling = "output_shape" if layer.output_shape else f"auto_pad={layer.auto_pad}"
     if (today := resolve(layer, "ort")) is not None:

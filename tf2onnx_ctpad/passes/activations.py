@@ -47,6 +47,7 @@ class _Slopes:
 
     below: Array
     above: Array
+    keeps_nan: bool = True  # Whether it gives NaN for NaN, as ONNX's activations do.
 
 
 # These ops commute with a positive factor, so their values at -1 and 1 give both slopes.
@@ -70,7 +71,7 @@ def _merge_prelu(scope: Scope, last: NodeProto) -> None:
             return
         x = _operands(scope, node)[-1]
         is_whole = depth or len(set(_operands(scope, last))) > 1
-        if is_whole and (slopes := _slopes(scope, result, x)) and (slopes.above == 1).all():
+        if is_whole and (slopes := _slopes(scope, result, x)) and (slopes.above == 1).all() and slopes.keeps_nan:
             break
         node = scope.producer(x)
     else:
@@ -93,25 +94,33 @@ def _slopes(scope: Scope, name: str, x: str, depth: int = _DEPTH) -> _Slopes | N
     if name == x:
         return _Slopes(np.ones(()), np.ones(()))
     if _scalar(scope, name) == 0:
-        return _Slopes(np.zeros(()), np.zeros(()))
+        return _Slopes(np.zeros(()), np.zeros(()), keeps_nan=False)
     node = scope.producer(name)
     if node is None or not depth:
         return None
     if is_op(node, "Mul"):
         for data, other in (node.input, node.input[::-1]):
             if (factor := scope.constant(other)) is not None and (inner := _slopes(scope, data, x, depth - 1)):
-                return _Slopes(inner.below * factor, inner.above * factor)
+                return _Slopes(inner.below * factor, inner.above * factor, inner.keeps_nan)
     elif is_op(node, "Where"):
         is_for_positive = _tests_for_positive(scope, node.input[0], x)
         if_true, if_false = (_slopes(scope, operand, x, depth - 1) for operand in node.input[1:])
         if is_for_positive is not None and if_true and if_false:
-            return _Slopes(if_false.below, if_true.above) if is_for_positive else _Slopes(if_true.below, if_false.above)
+            negative, positive = (if_false, if_true) if is_for_positive else (if_true, if_false)
+            taken_by_nan = if_true if _holds_for_nan(scope, node.input[0]) else if_false
+            return _Slopes(negative.below, positive.above, taken_by_nan.keeps_nan)
     elif is_op(node, *_HOMOGENEOUS) and len(node.input) == (1 if is_op(node, "Neg", "Abs", "Relu") else 2):
         known = [slopes for operand in node.input if (slopes := _slopes(scope, operand, x, depth - 1))]
         if len(known) == len(node.input):
             function = _HOMOGENEOUS[node.op_type]
-            return _Slopes(-function(*(-item.below for item in known)), function(*(item.above for item in known)))
+            below, above = -function(*(-item.below for item in known)), function(*(item.above for item in known))
+            return _Slopes(below, above, any(item.keeps_nan for item in known))
     return None
+
+
+def _holds_for_nan(scope: Scope, condition: str) -> bool:
+    node = scope.producer(condition)
+    return node is not None and is_op(node, "Not") and not _holds_for_nan(scope, node.input[0])
 
 
 def _tests_for_positive(scope: Scope, condition: str, x: str) -> bool | None:

@@ -17,7 +17,7 @@ from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, Kind
 
-_SMALL = 100  # The provider calls a constant of up to this many elements small.
+SMALL = 100  # The provider calls a constant of up to this many elements small.
 
 
 def keep_data_on_the_gpu(root: Scope, job: Job) -> None:
@@ -40,7 +40,7 @@ def keep_data_on_the_gpu(root: Scope, job: Job) -> None:
 def _is_at_hand(scope: Scope, name: str) -> bool:
     if scope.producer(name) is not None and not is_op(scope.producer(name), "Constant"):
         return False
-    return name in scope.inputs or math.prod(size or 1 for size in scope.shape(name) or ()) <= _SMALL
+    return name in scope.inputs or math.prod(size or 1 for size in scope.shape(name) or ()) <= SMALL
 
 
 def _is_fed_data(scope: Scope, name: str) -> bool:

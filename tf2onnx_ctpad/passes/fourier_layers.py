@@ -1,8 +1,8 @@
 """Finding the convolutions and matrix products that compute a Fourier transform.
 
 A quiet bin is a sum of large terms that cancel, so these layers need every bit of float32. TF32 and float16 keep 10.
-They are recognised by their weights, which works on any producer's file and after any renaming. Nothing is rewritten on
-this evidence: it only decides which precision a layer is given.
+They are recognised by their weights, which works on any producer's file and after any renaming. That is no proof, and
+need not be: it only decides which precision a layer is given.
 """
 
 from __future__ import annotations
@@ -17,27 +17,13 @@ from tf2onnx_ctpad.graph.nodes import Array, is_kind, is_op, reads
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, SELECTING, Kind
 
-TF32_ADVICE = (
-    "Serve it on CUDA with TF32 off, by the provider option use_tf32=0, or its quiet frequencies will be far off. "
-    "tf2onnx_ctpad.session and Runner do so"
-)
 _SAMPLED_ROWS = 48
 _ALWAYS_READ = 1 << 22  # elements
 
 
-def fourier_layers(root: Scope) -> list[tuple[Scope, NodeProto]]:
-    return [(scope, node) for scope, node in root.walk() if is_fourier_layer(scope, node)]
-
-
-def tf32_notice(root: Scope) -> str | None:
-    """Return the sentences that tell a user to turn TF32 off, if the model needs that."""
-    names = [repr(scope.name_of(node)) for scope, node in fourier_layers(root)]
-    return f"This model computes a Fourier transform in {', '.join(names)}. {TF32_ADVICE}." if names else None
-
-
 def spectral_nodes(root: Scope) -> set[int]:
     """Return the ids of the Fourier layers, the nodes that make their signal, and the filter banks behind them."""
-    layers = [node for scope, node in fourier_layers(root) if scope is root]
+    layers = [node for node in root.nodes if is_fourier_layer(root, node)]
     forward = [node for node in layers if _is_forward(root, node)]
     found = set(map(id, layers))
     signals = {name for node in forward for name in node.input}
@@ -73,7 +59,7 @@ def _is_forward(scope: Scope, node: NodeProto) -> bool:
 
 
 def is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
-    if not is_kind(node, *PRODUCTS):
+    if not is_kind(node, *PRODUCTS, Kind.EINSUM):
         return False
     for name in node.input[:2]:
         if _is_computed_basis(scope, name):
@@ -81,7 +67,8 @@ def is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
         shape = [size or 0 for size in scope.shape(name) or ()]
         long_axes = [axis for axis, size in enumerate(shape) if size >= 8]
         # This spares us reading the large layers of a network. Of N and N + 2, only one is a multiple of 4.
-        is_worth_reading = math.prod(shape) <= _ALWAYS_READ or any(size % 4 for size in shape)
+        is_square = len(shape) == 2 and shape[0] == shape[1] and _has_a_twin(scope, node)
+        is_worth_reading = math.prod(shape) <= _ALWAYS_READ or any(size % 4 for size in shape) or is_square
         has_one_spatial_axis = sum(size > 1 for size in shape[2:]) <= 1
         if len(shape) > 1 and has_one_spatial_axis and is_worth_reading and scope.dtype(name) == TensorProto.FLOAT:
             weights = scope.constant(name)
@@ -90,17 +77,27 @@ def is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
     return False
 
 
+def _has_a_twin(scope: Scope, node: NodeProto) -> bool:
+    """A complex transform has two square matrices, so its signal or its matrix is read by two products."""
+    readers = (scope.consumers(name) for name in node.input[:2])
+    return any(sum(is_kind(reader, *PRODUCTS) for reader in own) == 2 for own in readers)
+
+
 def _is_computed_basis(scope: Scope, name: str, depth: int = 8) -> bool:
     """Return whether `name` is a table of cosines or sines that the graph computes from sizes and constants alone."""
     node = scope.producer(name)
     if node is None or not depth:
         return False
     if is_op(node, "Cos", "Sin"):
-        return not any(
-            scope.inputs.intersection(item.input) for item in upstream(scope, name) if not is_op(item, "Shape")
-        )
+        return _is_from_sizes(scope, name)
+    if is_op(node, "Mul", "Div"):  # It is a window, or the scale of an inverse transform.
+        return any(_is_computed_basis(scope, item, depth - 1) for item in node.input) and _is_from_sizes(scope, name)
     keeps_the_table = is_kind(node, *SELECTING, Kind.CONCAT) or is_op(node, "Cast", "Neg", "Identity")
     return keeps_the_table and _is_computed_basis(scope, node.input[0], depth - 1)
+
+
+def _is_from_sizes(scope: Scope, name: str) -> bool:
+    return not any(scope.inputs.intersection(node.input) for node in upstream(scope, name) if not is_op(node, "Shape"))
 
 
 def _holds_sinusoids(weights: Array, axis: int) -> bool:

@@ -40,7 +40,7 @@ class RewriteOptions:
         return self.target.strategies if isinstance(self.strategy, Unchosen) else (self.strategy,)
 
     def has(self, feature: Feature) -> bool:
-        return feature in self.target.features
+        return self.target.has(feature)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.nodes import edited
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.job import Goal, Job
+from tf2onnx_ctpad.passes.lower.cuda import split_off_bias
 from tf2onnx_ctpad.passes.tensorrt_rules import has_dilated_stride
 
 
@@ -54,8 +55,8 @@ def _note_respelling(layer: Layer, job: Job) -> None:
     job.was_misinferred |= layer.is_same and any(layer.output_padding)
     if job.options.match == "ort" and (disagreement := tensorflow_disagreement(layer)):
         warn(
-            f"layer {layer.name!r}: {disagreement}. Today's onnxruntime result was kept, so the model can "
-            "differ from TensorFlow. To restore TensorFlow's, repair the original file with --match tensorflow"
+            f"layer {layer.name!r}: {disagreement}. --match ort keeps that, so the model can differ from "
+            "TensorFlow. To get TensorFlow's values, repair the original file without that flag"
         )
 
 
@@ -78,12 +79,7 @@ def split_off_biases(root: Scope, job: Job) -> None:
     for layer in read_layers(root):
         if layer.bias and not layer.is_ours:
             build = layer.scope.builder(layer.name)
-            value = build.like(layer.node, layer.node.input[:2])
-            build.nodes[-1].name = layer.name
-            if (bias := layer.scope.constant(layer.bias)) is None:
-                build.op("Add", value, build.unsqueeze(layer.bias, range(1, layer.rank + 1)), role="bias")
-            else:
-                build.op("Add", value, build.constant(bias.reshape(-1, *[1] * layer.rank)), role="bias")
+            split_off_bias(layer.scope, layer.node, build)
             layer.scope.replace(layer.node, build.finish(layer.node.output[0]))
 
 

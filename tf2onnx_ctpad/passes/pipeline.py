@@ -24,7 +24,6 @@ from tf2onnx_ctpad.passes import (
     channels_last,
     constant_branches,
     constant_folding,
-    cuda_faults,
     dense_layers,
     dense_layout,
     device_placement,
@@ -45,6 +44,7 @@ from tf2onnx_ctpad.passes import (
     upsampling,
 )
 from tf2onnx_ctpad.passes.job import Goal, Job, RewriteOptions
+from tf2onnx_ctpad.passes.lower import faults, long_signals
 from tf2onnx_ctpad.passes.targets import Feature
 
 
@@ -84,6 +84,11 @@ arrange_layout = first_of(
     loop_layout.move_transposes_out,
 )
 
+
+def replace_faulty_nodes(root: Scope, job: Job) -> None:
+    faults.repair(root, [fault for fault in faults.faults_under(job.options.target.features) if not fault.undo])
+
+
 WHOLE_GRAPH = Goal.FIX_AND_FOLD | Goal.CONVERT
 ALWAYS = Goal.FIX | WHOLE_GRAPH
 
@@ -111,17 +116,17 @@ PASSES = [
     Pass(layers.resolve_run_time_windows, ALWAYS),
     Pass(stored_shapes.correct_stored_shapes, ALWAYS),
     Pass(layers.choose_matmul_for_float64, Goal.CONVERT),
-    Pass(layers.choose_subpixel_for_dilated_strides, ALWAYS, needs=Feature.NO_DILATED_STRIDES),
+    Pass(layers.choose_subpixel_for_dilated_strides, ALWAYS, needs=Feature.TENSORRT),
     Pass(layers.apply_strategy, ALWAYS),
     Pass(layers.apply_strategy_inside_extensions, ALWAYS),
     Pass(layers.split_off_biases, ALWAYS, needs=Feature.BIAS_APART),
-    Pass(cuda_faults.replace_faulty_nodes, ALWAYS, until_settled=True),
+    Pass(replace_faulty_nodes, ALWAYS, until_settled=True),
     Pass(channels_last.write_channels_last, WHOLE_GRAPH, needs=Feature.CHANNELS_LAST),
     Pass(dense_layout.open_channels_last, WHOLE_GRAPH, needs=Feature.CHANNELS_LAST),
     Pass(single_ops.merge_pairs, Goal.CONVERT),
     Pass(unit_transposes.replace_by_views, Goal.CONVERT),
     Pass(loops.simplify_loops, WHOLE_GRAPH, until_settled=True),  # It moves out the weights that were made since.
-    Pass(device_placement.keep_data_on_the_gpu, WHOLE_GRAPH),
+    Pass(device_placement.keep_data_on_the_gpu, WHOLE_GRAPH, needs=Feature.GPU),
     Pass(axis_names.name_axes, Goal.CONVERT),
 ]
 _MOST_ROUNDS = 10
@@ -137,17 +142,32 @@ def run_passes(
 ) -> list[LayerOutcome]:
     """Rewrite `model` in place, and return what became of its transposed convolutions."""
     validate(model)
+    editor = ModelEditor(model, read_external, make_tensor)
+    faults.undo_repairs(editor.root)
+    editor.commit()
     if standard_opset(model) < _OLDEST_OPSET and options.goal is Goal.FIX_AND_FOLD:
         options = replace(options, goal=Goal.FIX)
-    outcomes, was_edited = _run_once(ModelEditor(model, read_external, make_tensor), options)
+    outcomes, was_edited = _run_once(editor, options)
     # A later pass can make work for an earlier one, and a second `fix` must find none.
     for _ in range(_MOST_ROUNDS):
         if not was_edited or options.goal is not Goal.FIX_AND_FOLD:
             break
         # Each round needs a new index, since the one before may have added our op's function.
-        later, was_edited = _run_once(ModelEditor(model, read_external, make_tensor), options)
+        editor = ModelEditor(model, read_external, make_tensor)
+        later, was_edited = _run_once(editor, options)
         outcomes = _updated(outcomes, later)
+    if not options.is_for_float16:  # That rewrite comes first, and then calls `lower`.
+        lower(ModelEditor(model, read_external, make_tensor) if kernel_op.uses_kernel(model) else editor, options)
     return outcomes
+
+
+def lower(editor: ModelEditor, options: RewriteOptions) -> None:
+    """Make the rewrites that no pass may follow."""
+    if options.goal is Goal.CONVERT:
+        long_signals.repeat_exactly(editor.root)
+        editor.commit()
+    faults.repair(editor.root, [fault for fault in faults.faults_under(options.target.features) if fault.undo])
+    editor.commit()
 
 
 def _run_once(editor: ModelEditor, options: RewriteOptions) -> tuple[list[LayerOutcome], bool]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.loops import Loop, Variable, loops_in
 from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
@@ -63,7 +64,7 @@ def _as_one_node(loop: Loop, variables: list[Variable], goal: Goal) -> list[Node
 def _units(loop: Loop, variables: list[Variable], x: _Sequence, goal: Goal) -> int:
     """Return the states' width. The node needs their batch to be the sequence's, where the loop would broadcast a 1.
 
-    A first state that is a TensorFlow model's input is taken to have that batch, as Keras requires.
+    In a conversion, a first state whose batch is not proved is broadcast before the node.
     """
     shapes = [loop.outer.sizes.shape(item.first) or [] for item in variables]
     require(all(len(shape) == 2 and shape[1].value and shape[1] == shapes[0][1] for shape in shapes))
@@ -99,7 +100,7 @@ def _emit(loop: Loop, variables: list[Variable], x: _Sequence, cell: Cell) -> li
     if cell.inner_bias is not None:
         bias[-units:] = cell.inner_bias
     weights = [build.constant(value[None].astype(np.float32), "weights") for value in (kernel, recurrent_kernel, bias)]
-    states = [build.unsqueeze(item.first, [0]) for item in variables]
+    states = [build.unsqueeze(_at_the_batch(loop.outer, build, item.first, x), [0]) for item in variables]
     outputs = [build.name("out") for _ in range(1 + len(variables))]
     node = helper.make_node(cell.op_type, [sequence, *weights, "", *states], outputs, loop.node.name, hidden_size=units)
     build.nodes.append(edited(node, linear_before_reset=1 if cell.op_type == "GRU" else None))
@@ -110,3 +111,10 @@ def _emit(loop: Loop, variables: list[Variable], x: _Sequence, cell: Cell) -> li
             build.squeeze(output, [axis])
             build.finish(name)
     return build.nodes
+
+
+def _at_the_batch(scope: Scope, build: Builder, state: str, x: _Sequence) -> str:
+    if scope.sizes.dimension(state, 0) == x.batch:
+        return state
+    rows = build.slice(build.op("Shape", x.whole), [1 - x.time_axis], [2 - x.time_axis], [0])
+    return build.op("Expand", state, build.op("Concat", rows, build.integers([1]), axis=0))

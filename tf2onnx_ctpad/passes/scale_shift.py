@@ -10,9 +10,9 @@ from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.graph.nodes import attribute, channels_first, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.cuda_faults import MOST_NORMALISED_AXES
 from tf2onnx_ctpad.passes.fold import Affine, affine_step
 from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.passes.lower.cuda import MOST_NORMALISED_AXES
 
 # Scaling before a large shift is taken off would round away digits that the source keeps.
 _MOST_CANCELLED = 16

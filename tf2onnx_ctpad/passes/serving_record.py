@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.common.options import CHANNELS_LAST, CUDA_GRAPH, FUSED_BIAS, Options, describe
+from tf2onnx_ctpad.common.options import (
+    CHANNELS_LAST,
+    CUDA_GRAPH,
+    FUSED_BIAS,
+    Options,
+    describe,
+    spoils_later_runs,
+    without,
+)
 from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.metadata import UnreadableEntry, read_entry, write_entry
@@ -27,7 +35,7 @@ class ServingRecord:
     options: Options = field(default_factory=dict)
 
     def describe(self) -> str:
-        if self.target is TENSORRT:
+        if not self.target.has(Feature.CUDA):
             return f"Target: {self.target.name}."
         options = f"the provider options {describe(self.options)}" if self.options else "onnxruntime's default options"
         return f"Target: {self.target.name}. Serve it with {options}."
@@ -47,6 +55,8 @@ def read_record(model: ModelProto) -> ServingRecord | None:
     except UnreadableEntry as error:
         warn(f"{error}. It is ignored")
         return None
+    if spoils_later_runs(options):  # `bench` could record that up to release 0.3.0.
+        options = without(options, FUSED_BIAS)
     return ServingRecord(TARGETS[name], options)
 
 

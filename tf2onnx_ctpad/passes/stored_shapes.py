@@ -1,4 +1,4 @@
-"""Shapes that a file stores, and that were inferred wrongly from a spelling of padding that is now gone."""
+"""Shapes that a file stores, and that a runtime trusts even after an edit has made them wrong."""
 
 from __future__ import annotations
 
@@ -7,15 +7,27 @@ from onnx import GraphProto, ValueInfoProto
 from tf2onnx_ctpad.graph.nodes import Shape, keep_only
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.shapes import shape_of
-from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.passes.job import Goal, Job
 
 
 def correct_stored_shapes(root: Scope, job: Job) -> None:
     """Correct or drop stale shapes, which ONNX's checker would reject and a runtime might plan its memory by."""
-    if job.respelled:
+    if job.respelled or job.options.goal is Goal.FIX_AND_FOLD or _has_stale_sizes(root):
         for scope in root.scopes():
             if isinstance(scope.body, GraphProto):
                 _correct(scope, scope.body, job.was_misinferred)
+
+
+def _has_stale_sizes(root: Scope) -> bool:
+    """Return whether a size may be left from before an input's axis was freed. An optimiser would fold it in."""
+    assert isinstance(root.body, GraphProto)
+    is_dynamic = any(None in (root.shape(name) or ()) for name in root.inputs)
+    return is_dynamic and any(_may_be_stale(root, value) for value in root.body.value_info)
+
+
+def _may_be_stale(root: Scope, value: ValueInfoProto) -> bool:
+    """A stored shape with a dynamic axis of its own was inferred after the edit."""
+    return None not in (shape_of(value.type) or [None]) and None in (root.shape(value.name) or ())
 
 
 def _correct(scope: Scope, graph: GraphProto, was_misinferred: bool) -> None:

@@ -15,11 +15,13 @@ class Feature(enum.Flag):
     """A group of passes that only some targets get."""
 
     NONE = 0
+    GPU = enum.auto()  # It runs on a GPU, and so with TF32.
+    CUDA = enum.auto()  # onnxruntime's CUDA provider runs it.
+    ONNXRUNTIME = enum.auto()  # Any provider of onnxruntime may run it, the CPU's among them.
+    TENSORRT = enum.auto()
     GPU_ONLY = enum.auto()  # A rewrite is taken if it spares the CUDA provider work, whatever it does to the CPU's.
     BIAS_APART = enum.auto()  # A transposed convolution's bias is an Add.
     CHANNELS_LAST = enum.auto()  # Ops are written so that they keep the provider's channels-last layout.
-    NO_DILATED_STRIDES = enum.auto()  # A layer that has both a stride and a dilation gets `subpixel`.
-    PLAIN_STATE = enum.auto()  # State inputs have no defaults. Their first values are in the metadata.
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,20 @@ class Target:
     features: Feature = Feature.NONE
     options: Options = field(default_factory=dict, hash=False)  # The CUDA provider's options to serve with.
 
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
 
-CUDA = Target("cuda", (registry.DEFAULT,))
+
+CPU = Target("cpu", ("explicit",), Feature.ONNXRUNTIME)
+CUDA = Target("cuda", (registry.DEFAULT,), Feature.ONNXRUNTIME | Feature.GPU | Feature.CUDA)
 CUDA_NHWC = Target(
     "cuda-nhwc",
     ("grow", "subpixel"),
-    Feature.GPU_ONLY | Feature.BIAS_APART | Feature.CHANNELS_LAST,
+    CUDA.features | Feature.GPU_ONLY | Feature.BIAS_APART | Feature.CHANNELS_LAST,
     {CHANNELS_LAST: "1", FUSED_BIAS: "1"},
 )
-TENSORRT = Target("tensorrt", ("explicit", "subpixel"), Feature.NO_DILATED_STRIDES | Feature.PLAIN_STATE)
-TARGETS = {target.name: target for target in (CUDA, CUDA_NHWC, TENSORRT)}
+TENSORRT = Target("tensorrt", ("explicit", "subpixel"), Feature.GPU | Feature.TENSORRT)
+TARGETS = {target.name: target for target in (CUDA, CUDA_NHWC, TENSORRT, CPU)}
 STOCK_TARGETS = ("rs4", "rs5", "rs6", "caffe2", "tensorrt", "nhwc")
 
 

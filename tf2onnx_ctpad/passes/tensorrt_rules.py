@@ -5,10 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from onnx import NodeProto
+
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers
-from tf2onnx_ctpad.graph.nodes import is_kind, is_op, optional_input
+from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.lower.scatter import has_reduction
+from tf2onnx_ctpad.symbolic.expressions import Size, is_at_most
 from tf2onnx_ctpad.symbolic.traits import Kind
+
+_MOST_SORTED = 3840
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,11 @@ def why_refused(layer: Layer) -> str | None:
     return "TensorRT takes no ConvTranspose with both a stride and a dilation" if has_dilated_stride(layer) else None
 
 
+def _may_exceed(scope: Scope, top_k: NodeProto, limit: int) -> bool:
+    count = scope.sizes.scalar(top_k.input[1]) if len(top_k.input) > 1 else Size(attribute(top_k, "k"))
+    return count is not None and count.is_from_shapes and not is_at_most(count, Size(limit))
+
+
 def refusals(root: Scope) -> Iterator[RefusedNode]:
     for layer in read_layers(root):
         if reason := why_refused(layer):
@@ -37,6 +48,12 @@ def refusals(root: Scope) -> Iterator[RefusedNode]:
         if is_op(node, "Compress", "Unique"):
             remedy = "cut the model before that node, and do the rest in your own code"
             yield RefusedNode(scope.name_of(node), f"TensorRT does not have {node.op_type}", remedy)
+        elif is_op(node, "ScatterND") and has_reduction(node):
+            remedy = "tf2onnx-ctpad convert SOURCE --target tensorrt"
+            yield RefusedNode(scope.name_of(node), "TensorRT-RTX has no scatter with a reduction", remedy)
+        elif is_op(node, "TopK") and _may_exceed(scope, node, _MOST_SORTED):
+            remedy = "if it is part of a scatter, run tf2onnx-ctpad convert SOURCE --target tensorrt"
+            yield RefusedNode(scope.name_of(node), f"TensorRT's TopK takes a K of {_MOST_SORTED:,} at most", remedy)
     for scope, node in root.walk():
         zero = scope.constant(optional_input(node, 2)) if is_kind(node, Kind.QUANTIZER) else None
         if zero is not None and zero.any():

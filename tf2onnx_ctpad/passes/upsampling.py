@@ -25,6 +25,7 @@ from tf2onnx_ctpad.passes.targets import Feature
 # The CPU provider's ConvTranspose scatters its products in a second step. By the number of spatial axes, this is what
 # that costs for each tap, in multiplications, as measured on x86-64. In 3D its forward Conv is the slower one anyway.
 _SCATTER_COST = {1: 16, 2: 72, 3: 0}
+_MOST_GROWTH = 4  # The merged weights grow with the factors, and must be stored and read in each run.
 _CHANNEL_BLOCK = 8  # Its forward Conv computes at least this many output channels.
 
 
@@ -96,6 +97,8 @@ def _gains(parts: list[Part], is_gpu_only: bool) -> bool:
     skips = [part.weights.shape[1] for part in parts if not part.factors]
     for channels, factors in upsampled:
         taps = math.prod(size + factor - 1 for size, factor in zip(kernel, factors, strict=True))
+        if taps > _MOST_GROWTH * math.prod(kernel):
+            return False
         spared = channels * max(outputs, _CHANNEL_BLOCK) * (math.prod(kernel) * math.prod(factors) - taps)
         if spared <= (0 if is_gpu_only else _SCATTER_COST[len(kernel)] * taps * outputs):
             return False

@@ -1,12 +1,6 @@
-"""Valid nodes that run on the CPU provider but crash, fail or give wrong values on the CUDA provider.
-
-`audit` and `check` warn of them, and `convert` and `fix` replace them with nodes that compute the same.
-"""
+"""Single nodes that the CUDA provider fails on, each with its test and its rewrite."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -16,31 +10,22 @@ from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.nodes import attribute, is_op, is_transposed_convolution, optional_input
 from tf2onnx_ctpad.graph.operands import repetitions
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.job import Job
 
 MOST_NORMALISED_AXES = 5  # cuDNN's batch normalisation takes no higher rank.
-
-
-@dataclass(frozen=True)
-class CudaFault:
-    kind: str
-    message: str
-    applies: Callable[[Scope, NodeProto], bool]
-    rewrite: Callable[[Scope, NodeProto, Builder], object] | None  # The builder's last node gives the result.
 
 
 def _rank(scope: Scope, node: NodeProto) -> int:
     return len(scope.shape(node.input[0]) or ())
 
 
-def _has_unnamed_bias(scope: Scope, node: NodeProto) -> bool:
+def has_unnamed_bias(scope: Scope, node: NodeProto) -> bool:
     """Inlining our function gives its ConvTranspose an empty name for a bias that the call leaves out."""
     if node.domain == DOMAIN:
         return is_transposed_convolution(node) and not optional_input(node, 2)
     return is_op(node, "Conv", "ConvTranspose") and node.input[2:] == [""]
 
 
-def _name_the_bias(scope: Scope, node: NodeProto, build: Builder) -> None:
+def name_the_bias(scope: Scope, node: NodeProto, build: Builder) -> None:
     """Conv(x, w, "") becomes Conv(x, w), and our op gets a bias of zeros."""
     x, weights = node.input[:2]
     if node.domain != DOMAIN:
@@ -57,12 +42,12 @@ def _name_the_bias(scope: Scope, node: NodeProto, build: Builder) -> None:
     build.like(node, [x, weights, zeros])
 
 
-def _normalises_too_many_axes(scope: Scope, node: NodeProto) -> bool:
+def normalises_too_many_axes(scope: Scope, node: NodeProto) -> bool:
     is_normalisation = is_op(node, "BatchNormalization", "InstanceNormalization") and len(node.output) == 1
     return is_normalisation and _rank(scope, node) > MOST_NORMALISED_AXES
 
 
-def _normalise_at_rank_3(scope: Scope, node: NodeProto, build: Builder) -> None:
+def normalise_at_rank_3(scope: Scope, node: NodeProto, build: Builder) -> None:
     """Normalization(x) becomes Reshape(Normalization(Reshape(x, [N, C, positions])), Shape(x))."""
     x = node.input[0]
     shape = build.op("Shape", x)
@@ -72,17 +57,17 @@ def _normalise_at_rank_3(scope: Scope, node: NodeProto, build: Builder) -> None:
     build.op("Reshape", build.like(node, [flat, *node.input[1:]]), shape)
 
 
-def _upsamples_a_volume(scope: Scope, node: NodeProto) -> bool:
+def upsamples_a_volume(scope: Scope, node: NodeProto) -> bool:
     return is_op(node, "Upsample") and _rank(scope, node) > 4
 
 
-def _repeats_a_volume(scope: Scope, node: NodeProto) -> bool:
+def repeats_a_volume(scope: Scope, node: NodeProto) -> bool:
     """Return whether a Tile can replace this Upsample of a volume. The CUDA provider's Tile takes 8 axes at most."""
-    scales = repetitions(scope, node) if _upsamples_a_volume(scope, node) else None
+    scales = repetitions(scope, node) if upsamples_a_volume(scope, node) else None
     return scales is not None and len(scales) + sum(scale > 1 for scale in scales) <= 8
 
 
-def _upsample_by_tiling(scope: Scope, node: NodeProto, build: Builder) -> None:
+def upsample_by_tiling(scope: Scope, node: NodeProto, build: Builder) -> None:
     """Upsample(x) becomes Reshape(Tile(Unsqueeze(x))), with a new axis behind each one that grows."""
     x = node.input[0]
     scales = repetitions(scope, node) or []
@@ -103,52 +88,24 @@ def has_float16_variance(scope: Scope, node: NodeProto) -> bool:
     return (scope.shape(node.input[0]) or (None,))[0] != 1
 
 
-def _compute_in_float32(scope: Scope, node: NodeProto, build: Builder) -> None:
+def compute_in_float32(scope: Scope, node: NodeProto, build: Builder) -> None:
     """Op(x) becomes Cast(Op(Cast(x, float32)), float16)."""
     build.cast(build.like(node, [build.cast(name, TensorProto.FLOAT) for name in node.input]), TensorProto.FLOAT16)
 
 
-_NO_VOLUME = "the CUDA provider's Upsample does not take a volume, so the run fails"
-UNNAMED_BIAS = CudaFault(
-    "no-bias-crash",
-    "it has no bias, in a form that crashes the CUDA provider of onnxruntime 1.23 and 1.26 "
-    "(for a `kernel` layer, when the kernel library is absent)",
-    _has_unnamed_bias,
-    _name_the_bias,
-)
-FAULTS = [
-    UNNAMED_BIAS,
-    CudaFault(
-        "fails-on-cuda",
-        f"the CUDA provider cannot normalise a tensor of more than {MOST_NORMALISED_AXES} axes, so the run fails",
-        _normalises_too_many_axes,
-        _normalise_at_rank_3,
-    ),
-    CudaFault("fails-on-cuda", _NO_VOLUME, _repeats_a_volume, _upsample_by_tiling),
-    CudaFault("fails-on-cuda", f"{_NO_VOLUME}. From opset 10 on, Resize takes its place", _upsamples_a_volume, None),
-    CudaFault(
-        "float16-variance",
-        "at a batch above 1, the CUDA provider's float16 InstanceNormalization overflows at a deviation above 256, "
-        "and can give NaN on a blank image",
-        has_float16_variance,
-        _compute_in_float32,
-    ),
-]
+def has_computed_weights_and_a_bias(scope: Scope, node: NodeProto) -> bool:
+    """The provider transposes constant weights on loading. Loading the bias makes it think that it has."""
+    return is_op(node, "Conv") and bool(optional_input(node, 2)) and not scope.is_stored(node.input[1])
 
 
-def find_faults(root: Scope, faults: Sequence[CudaFault] = FAULTS) -> Iterator[tuple[Scope, NodeProto, CudaFault]]:
-    for scope, node in root.walk():
-        if fault := next((fault for fault in faults if node.input and fault.applies(scope, node)), None):
-            yield scope, node, fault
-
-
-def repair(root: Scope, faults: Sequence[CudaFault]) -> None:
-    for scope, node, fault in find_faults(root, faults):
-        if fault.rewrite:
-            build = scope.builder(scope.name_of(node))
-            fault.rewrite(scope, node, build)
-            scope.replace(node, build.finish(node.output[0]))
-
-
-def replace_faulty_nodes(root: Scope, job: Job) -> None:
-    repair(root, FAULTS)
+def split_off_bias(scope: Scope, node: NodeProto, build: Builder) -> None:
+    """Conv(x, w, b) becomes Conv(x, w) + b."""
+    rank = (
+        len(attribute(node, "kernel_shape", ())) or max(_rank(scope, node), len(scope.shape(node.input[1]) or ())) - 2
+    )
+    value = build.like(node, node.input[:2])
+    build.nodes[-1].name = scope.name_of(node)
+    if (bias := scope.constant(node.input[2])) is None:
+        build.op("Add", value, build.unsqueeze(node.input[2], range(1, rank + 1)), role="bias")
+    else:
+        build.op("Add", value, build.constant(bias.reshape(-1, *[1] * rank)), role="bias")
