@@ -27,7 +27,10 @@ class ConvertedModel:
     model: ModelProto
     storage: Any  # With `large_model` this is tf2onnx's table of weights, and otherwise it is None.
     outcomes: list[LayerOutcome]
-    weight_bytes: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(map(external.byte_count, all_tensors(self.model)))
 
     def embedded(self) -> ModelProto:
         return self.model if self.storage is None else _embedded(self.model, self.storage)
@@ -43,11 +46,10 @@ def with_weights(
     model: ModelProto, weights: WeightStore, outcomes: list[LayerOutcome], is_large: bool
 ) -> ConvertedModel:
     """Move the weights that `model` refers to into it, or into a table beside it if it `is_large`."""
-    size = sum(map(external.byte_count, all_tensors(model)))
     if is_large:
-        return ConvertedModel(model, _from_store(model, weights), outcomes, size)
+        return ConvertedModel(model, _from_store(model, weights), outcomes)
     weights.embed(model)
-    return ConvertedModel(model, None, outcomes, size)
+    return ConvertedModel(model, None, outcomes)
 
 
 def reader(storage: Any) -> ReadExternal | None:

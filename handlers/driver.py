@@ -11,16 +11,18 @@ from typing import Any
 import onnx
 import tensorflow as tf
 import tf2onnx.convert
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto
 from tf2onnx import constants
 
 from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION, STATE_SUFFIX
 from tf2onnx_ctpad.errors import CtpadError, LayerError, UnsupportedOps, summary, warn, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
+from tf2onnx_ctpad.graph.state import store_first_values
 from tf2onnx_ctpad.graph.weights import WeightStore
+from tf2onnx_ctpad.passes.targets import Target
 from tf2onnx_ctpad_handlers import refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
-from tf2onnx_ctpad_handlers.freezing.functions import warn_of_frozen_state
+from tf2onnx_ctpad_handlers.freezing.functions import TF1_REMEDY, refuse_to_freeze_state
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.freezing.pinning import pinned
 from tf2onnx_ctpad_handlers.logs import warnings_passed_on
@@ -56,15 +58,17 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def translate(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
+def translate(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, target: Target) -> Draft:
     """Lower the graph's complex numbers, match its idioms, and turn each of its ops into ONNX nodes."""
+    if state_as_io and not frozen.values.state_io:
+        refuse_to_freeze_state(frozen.values.state, TF1_REMEDY)
     try:
-        return _translate(frozen, options, state_as_io)
+        return _translate(frozen, options, state_as_io, target)
     except LayerError as error:
         sentences = [error.reason]
         if layer := refusals.keras_layer_of(error.layer, frozen):
             sentences.append(f"It is in {layer}")
-        if advice := _better_opset(frozen, options, state_as_io):
+        if advice := _better_opset(frozen, options, state_as_io, target):
             sentences.append(advice)
         raise LayerError(error.layer, ". ".join(sentences)) from error
 
@@ -78,25 +82,15 @@ def refuse_unsupported_ops(draft: Draft) -> None:
     if draft.options.continue_on_error:
         warn(f"{problem}. The file will not load")
         return
-    advice = _better_opset(draft.frozen, draft.options, draft.conversion.state_as_io) or refusals.advice(unknown)
-    raise UnsupportedOps(f"{problem}. {advice}")
+    advice = _better_opset(draft.frozen, draft.options, draft.conversion.state_as_io, draft.conversion.target)
+    raise UnsupportedOps(f"{problem}. {advice or refusals.advice(unknown)}")
 
 
-def add_state_defaults(draft: Draft) -> None:
-    """Give each state input its first value. At the oldest opsets, a pass would have taken that for a constant."""
-    values = draft.conversion.frozen
-    if not values.state_io:
-        warn_of_frozen_state(values.state)
-        if draft.conversion.state_as_io and not values.state:
-            warn_no_effect("--state-as-io", "on a model whose outputs depend on no variable that it assigns")
-    elif draft.model.ir_version < 4:
-        raise CtpadError("--state-as-io needs opset 9 or later, since an input cannot have a default before that")
-    draft.model.graph.initializer.extend(
-        numpy_helper.from_array(item.first_value, item.name) for item in values.state_io
-    )
+def record_state(draft: Draft) -> None:
+    store_first_values(draft.model, {item.name: item.first_value for item in draft.conversion.frozen.state_io})
 
 
-def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
+def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, target: Target) -> Draft:
     with calling_tf2onnx("pin the shapes"):
         frozen, shapes = pinned(source, options.shape_override or {})
     frozen = _with_state_io(_without_complex_numbers(frozen, options))
@@ -104,6 +98,7 @@ def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) 
     conversion = state.Conversion(
         is_strict=not options.continue_on_error,
         state_as_io=state_as_io,
+        target=target,
         pinned_shapes=shapes,
         frozen=frozen.values,
         weights=weights,
@@ -147,13 +142,15 @@ def _with_state_io(frozen: FrozenGraph) -> FrozenGraph:
     )
 
 
-def _better_opset(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> str | None:
+def _better_opset(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, target: Target) -> str | None:
     """Return the advice to use a later opset, if the model has been seen to convert at one."""
     given = options.opset or constants.PREFERRED_OPSET
     for opset in (opset for opset in _ADVISED_OPSETS if opset > given):
         with suppress(CtpadError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if not refusals.unsupported_ops(_translate(frozen, replace(options, opset=opset), state_as_io).model):
+            if not refusals.unsupported_ops(
+                _translate(frozen, replace(options, opset=opset), state_as_io, target).model
+            ):
                 return f"The model converts with --opset {opset}"
     return None
 

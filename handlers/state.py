@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from tf2onnx_ctpad.graph.nodes import Shape
 from tf2onnx_ctpad.graph.weights import WeightStore
+from tf2onnx_ctpad.passes.targets import CUDA, Target
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.compatibility import moved
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues
@@ -26,6 +27,7 @@ class Conversion:
     is_our_call: bool = False  # Otherwise it is a call of stock's that has our opset.
     is_strict: bool = False  # A node that fails to convert is then an error. Stock's Python API would carry on.
     state_as_io: bool = False
+    target: Target = CUDA
     pinned_shapes: Mapping[str, Shape] = field(default_factory=dict)  # These are for a TFLite model's inputs.
     frozen: FrozenValues = field(default_factory=FrozenValues)
     weights: WeightStore | None = None  # Only our calls have one, since a caller of stock may read its graph.

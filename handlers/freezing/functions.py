@@ -11,7 +11,7 @@ from tensorflow.python.framework import convert_to_constants
 from tf2onnx import tf_loader
 
 from tf2onnx_ctpad.common.constants import STATE_PREFIX
-from tf2onnx_ctpad.errors import warn
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad_handlers.compatibility import internal
@@ -21,11 +21,20 @@ from tf2onnx_ctpad_handlers.freezing import (
     grappler,
     random_seeds,
     settled_branches,
+    side_effects,
     variables,
     weight_placeholders,
 )
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, node_of
 from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
+
+TF1_REMEDY = (
+    "Export a SavedModel to carry them, or run `tf2onnx-ctpad convert --no-state-as-io` to freeze them on purpose"
+)
+PLUGIN_REMEDY = (
+    "The plugin cannot carry state. `tf2onnx-ctpad convert` and tf2onnx_ctpad.convert make it inputs and outputs, or "
+    "with --no-state-as-io freeze it on purpose"
+)
 
 
 @dataclass(frozen=True)
@@ -46,14 +55,14 @@ class FrozenValues:
     assigned: list[Any] = field(default_factory=list)  # The tf.Variables that running the source changes.
     state: list[str] = field(default_factory=list)  # Names of the variables that affect a later call's outputs.
     state_io: list[StateIO] = field(default_factory=list)
+    writes_files: bool = False  # The source has ops that do, and the frozen graph has none.
 
 
-def warn_of_frozen_state(names: list[str]) -> None:
+def refuse_to_freeze_state(names: list[str], remedy: str) -> None:
     if names:
-        warn(
-            f"the model assigns these variables, and its outputs depend on them: {', '.join(names)}. They are frozen "
-            "at their present values, so only the first call equals TensorFlow's. For a SavedModel, Keras model, "
-            "function or TFLite model, `tf2onnx-ctpad convert --state-as-io` makes them inputs and outputs"
+        raise CtpadError(
+            f"the model assigns these variables, and its outputs depend on them: {', '.join(names)}. Frozen at their "
+            f"present values, it would be wrong from its second call on. {remedy}"
         )
 
 
@@ -68,6 +77,7 @@ def freeze(
 ) -> tuple[GraphDef, FrozenValues]:
     weights: Weights = {}
     graph_def = function.graph.as_graph_def()
+    writes_files = side_effects.remove_file_writes(graph_def)
     set_aside = weight_placeholders.set_constants_aside(graph_def)
     kept = [tensor.name for tensor in (*function.inputs, *function.outputs)]
     graph_def = grappler.inlined(graph_def, kept)
@@ -96,7 +106,9 @@ def freeze(
     if captured_variables:
         graph_def = _freeze_into_functions(graph_def, captured_variables)
     io_tensors = [*inputs, *outputs, *(tensor for item in state_io for tensor in (item.input, item.output))]
-    frozen = FrozenValues(weights, [item.variable for item in assigned], [item.name for item in state], state_io)
+    frozen = FrozenValues(
+        weights, [item.variable for item in assigned], [item.name for item in state], state_io, writes_files
+    )
     return grappler.simplified(graph_def, weights, io_tensors), frozen
 
 
@@ -130,6 +142,7 @@ def freeze_graph(graph_def: GraphDef, inputs: list[str], outputs: list[str]) -> 
     """Simplify a copy of a graph whose variables are already constants, and return it with its large weights."""
     weights: Weights = {}
     graph_def = graph_defs.pruned(graph_def, [*inputs, *outputs])
+    side_effects.remove_file_writes(graph_def)
     set_aside = weight_placeholders.set_constants_aside(graph_def)
     graph_def = grappler.inlined(graph_def, [*inputs, *outputs])
     weight_placeholders.take_back(graph_def, set_aside, weights)

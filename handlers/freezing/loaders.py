@@ -15,7 +15,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.build import UniqueNames
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.compatibility import internal
-from tf2onnx_ctpad_handlers.freezing import variables, weight_placeholders
+from tf2onnx_ctpad_handlers.freezing import side_effects, variables, weight_placeholders
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, freeze_graph
 
 
@@ -98,9 +98,10 @@ def freeze_saved_model(
 
 
 def freeze_session(name: str, session: Any, inputs: list[str], outputs: list[str]) -> tuple[FrozenGraph, Any]:
-    """Return the frozen graph, and a GraphDef in which nothing but the variables has been changed."""
+    """Return the frozen graph, and a GraphDef in which nothing but the variables and file writes has been changed."""
     carriers = variables.assigned_in_graph(session.graph_def, outputs)
     plain = internal(tf_loader, "freeze_session")(session, input_names=list(inputs), output_names=list(outputs))
+    side_effects.remove_file_writes(plain)
     graph_def, weights = freeze_graph(plain, inputs, outputs)
     return FrozenGraph(name, graph_def, inputs, outputs, values=FrozenValues(weights, state=carriers)), plain
 
@@ -111,6 +112,12 @@ def tflite_tensor_names(path: str) -> tuple[list[str], set[str]]:
     names = [main.Tensors(index).Name().decode() for index in range(main.TensorsLength())]
     inputs = [names[main.Inputs(index)] for index in range(main.InputsLength())]
     return inputs, set(names) - set(inputs)
+
+
+def tflite_custom_ops(content: bytes) -> list[str]:
+    model = Model.GetRootAsModel(content, 0)
+    codes = (model.OperatorCodes(index).CustomCode() for index in range(model.OperatorCodesLength()))
+    return [code.decode() for code in codes if code]
 
 
 def tflite_links(path: str) -> list[tuple[str, list[str], list[str]]]:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from tf2onnx_ctpad.errors import LayerError, warn
+from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad_handlers.freezing import graph_defs
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, become, data_inputs, node_of
 
@@ -61,9 +61,10 @@ def replace_seeded_ops(graph_def: GraphDef, changing: Collection[str], outputs: 
             )
             continue
         if first is not node:
-            warn(
-                f"the random ops {first.name!r} and {node.name!r} share a seed, so their numbers are related. "
-                "In ONNX they are independent. To keep them related, draw once and use the result twice"
+            raise LayerError(
+                node.name,
+                f"it shares a changing seed with {first.name!r}, so their numbers are related, and ONNX's random ops "
+                "are independent. Give each its own seed, or draw once and use the result twice",
             )
         _make_stateful(node)
     for name in sorted(graph_defs.upstream(nodes, outputs)):

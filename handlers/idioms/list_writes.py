@@ -1,78 +1,171 @@
-"""The order in which a loop fills a TensorArray. Stock stacks the values as they come, whatever their indices.
+"""A TensorArray that a loop writes. Stock stacks the values as they come, whatever their indices and their number.
 
-written at size - 1 - i  ->  ReverseV2(TensorListStack(...))
-written at 0, of size 1  ->  TensorListStack(...)[-1:]
+written at i, to the end      ->  the stacked values
+written at i, but maybe less  ->  those, and zeros up to its size
+written at size - 1 - i       ->  the same, reversed
+written at 0, of size 1       ->  the last value
+anything else                 ->  a tensor that the loop carries, and scatters into
 """
 
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
-import numpy as np
+from onnx import TensorProto
 from tf2onnx import tf_loader
 
-from tf2onnx_ctpad.errors import warn
-from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size
+from tf2onnx_ctpad.graph.build import TO_THE_END
+from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size, is_at_most
+from tf2onnx_ctpad.symbolic.operation import Operation, Sizes, Unproved
 from tf2onnx_ctpad_handlers import Graph, Node
-from tf2onnx_ctpad_handlers.matching import graphs
+from tf2onnx_ctpad_handlers.idioms.carried_lists import carry
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom
 from tf2onnx_ctpad_handlers.matching.sizes import GraphSizes
+from tf2onnx_ctpad_handlers.ops.op import Op
+
+
+@dataclass(frozen=True)
+class _Stacking:
+    takes_the_last: bool
+    pads: bool
+    flips: bool
 
 
 def _pattern(context: Context, loop: Node) -> None:
     body = tf_loader.find_function(loop.get_attr_str("body"))
-    for write in (node for node in body.get_nodes() if node.type == "TensorListSetItem"):
-        position = body.input_names.index(write.input[0]) if write.input[0] in body.input_names else None
-        reserve = None if position is None else context.producer(loop.input[position], "TensorListReserve")
-        progress = _progress(context, loop, body, write.input[1])
-        if position is None or reserve is None or progress in (None, (ZERO, 1)):
+    for position, name in enumerate(body.input_names):
+        chain = _list_chain(body, name)
+        writes = [node for node in chain if node.type == "TensorListSetItem"]
+        source = context.producer(loop.input[position], "TensorListReserve", "TensorListFromTensor")
+        if not writes or source is None or any(node.inputs[2].type == "RaggedTensorToVariant" for node in writes):
+            continue  # Stock refuses such a list, or takes it as a sequence.
+        readers = _final_readers(context, loop.output[position])
+        is_plain = len(writes) == 1 and source.type == "TensorListReserve" and _is_only_written(body, name, chain)
+        stacking = _stacking(context, loop, body, source, writes[0], readers) if is_plain else None
+        if stacking == _Stacking(False, False, False):
             continue
-        size = context.sizes.scalar(reserve.input[1]) or ZERO
-        is_backwards = progress == (size - 1, -1)
-        if not is_backwards and (progress != (ZERO, 0) or size != ONE):
-            warn(
-                f"the loop {loop.name!r} does not write its TensorArray from one end to the other. The ONNX model "
-                "stacks the values in the order in which they are written, and so differs from TensorFlow"
-            )
-            continue
-        for stack in context.graph.find_output_consumers(loop.output[position]):
-            if stack.type == "TensorListStack":
-                context.edit(functools.partial(_reorder, stack, is_backwards))
+        if stacking and all(node.type == "TensorListStack" for node in readers):
+            for stack in readers:
+                context.replace(stack, [stack.input[0], source.input[1]], stacking)
+        else:
+            context.edit(functools.partial(carry, loop, position, source, chain))
 
 
-def _progress(context: Context, loop: Node, body: Graph, index: str) -> tuple[Size, int] | None:
-    """Return an index's first value and its step, if it is a sum of counters and of values that stay the same."""
+def _list_chain(body: Graph, name: str) -> list[Node]:
+    """Return the nodes of the body that pass this list on."""
+    readers = [node for node in body.find_output_consumers(name) if node.graph is body and node.input[0] == name]
+    passing = [node for node in readers if node.type in ("Identity", "TensorListSetItem")]
+    return [item for node in passing for item in (node, *_list_chain(body, node.output[0]))]
+
+
+def _is_only_written(body: Graph, name: str, chain: list[Node]) -> bool:
+    names = [name, *(node.output[0] for node in chain)]
+    return not set(names) & set(body.ta_reads)
+
+
+def _final_readers(context: Context, name: str) -> list[Node]:
+    readers = context.graph.find_output_consumers(name)
+    return [
+        item
+        for node in readers
+        for item in (_final_readers(context, node.output[0]) if node.type == "Identity" else [node])
+    ]
+
+
+def _stacking(
+    context: Context, loop: Node, body: Graph, reserve: Node, write: Node, readers: list[Node]
+) -> _Stacking | None:
+    size = context.sizes.scalar(reserve.input[1])
     sizes = GraphSizes(body, {})
-    value = sizes.scalar(index)
+    progress = _progress(context, loop, body, sizes, sizes.scalar(write.input[1]))
+    if (
+        size is None
+        or progress not in ((ZERO, 1), (size - 1, -1), (ZERO, 0))
+        or (progress == (ZERO, 0) and size != ONE)
+    ):
+        return None
+    takes_the_last = progress == (ZERO, 0)
+    # Taking an item of an empty stack fails, as the last output of a recurrent layer does on an empty sequence.
+    is_indexed = takes_the_last and all(_is_indexed(context, node) for node in readers)
+    return _Stacking(takes_the_last, not is_indexed and not _runs_at_least(context, loop, body, size), progress[1] < 0)
+
+
+def _is_indexed(context: Context, stack: Node) -> bool:
+    readers = _final_readers(context, stack.output[0])
+    return all(node.type == "StridedSlice" and node.get_attr_value("shrink_axis_mask", 0) & 1 for node in readers)
+
+
+def _runs_at_least(context: Context, loop: Node, body: Graph, count: Size) -> bool:
+    """Return whether the loop's condition only compares counters with limits that leave room for `count` steps."""
+    condition = tf_loader.find_function(loop.get_attr_str("cond"))
+    sizes = GraphSizes(condition, {})
+
+    def before_casts(name: str) -> str:
+        while (node := condition.get_node_by_output(name)).type in ("Identity", "Cast"):
+            name = node.input[0]
+        return name
+
+    def holds(name: str) -> bool:
+        node = condition.get_node_by_output(before_casts(name))
+        if node.type == "And":
+            return all(map(holds, node.input))
+        if node.type != "Less":
+            return False
+        counter, limit = (sizes.scalar(before_casts(operand)) for operand in node.input)
+        room = _progress(context, loop, body, sizes, limit - counter) if counter and limit else None
+        return room is not None and room[1] == -1 and is_at_most(count, room[0])
+
+    return count == ZERO or holds(condition.outputs[0])
+
+
+def _progress(
+    context: Context, loop: Node, body: Graph, sizes: GraphSizes, value: Size | None
+) -> tuple[Size, int] | None:
+    """Return the first value and the step of a sum of counters and of values that stay the same.
+
+    `value` is in the symbols of `sizes`, which are those of the body or of the condition.
+    """
     if value is None:
         return None
+    in_body = GraphSizes(body, {})
     first, step, rest = Size(value.constant), 0, value - value.constant
-    for given, current, following in zip(loop.input, body.input_names, body.outputs, strict=False):
-        variable = sizes.scalar(current)
+    for given, own, current, following in zip(
+        loop.input, sizes.graph.input_names, body.input_names, body.outputs, strict=False
+    ):
+        variable = sizes.scalar(own)
         count = dict(value.terms).get(variable.terms[0][0], 0) if variable and variable.terms else 0
         if variable and count:
-            start, after = context.sizes.scalar(given), sizes.scalar(following)
-            if start is None or after is None or (after - variable).terms:
+            start, before, after = context.sizes.scalar(given), in_body.scalar(current), in_body.scalar(following)
+            if start is None or before is None or after is None or (after - before).terms:
                 return None
-            first, step, rest = (
-                first + start * count,
-                step + (after - variable).constant * count,
-                rest - variable * count,
-            )
-    return (first, step) if rest == ZERO and first.is_from_shapes else None
+            first += start * count
+            step += (after - before).constant * count
+            rest -= variable * count
+    return (first, step) if rest == ZERO else None
 
 
-def _reorder(stack: Node, flips: bool) -> None:
-    graph, (result,) = stack.graph, stack.output
-    numbers = [[0]] if flips else [[-1], [0], [1]]
-    operands = [graphs.add_constant(stack, np.array(item, np.int32)) for item in numbers]
-    op_type, attributes = ("ReverseV2", {}) if flips else ("StridedSlice", {"end_mask": 1})
-    types = {"shapes": stack.output_shapes, "dtypes": stack.output_dtypes}
-    graph.insert_node_on_output(
-        graph.make_node(op_type, [result, *operands], attributes, skip_conversion=False, **types), result
-    )
-    if shape := graph.get_shape(result):
-        graph.set_shape(result, [-1, *shape[1:]])
+def _emit(op: Op, stacking: _Stacking) -> None:
+    build, value = op.build, op.inputs[0]
+    if stacking.takes_the_last:
+        value = build.slice(value, [-1], [TO_THE_END], [0])
+    size = build.reshape(op.cast(1, TensorProto.INT64), [1])
+    if stacking.pads:
+        shape = build.op("Shape", value)
+        missing = build.op("Sub", size, build.slice(shape, [0], [1], [0]))
+        missing = build.op("Mul", missing, build.as_int64(build.op("Greater", missing, build.integers([0]))))
+        rest = build.op("Concat", missing, build.slice(shape, [1], [TO_THE_END], [0]), axis=0)
+        value = build.op("Concat", value, build.op("Expand", build.number(0, op.result_dtype), rest), axis=0)
+    if stacking.flips and build.opset >= 10:
+        value = build.flip(value, [0])
+    elif stacking.flips:
+        last = build.op("Sub", size, build.integers([1]))
+        value = build.op("Gather", value, build.op("Sub", last, build.count_to(build.squeeze(size, [0]))))
+    op.finish(value)
 
 
-IDIOM = Idiom("the order of a list", ("While", "StatelessWhile"), _pattern)
+def _shape(op: Operation, stacking: _Stacking) -> Sizes:
+    raise Unproved  # TensorFlow's own shape holds.
+
+
+IDIOM = Idiom("the order of a list", ("While", "StatelessWhile"), _pattern, _emit, _shape)

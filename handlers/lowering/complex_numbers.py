@@ -35,14 +35,14 @@ _ARITHMETIC: dict[str, Callable[..., Pair]] = {
     "Square": lambda value: pairs.multiply(value, value),
     "RealDiv": pairs.divide,
     "DivNoNan": pairs.divide_or_zero,
-    "Sign": lambda value: pairs.divide_or_zero(value, [tf.sqrt(pairs.power(value))]),
+    "Sign": lambda value: pairs.divide_or_zero(value, [pairs.magnitude(value)]),
     "Conj": pairs.conjugate,
     "Exp": pairs.exponential,
 }
 _TO_REAL: dict[str, Callable[[Pair, Any], Tensor]] = {
     "Real": lambda value, op: value[0],
     "Imag": lambda value, op: pairs.both(value)[1],
-    "ComplexAbs": lambda value, op: tf.sqrt(pairs.power(value)),
+    "ComplexAbs": lambda value, op: pairs.magnitude(value),
     "Angle": lambda value, op: tf.atan2(pairs.both(value)[1], value[0]),
     "Cast": lambda value, op: tf.cast(value[0], op.outputs[0].dtype),
     "Shape": lambda value, op: tf.shape(value[0], op.outputs[0].dtype),
@@ -97,6 +97,8 @@ class _Lowering:
         self._sizes = sizes
 
     def visit(self, op: Any) -> None:
+        if squared := self._squared_magnitude(op):  # A power spectrum needs no root, and none of its care.
+            self.replaced[op.outputs[0].name] = pairs.power(squared)
         complex_inputs = [tensor for tensor in op.inputs if tensor.dtype.is_complex]
         if not op.outputs or any(tensor.name not in self._pairs for tensor in complex_inputs):
             return
@@ -112,6 +114,14 @@ class _Lowering:
             self.replaced[op.outputs[0].name] = _TO_REAL[op.type](operands[0], op)
         elif operands:
             self.obstacles[op.name] = _NO_REAL_FORM
+
+    def _squared_magnitude(self, op: Any) -> Pair | None:
+        source = op.inputs[0].op if op.type in ("Square", "Mul", "Pow") else None
+        if source is None or source.type != "ComplexAbs":
+            return None
+        exponent = tf.get_static_value(op.inputs[1]) if op.type == "Pow" else None
+        is_square = np.array_equal(np.asarray(exponent), 2) if op.type == "Pow" else op.inputs[-1] is op.inputs[0]
+        return self._pairs.get(source.inputs[0].name) if is_square else None
 
     def _transform(self, op: Any, value: Pair) -> None:
         result, count = op.outputs[0], int(op.type[-2]) if op.type.endswith("D") else 1

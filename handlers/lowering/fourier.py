@@ -108,7 +108,9 @@ def _basis(length: Any, is_half: bool, is_inverse: bool, dtype: Any) -> Pair:
     else:
         samples, index = tf.range(length), tf.range(bins)
         count = tf.reduce_max(samples) + 1  # This is `length`, but on the GPU, where the ranges are.
-        angles = tf.cast(tf.expand_dims(samples, 1) * index % count, dtype) * (2 * np.pi / tf.cast(count, dtype))
+        steps = tf.expand_dims(samples, 1) * index
+        steps -= tf.truncatediv(steps, count) * count  # No CUDA graph can hold a Mod by a computed number.
+        angles = tf.cast(steps, dtype) * (2 * np.pi / tf.cast(count, dtype))
         parts = [tf.cos(angles), -tf.sin(angles)]
     if not is_inverse:
         return parts

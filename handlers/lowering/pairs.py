@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 Tensor = Any
@@ -27,14 +28,30 @@ def power(value: Pair) -> Tensor:
     return value[0] * value[0] + value[1] * value[1] if len(value) == 2 else value[0] * value[0]
 
 
+def magnitude(value: Pair) -> Tensor:
+    """The squares of a float32 leave its range outside 1e-19 to 1e19, so only the ratio of the parts is squared."""
+    if len(value) == 1:
+        return tf.abs(value[0])
+    sizes = [tf.abs(part) for part in value]
+    larger = tf.maximum(*sizes)
+    ratio = tf.minimum(*sizes) / tf.maximum(larger, _tiny(larger))
+    return larger * tf.sqrt(ratio * ratio + 1)
+
+
+def _tiny(like: Tensor) -> float:
+    return float(np.finfo(like.dtype.as_numpy_dtype).tiny)
+
+
 def divide(left: Pair, right: Pair) -> Pair:
     if len(right) == 1:
         return [part / right[0] for part in left]
-    return divide(multiply(left, conjugate(right)), [power(right)])
+    larger = tf.maximum(*map(tf.abs, right))
+    scaled = divide(right, [larger])  # Its squares stay in range.
+    return divide(multiply(left, conjugate(scaled)), [power(scaled) * larger])
 
 
 def divide_or_zero(left: Pair, right: Pair) -> Pair:
-    is_zero = tf.equal(power(right), 0)
+    is_zero = tf.equal(sum(map(tf.abs, right[1:]), tf.abs(right[0])), 0)
     return [tf.where(is_zero, tf.zeros((), part.dtype), part) for part in divide(left, right)]
 
 

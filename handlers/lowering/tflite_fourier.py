@@ -70,13 +70,23 @@ def lower_complex_numbers(graph: Graph) -> bool:
         if node.type == "Shape":
             graph.replace_input(node, node.input[0], value[0].name, 0)
         else:
-            result = pairs.power(value).op("Sqrt") if node.type == "ComplexAbs" else value[node.type == "TFL_IMAG"]
+            result = _magnitude(node, value) if node.type == "ComplexAbs" else value[node.type == "TFL_IMAG"]
             graphs.become(node, "Identity", [result.name])
     return bool(readers)
 
 
+def _magnitude(node: Node, value: pairs.Pair) -> _Real:
+    """This is `pairs.magnitude` in ONNX's ops."""
+    first, second = (part.op("Abs") for part in value)
+    larger = first.op("Max", second)
+    tiny, one = (_constant(node, np.array(number)) for number in (np.finfo(np.float32).tiny, 1))
+    ratio = first.op("Min", second).op("Div", larger.op("Max", tiny))
+    result: _Real = larger * (ratio * ratio + one).op("Sqrt")
+    return result
+
+
 def _constant(node: Node, value: Array) -> _Real:
-    return _Real(node.graph, graphs.add_constant(node, np.ascontiguousarray(value, np.float32)))
+    return _Real(node.graph, graphs.add_constant(node, np.asarray(value, np.float32, order="C")))
 
 
 def _on_one_part(node: Node, part: _Real) -> _Real:

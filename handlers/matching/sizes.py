@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 class GraphSizes(SymbolicSizes):
     def __init__(self, graph: Graph, matches: Mapping[Node, Match]) -> None:
         super().__init__()
-        self._graph = graph
+        self.graph = graph
         self._matches = matches
 
     def producer(self, tensor: str) -> Operation | None:
-        node = self._graph.get_node_by_output(tensor)
+        node = self.graph.get_node_by_output(tensor)
         if node is None:
             return None
         # tf2onnx marks the nodes that its rewriters have already made ONNX's as those to be skipped.
@@ -34,13 +34,13 @@ class GraphSizes(SymbolicSizes):
         return operation(self, node.type, traits, node.input, node.output, node.get_attr_value, own_rule)
 
     def declared_shape(self, tensor: str) -> list[int | None] | None:
-        shape = self._graph.get_shape(tensor)
+        shape = self.graph.get_shape(tensor)
         return None if shape is None else [size if size >= 0 else None for size in shape]
 
     def dtype(self, tensor: str) -> int | None:
-        dtype: int | None = self._graph.get_dtype(tensor)
+        dtype: int | None = self.graph.get_dtype(tensor)
         return dtype
 
     def constant(self, tensor: str) -> Array | None:
-        node = self._graph.get_node_by_output(tensor)
+        node = self.graph.get_node_by_output(tensor)
         return node.get_tensor_value(as_list=False) if node is not None and node.is_const() else None

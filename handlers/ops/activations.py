@@ -10,6 +10,8 @@ import numpy as np
 from onnx import TensorProto
 
 from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.passes.targets import Feature
+from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 Formula = Callable[[Builder, str, Callable[[float], str]], str]
@@ -66,7 +68,10 @@ def atan(op: Op) -> None:
         angle = _first_quadrant(op, build.op("Abs", x), number(1), number)
         return build.op("Mul", angle, build.op("Sign", x))
 
-    emit_formula(formula, op)
+    if state.current().target.has(Feature.CUDA) or op.dtype() != TensorProto.FLOAT:
+        emit_formula(formula, op)
+    else:
+        op.finish(op.main("Atan", op.inputs[0]))
 
 
 def atan2(op: Op) -> None:

@@ -1,6 +1,9 @@
-"""Fake quantization. ONNX's integers always have their full range, so a narrower one is clipped first.
+"""Fake quantization. TensorFlow rounds a value between two steps upwards, and QuantizeLinear to the even step.
 
-FakeQuant(x, narrow_range=True)  ->  DequantizeLinear(QuantizeLinear(Clip(x, lowest step, highest step)))
+Pixels and the results of an earlier quantizer often lie just there, so the value is put on its step first. ONNX's
+integers always have their full range, so a narrower one is clipped.
+
+    FakeQuant(x)  ->  DequantizeLinear(QuantizeLinear(Floor(Clip(x) / step + 0.5) * step))
 """
 
 from __future__ import annotations
@@ -28,12 +31,25 @@ def fake_quant(op: Op) -> None:
     scale = np.asarray(np.where(step > 0, step, 1), np.float32)  # A range that was never set gives only zeros.
     zero = np.floor(np.clip(first - low / scale, first, last).astype(np.float64) + 0.5).astype(np.float32)
 
-    value = op.inputs[0]
+    value, weights = op.inputs[0], op.constant(0)
     lowest, highest = (np.asarray((end - zero) * step, np.float32) for end in (first, last))
-    if is_per_channel or build.opset < 11:
+    # These are TensorFlow's own operations, since another order would round otherwise.
+    inverse = (last - first) / np.where(step > 0, high - low, np.float32(1))
+    offset = np.floor(-lowest * inverse + np.float32(0.5))
+    divides = op.type == "FakeQuantWithMinMaxVars"
+    if weights is not None:
+        shifted = np.clip(weights, lowest, highest) - lowest
+        steps = np.floor((shifted / scale if divides else shifted * inverse) - offset + np.float32(0.5))
+        value = build.constant(np.asarray(steps * scale, np.float32))
+    elif is_per_channel or build.opset < 11:
         value = build.op("Min", build.op("Max", value, build.constant(lowest)), build.constant(highest))
     elif first or bits < 8 or not step:
         value = build.op("Clip", value, build.constant(lowest), build.constant(highest))
+    if weights is None:
+        scaling = ("Div", scale) if divides else ("Mul", inverse)
+        for op_type, operand in (("Sub", lowest), scaling, ("Sub", offset), ("Add", 0.5)):
+            value = build.op(op_type, value, build.constant(np.asarray(operand, np.float32)))
+        value = build.op("Mul", build.op("Floor", value), build.constant(scale))
     is_symmetric = first and (zero == 2 ** (bits - 1)).all()  # TensorRT takes only a zero point of 0.
     zero_point = np.zeros(zero.shape, np.int8) if is_symmetric else np.asarray(zero, np.uint8)
     operands = build.constant(scale), build.constant(zero_point)

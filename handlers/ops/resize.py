@@ -13,8 +13,8 @@ import tensorflow as tf
 from onnx import TensorProto
 from tensorflow.python.eager import context
 
-from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
+from tf2onnx_ctpad_handlers.ops import resize_taps
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 FLOAT = TensorProto.FLOAT
@@ -83,38 +83,15 @@ def _run_eagerly(compute: Callable[[], Any]) -> Array:
         return np.asarray(compute())
 
 
-def _axis_sizes(op: Op, axis: int) -> tuple[str, str]:
-    """Return the input's and the output's size on `axis`, as int64 scalars."""
-    build = op.build
-    wanted = build.op("Gather", op.cast(1, TensorProto.INT64), build.number(axis - 1, TensorProto.INT64))
-    return build.size(op.inputs[0], axis), wanted
-
-
-def _step(op: Op, size: str, wanted: str) -> str:
-    """Return how far the input advances for each output pixel."""
-    build = op.build
-    lengths = [build.cast(name, FLOAT) for name in (size, wanted)]
-    step = build.op("Div", *lengths)
-    if not op.attribute("align_corners"):
-        return step
-    one = build.number(1)
-    inner = build.op("Div", build.op("Sub", lengths[0], one), build.op("Max", build.op("Sub", lengths[1], one), one))
-    return build.op("Where", build.op("Greater", lengths[1], one), inner, step)
-
-
 def _nearest_indices(op: Op, axis: int) -> str:
-    build = op.build
-    if build.opset < 9:
+    if op.build.opset < 9:
         op.refuse("has sizes that are known only at run time, which needs opset 9 or later")
-    size, wanted = _axis_sizes(op, axis)
-    positions = build.cast(build.count_to(wanted), FLOAT)
-    if op.attribute("half_pixel_centers"):
-        positions = build.op("Add", positions, build.number(0.5))
-    positions = build.op("Mul", positions, _step(op, size, wanted))
+    on = resize_taps.Axis(op, axis)
+    positions = on("Add", on.outputs(), 0.5) if op.attribute("half_pixel_centers") else on.outputs()
+    positions = on("Mul", positions, on.on_device(on.step()))
     if op.attribute("align_corners"):
-        positions = build.op("Add", positions, build.number(0.5))
-    last = build.op("Sub", build.cast(size, FLOAT), build.number(1))
-    return build.as_int64(build.op("Min", build.op("Floor", positions), last))
+        positions = on("Add", positions, 0.5)
+    return op.build.as_int64(on("Min", on("Floor", positions), on.last()))
 
 
 def interpolate(op: Op) -> None:
@@ -133,28 +110,13 @@ def interpolate(op: Op) -> None:
         return
     if op.build.opset < (11 if needs_11 else 9):
         op.refuse(f"has sizes that are known only at run time, which needs opset {11 if needs_11 else 9} or later")
-    if op.build.opset == 9 and not factors:  # Its Upsample cannot shrink an image.
-        _resample(op, _linear_weights(op, 1), op.build.transpose(_linear_weights(op, 2), [1, 0]))
+    if not is_exact or (op.build.opset == 9 and not factors):  # Opset 9's Upsample cannot shrink an image.
+        _at_any_size(op, resize_taps.bicubic if is_cubic else resize_taps.linear)
         return
-    if not is_exact:
-        warn(
-            f"{op.node.name!r} is a ResizeBicubic at sizes that are known only at run time. TensorFlow rounds its "
-            "positions and ONNX does not, so values can differ by 0.2% of their range. Fixed sizes are exact"
-        )
     cubic = {}
     if is_cubic:
         cubic = {"cubic_coeff_a": -0.5, "exclude_outside": 1} if mode == "half_pixel" else {"cubic_coeff_a": -0.75}
     op.finish(op.to_own_layout(_resize(op, op.to_onnx_layout(op.cast(0, FLOAT), 4), factors, mode, **cubic), 4))
-
-
-def _linear_weights(op: Op, axis: int) -> str:
-    """Return the weight of each input pixel for each output pixel."""
-    build = op.build
-    size, wanted = _axis_sizes(op, axis)
-    positions = build.op("Mul", build.cast(build.count_to(wanted), FLOAT), _step(op, size, wanted))
-    positions = build.op("Min", positions, build.op("Sub", build.cast(size, FLOAT), build.number(1)))
-    distances = build.op("Sub", build.unsqueeze(positions, [1]), build.cast(build.count_to(size), FLOAT))
-    return build.op("Relu", build.op("Sub", build.number(1), build.op("Abs", distances)))
 
 
 def _resize(op: Op, data: str, factors: list[int] | None, coordinates: str, **attributes: Any) -> str:
@@ -190,20 +152,32 @@ def _at_fixed_sizes(op: Op) -> bool:
     wanted = op.constant(1)
     if None in sizes or wanted is None:
         return False
-    _weigh_taps(op, [partial(_run_along_height, op, wanted=int(target)) for target in wanted])
+    _with_tensorflows_taps(op, [partial(_run_along_height, op, wanted=int(target)) for target in wanted])
     return True
 
 
-def _weigh_taps(op: Op, resize_axes: list[Callable[[Array], Array]]) -> None:
+def _with_tensorflows_taps(op: Op, resize_axes: list[Callable[[Array], Array]]) -> None:
+    found = []
+    for axis, size, resize in zip((2, 3), op.spatial(op.shape()), resize_axes, strict=True):
+        pixels, weights = _taps(size, resize)
+        found.append((op.build.constant(pixels), op.build.constant(weights[..., None] if axis == 2 else weights)))
+    _weigh_taps(op, found)
+
+
+def _at_any_size(op: Op, taps_of: Callable[[resize_taps.Axis], resize_taps.Taps]) -> None:
+    if op.build.opset < 9:
+        op.refuse("has sizes that are known only at run time, which needs opset 9 or later")
+    (rows, row_weights), (columns, weights) = (taps_of(resize_taps.Axis(op, axis)) for axis in (1, 2))
+    build = op.build
+    _weigh_taps(op, [(build.as_int64(rows), build.unsqueeze(row_weights, [2])), (build.as_int64(columns), weights)])
+
+
+def _weigh_taps(op: Op, taps: list[resize_taps.Taps]) -> None:
     """Each output pixel gathers only the pixels that it needs. A matrix product would spread one NaN everywhere."""
     build = op.build
     value = op.to_onnx_layout(op.cast(0, FLOAT), 4)
-    for axis, size, resize in zip((2, 3), op.spatial(op.shape()), resize_axes, strict=True):
-        pixels, weights = _taps(size, resize)
-        weights = weights[..., None] if axis == 2 else weights
-        weighted = build.op(
-            "Mul", build.op("Gather", value, build.constant(pixels), axis=axis), build.constant(weights)
-        )
+    for axis, (pixels, weights) in enumerate(taps, 2):
+        weighted = build.op("Mul", build.op("Gather", value, pixels, axis=axis), weights)
         value = build.reduce("ReduceSum", weighted, [axis], keepdims=False)
     build.nodes[-1].name = op.node.name
     op.finish(op.to_own_layout(value, 4))
@@ -228,42 +202,22 @@ def _taps(size: int, resize: Callable[[Array], Array]) -> tuple[Array, Array]:
     return pixels, weights
 
 
-def _resample(op: Op, rows: str, columns: str) -> None:
-    """`rows` is [output height, input height], and `columns` is [input width, output width]."""
-    value = op.build.op("MatMul", op.to_onnx_layout(op.cast(0, FLOAT), 4), columns)
-    op.finish(op.to_own_layout(op.main("MatMul", rows, value), 4))
-
-
 def scale_and_translate(op: Op) -> None:
     """Convert the op that tf.image.resize uses for antialiasing and for the Lanczos, Gaussian and Mitchell kernels."""
     sizes = op.spatial(op.shape() or [None] * 4)
     wanted, scales, shifts = (op.constant(index) for index in (1, 2, 3))
     if None in sizes or wanted is None or scales is None or shifts is None:
-        op.refuse('needs fixed sizes. Pin the input\'s shape, as in --inputs "NAME[1,256,256,3]"')
+        _at_any_size(op, resize_taps.scaled_and_translated)
+        return
     kernel = {"kernel_type": op.attribute("kernel_type", "lanczos3"), "antialias": bool(op.attribute("antialias", 1))}
 
     def resize(image: Array, axis: int) -> Array:
         placing = {"size": [wanted[axis], 1], "scale": [scales[axis], 1], "translation": [shifts[axis], 0]}
         return _run_eagerly(partial(tf.raw_ops.ScaleAndTranslate, images=image, **placing, **kernel))
 
-    _weigh_taps(op, [partial(resize, axis=axis) for axis in range(2)])
+    _with_tensorflows_taps(op, [partial(resize, axis=axis) for axis in range(2)])
 
 
 def area(op: Op) -> None:
-    if _at_fixed_sizes(op):
-        return
-    if op.build.opset < 9 or op.attribute("align_corners"):
-        op.refuse("needs fixed sizes, or else opset 9 and no align_corners. Pin the input's shape with --inputs")
-    _resample(op, _overlaps(op, 1), op.build.transpose(_overlaps(op, 2), [1, 0]))
-
-
-def _overlaps(op: Op, axis: int) -> str:
-    """Return the share of each output pixel that each input pixel covers. Whole numbers keep the edges exact."""
-    build = op.build
-    size, wanted = _axis_sizes(op, axis)
-    outer = build.unsqueeze(build.op("Mul", build.count_to(wanted), size), [1])
-    inner = build.op("Mul", build.count_to(size), wanted)
-    begins = build.cast(build.op("Sub", inner, outer), FLOAT)
-    length = build.cast(size, FLOAT)
-    ends = build.op("Min", build.op("Add", begins, build.cast(wanted, FLOAT)), length)
-    return build.op("Div", build.op("Relu", build.op("Sub", ends, build.op("Relu", begins))), length)
+    if not _at_fixed_sizes(op):
+        _at_any_size(op, resize_taps.area)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import GraphProto, TensorProto, helper
-from tf2onnx import utils
+from onnx import GraphProto, TensorProto
 
 from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
+from tf2onnx_ctpad.passes.lower.scatter import loop_body, scatter_in_rounds
+from tf2onnx_ctpad.passes.targets import Feature
+from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 # Each op maps to how two values are combined, and to the first opset at which ONNX's scatter can do that itself.
@@ -50,8 +52,11 @@ def scatter(op: Op) -> None:
     if op.type == "TensorScatterSub":
         updates = build.op("Neg", updates)
     combination, first_opset = COMBINATIONS[op.type]
-    if build.opset >= first_opset:  # On the CPU, the threads of ScatterND can lose an update to a repeated place.
-        targets = build.op("Expand", build.unsqueeze(places, [1]), build.op("Shape", updates))
+    targets = build.op("Expand", build.unsqueeze(places, [1]), build.op("Shape", updates))
+    is_exact_on_cuda = dtype != TensorProto.INT64 or combination == "Add"
+    if state.current().target.has(Feature.TENSORRT):  # It has no reductions, and sorts 3,840 elements at most.
+        result = scatter_in_rounds(build, combination, (data, targets, updates), 0, 2, dtype)
+    elif build.opset >= first_opset and is_exact_on_cuda:  # On the CPU, ScatterND's threads can lose an update.
         result = op.main("ScatterElements", data, targets, updates, axis=0, reduction=combination.lower())
     else:
         result = _by_sorting(op, combination, dtype, data, places, updates)
@@ -90,7 +95,7 @@ def _by_sorting(op: Op, combination: str, dtype: int, data: str, places: str, up
 
 def _round(op: Op, combination: str, dtype: int) -> GraphProto:
     """Return the Loop body, in which each update absorbs the one `reach` before it if both have the same place."""
-    build = Builder(op.build.opset, utils.make_name, f"{op.node.name}/round")
+    build = op.build.inside("round")
     number, goes_on, updates, places, reach = map(build.name, ("number", "condition", "updates", "places", "reach"))
     earlier = build.op("Sub", build.count_to(build.op("Size", places)), reach)
     exists = build.op("Greater", earlier, build.number(-1, TensorProto.INT64))
@@ -106,12 +111,4 @@ def _round(op: Op, combination: str, dtype: int) -> GraphProto:
         build.op("Add", reach, reach),
     )
     types = [(TensorProto.BOOL, 0), (dtype, 2), (TensorProto.INT64, 1), (TensorProto.INT64, 0)]
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(name, kind, [None] * rank)
-            for name, (kind, rank) in zip(names, types, strict=True)
-        ]
-        for names in ((goes_on, updates, places, reach), results)
-    )
-    counter = helper.make_tensor_value_info(number, TensorProto.INT64, [])
-    return helper.make_graph(build.nodes, build.name("body"), [counter, *inputs], outputs)
+    return loop_body(build, number, (goes_on, updates, places, reach), results, types)

@@ -11,7 +11,6 @@ import re
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from tf2onnx_ctpad.errors import warn
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
@@ -25,16 +24,18 @@ def projective_transform(op: Op) -> None:
     is_augmentation = re.search(r"(^|/)random_[a-z]+[a-z_\d]*/", op.node.name)
     if build.opset < 16:
         op.refuse("needs GridSample, and so opset 16 or later" + f". {_AUGMENTATION}" * bool(is_augmentation))
-    if is_augmentation:
-        warn(f"{op.node.name!r} warps the image at random. {_AUGMENTATION}")
     is_nearest, fill_mode = op.attribute("interpolation") == "NEAREST", op.attribute("fill_mode", "CONSTANT")
     if op.dtype() == TensorProto.DOUBLE and not is_nearest:
         op.refuse("is in float64, and GridSample computes in float32. Cast the image")
     image = op.cast(0, TensorProto.FLOAT)
     sizes = _width_and_height(op)
-    points = _source_points(op)
+    points, is_at_infinity = _source_points(op)
     if fill_mode != "CONSTANT":
         points = _moved_inside(build, points, sizes, fill_mode)
+    if is_at_infinity:  # TensorFlow gives such a pixel the fill value in any mode. Others may be too far for an int32.
+        outside = build.number(-2)
+        points = build.op("Min", build.op("Max", points, outside), build.op("Sub", sizes, outside))
+        points = build.op("Where", is_at_infinity, outside, points)
     if is_nearest:  # TensorFlow rounds halves away from zero, and GridSample to the even number.
         rounded = build.op("Floor", build.op("Add", build.op("Abs", points), build.number(0.5)))
         points = build.op("Mul", rounded, build.op("Sign", points))
@@ -46,7 +47,8 @@ def projective_transform(op: Op) -> None:
         return op.to_own_layout(build.op("GridSample", op.to_onnx_layout(value, 4), grid, mode=mode), 4)
 
     value = sampled(image)
-    if fill_mode == "CONSTANT" and len(op.inputs) > 3 and not np.array_equal(np.asarray(op.constant(3)), 0):
+    may_fill = fill_mode == "CONSTANT" or is_at_infinity
+    if may_fill and len(op.inputs) > 3 and not np.array_equal(np.asarray(op.constant(3)), 0):
         ones = _ones(
             build, build.op("Concat", build.slice(build.op("Shape", image), [0], [3], [0]), build.integers([1]), axis=0)
         )
@@ -69,8 +71,8 @@ def _width_and_height(op: Op) -> str:
     return build.op("Concat", *(build.reduce("ReduceSum", _ones(build, length), [0]) for length in lengths), axis=0)
 
 
-def _source_points(op: Op) -> str:
-    """Return the point that each output pixel is read from, with the shape [batch, height, width, 2]."""
+def _source_points(op: Op) -> tuple[str, str | None]:
+    """Return the point that each output pixel is read from, as [batch, height, width, 2], and any mask of k = 0."""
     build = op.build
     transforms = build.unsqueeze(op.inputs[1], [1, 2])
     batch = build.slice(build.op("Shape", op.inputs[0]), [0], [1], [0])
@@ -95,9 +97,9 @@ def _source_points(op: Op) -> str:
     points = linear(terms(0, 3), terms(1, 4), terms(2, 5))
     known = op.constant(1)
     if known is not None and not known[:, 6:].any():
-        return points
+        return points, None
     scale = linear(terms(6), terms(7), build.number(1))
-    return build.op("Div", points, scale)
+    return build.op("Div", points, scale), build.op("Equal", scale, build.number(0))
 
 
 def _moved_inside(build: Builder, points: str, sizes: str, fill_mode: str) -> str:

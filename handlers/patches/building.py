@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from pathlib import PureWindowsPath
 from typing import Any
 
 from onnx import ModelProto
@@ -11,13 +12,12 @@ from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
 from tf2onnx_ctpad.errors import LayerError, printable
-from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import all_nodes, is_op, keep_only, label
-from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
+from tf2onnx_ctpad.graph.random_ops import random_ops_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import run_passes
 from tf2onnx_ctpad.passes.serving_record import record_target
-from tf2onnx_ctpad.passes.targets import TARGETS, Target, split_targets
+from tf2onnx_ctpad.passes.targets import Target
 from tf2onnx_ctpad_handlers import Graph, converted_model, state
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.matching.context import OP_PREFIX
@@ -31,11 +31,19 @@ def make_model(original: Any, graph: Graph, *args: Any, **kwargs: Any) -> ModelP
     """Build the model. A stock function returns it from here, so for those our passes must run here too."""
     with numpy_product():
         model: ModelProto = original(graph, *args, **kwargs)
+    model.graph.doc_string = _without_folders(model.graph.doc_string)
     if not state.of_our_call():
         clean_up(model)
-        target, _ = split_targets([name for name in TARGETS if graph.is_target(name)])
-        _run_passes(model, target, argument("external_tensor_storage", original, graph, *args, **kwargs))
+        _run_passes(
+            model, state.current().target, argument("external_tensor_storage", original, graph, *args, **kwargs)
+        )
     return model
+
+
+def _without_folders(description: str) -> str:
+    """A path can tell of its owner's account, project or patient, and the file is meant to be handed on."""
+    start, found, source = description.partition("converted from ")
+    return start + found + PureWindowsPath(source).name  # That kind of path takes both separators.
 
 
 def clean_up(model: ModelProto) -> None:
@@ -52,9 +60,10 @@ def clean_up(model: ModelProto) -> None:
 
 
 def _run_passes(model: ModelProto, target: Target, storage: Any) -> None:
-    outcomes = run_passes(model, RewriteOptions(Goal.CONVERT, target=target), converted_model.reader(storage))
+    options = RewriteOptions(Goal.CONVERT, target=target)
+    outcomes = run_passes(model, options, converted_model.reader(storage))
     record_target(model, target, converted_model.reader(storage))
-    if notice := tf32_notice(ModelEditor(model, converted_model.reader(storage)).root):
+    if notice := random_ops_notice(model):
         _logger.warning("%s", printable(notice))
     if storage is not None:
         converted_model.update_storage(model, storage)

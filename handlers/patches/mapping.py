@@ -9,6 +9,7 @@ from typing import Any
 from tf2onnx import tfonnx
 
 from tf2onnx_ctpad.errors import CtpadError, LayerError, summary
+from tf2onnx_ctpad.passes.targets import TARGETS, split_targets
 from tf2onnx_ctpad_handlers import Graph, Node, state
 from tf2onnx_ctpad_handlers.idioms.registry import IDIOMS
 from tf2onnx_ctpad_handlers.lowering.tflite_fourier import lower_complex_numbers
@@ -21,6 +22,8 @@ from tf2onnx_ctpad_handlers.patches.patch import argument
 
 def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     conversion = state.current()
+    if not conversion.is_our_call:
+        conversion.target, _ = split_targets([name for name in TARGETS if _root_of(g).is_target(name)])
     if argument("is_tflite", original, g, ops_mapping, *args, **kwargs):
         for graph in list(graphs_in(g)):
             tflite_ops.respell(graph, conversion)
@@ -42,6 +45,10 @@ def map_nodes(original: Any, g: Graph, ops_mapping: dict[str, Any], *args: Any, 
         if conversion.is_strict or isinstance(error, LayerError):
             raise error
     return mapped, unmapped, errors
+
+
+def _root_of(graph: Graph) -> Graph:
+    return _root_of(graph.parent_graph) if graph.parent_graph else graph
 
 
 def _drop_unused_nodes(graph: Graph) -> None:

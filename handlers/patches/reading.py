@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.saved_model import loader_impl
 
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad_handlers import state
-from tf2onnx_ctpad_handlers.freezing import functions, pinning, random_seeds, tflite_variables, weight_placeholders
+from tf2onnx_ctpad_handlers.freezing import (
+    functions,
+    old_loops,
+    pinning,
+    random_seeds,
+    tflite_variables,
+    variables,
+    weight_placeholders,
+)
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 from tf2onnx_ctpad_handlers.lowering import complex_numbers
@@ -32,8 +42,32 @@ def freeze_function(
     if conversion:
         conversion.frozen = values
         return graph_def
-    functions.warn_of_frozen_state(values.state)
+    functions.refuse_to_freeze_state(values.state, functions.PLUGIN_REMEDY)
     return _for_stock(graph_def, values.weights, [*input_names, *output_names])
+
+
+def freeze_session(original: Any, sess: Any, input_names: Any = None, output_names: Any = None, **kwargs: Any) -> Any:
+    if not state.of_our_call():
+        carriers = variables.assigned_in_graph(sess.graph_def, list(output_names or ()))
+        functions.refuse_to_freeze_state(carriers, functions.TF1_REMEDY)
+    return original(sess, input_names, output_names, **kwargs)
+
+
+def choose_signature(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Take `serving_default` or the only signature, unless the caller has chosen."""
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    if not given["signature_def"] and given["concrete_function_index"] is None:
+        tags = ["serve"] if given["tag"] is None else tf.nest.flatten(given["tag"])
+        graphs = loader_impl.parse_saved_model(given["model_path"]).meta_graphs
+        tagged = [graph for graph in graphs if len(graphs) == 1 or set(graph.meta_info_def.tags) == set(tags)]
+        names = sorted(name for graph in tagged for name in graph.signature_def if not name.startswith("_"))
+        if len(names) > 1 and "serving_default" not in names:
+            raise CtpadError(
+                f"the SavedModel has several signatures, and none is serving_default: {', '.join(names)}. "
+                "Choose one with --signature_def"
+            )
+        given["signature_def"] = ["serving_default"] if "serving_default" in names else names
+    return original(**given)
 
 
 def optimise_graph(original: Any, input_names: list[str], output_names: list[str], graph_def: Any) -> Any:
@@ -56,6 +90,7 @@ def read_tensorflow(
     original: Any, graph: Any, inputs: Any, outputs: Any, shapes: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     conversion = state.begin_reading()
+    old_loops.refuse_unordered_writes(graph)
     conversion.bfloat16_layers = _bfloat16_layers(graph)
     for name, quirk in quirks_in(graph).items():
         warn(f"{name!r} is converted as XLA computes it. TensorFlow's plain CPU kernel {quirk}")
@@ -85,7 +120,7 @@ def read_tflite(original: Any, tflite_path: str, input_names: Any = None, output
             input_names = input_names and [*input_names, *(item.input for item in variables)]
             output_names = output_names and [*output_names, *(item.output for item in variables)]
             if not conversion.is_our_call:
-                functions.warn_of_frozen_state(conversion.frozen.state)
+                functions.refuse_to_freeze_state(conversion.frozen.state, functions.PLUGIN_REMEDY)
         main, others = original(tflite_path, input_names, output_names)
         if not conversion.is_our_call:
             conversion.pinned_shapes = pinning.tflite_inputs(main, stock_argument("shape_override") or {})

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tf2onnx import graph, optimizer, tf_loader, tfonnx
+from tf2onnx import graph, optimizer, tf_loader, tfonnx, utils
 
-from tf2onnx_ctpad_handlers.patches import building, mapping, nchw, optimisers, reading, weights, workarounds
+from tf2onnx_ctpad_handlers.patches import building, mapping, nchw, optimisers, reading, saving, weights, workarounds
 from tf2onnx_ctpad_handlers.patches.patch import Guard, Patch
 
 
@@ -20,6 +20,12 @@ PATCHES = [
     Patch(tf_loader, "from_trackable", ("trackable", "concrete_func"),
           Guard.ASKED_FOR, workarounds.keep_captures,
           "It takes a function's lookup tables out of its captures, and does not put them back"),
+    Patch(tf_loader, "freeze_session", ("sess", "input_names", "output_names"),
+          Guard.ASKED_FOR, reading.freeze_session,
+          "It freezes the variables that a TensorFlow 1 graph assigns"),
+    Patch(tf_loader, "_from_saved_model_v2", ("model_path", "tag", "signature_def", "concrete_function_index"),
+          Guard.ASKED_FOR, reading.choose_signature,
+          "It takes the first signature, whichever that is"),
     Patch(tf_loader, "tf_optimize", ("input_names", "output_names", "graph_def"),
           Guard.ASKED_FOR, reading.optimise_graph,
           "It leaves jit-compiled calls and complex numbers in a frozen graph"),
@@ -73,6 +79,12 @@ PATCHES = [
           "It copies every constant into a message that is never read, and never freed"),
     Patch(graph.Graph, "make_model", ("external_tensor_storage",),
           Guard.OUR_OPSET, building.make_model,
-          "The plugin has no later chance to run our passes"),
+          "The plugin has no later chance to run our passes. It also stores the source's whole path"),
+    Patch(utils, "save_protobuf", ("path", "message"),
+          Guard.ASKED_FOR, saving.save_protobuf,
+          "It writes a model that nothing has tried, over the earlier file and not atomically"),
+    Patch(utils, "save_onnx_zip", ("target_path", "model_proto", "external_tensor_storage"),
+          Guard.ASKED_FOR, saving.save_zip,
+          "It does the same for a large model"),
 ]
 # fmt: on

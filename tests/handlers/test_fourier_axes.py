@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
-from support import assert_close, ops, run
-from tf2onnx_ctpad import CtpadError, audit, convert
+from support import assert_close, ops, run, under_tf32
+from tf2onnx_ctpad import CtpadError, convert
 from tf_support import agree, as_tflite, converted
 
 FIXED, ANY = [2, 3, 6, 5], [None] * 4
@@ -56,14 +56,17 @@ def test_a_dynamic_axis_that_is_too_long_fails_to_run():
         run(model, random_array([1, 4098]))
 
 
-def test_a_filter_in_frequency_stays_on_the_gpu_and_asks_for_float32(place):
+def test_a_filter_in_frequency_stays_on_the_gpu_and_is_right_under_tf32(place):
     def body(x):
         spectrum = signal.rfft2d(tf.tanh(x))
         return signal.irfft2d(spectrum * tf.complex(tf.math.angle(spectrum), 1.0), tf.shape(x)[-2:])
 
     models = [converted(body, signature) for signature in ([1, 2, 16, 16], ANY)]
     assert [answer.copies for answer in place(*models)] == [0, 0]
-    assert all("needs-tf32-off" in [finding.kind for finding in audit(model).findings] for model in models)
+    x = random_array([1, 2, 16, 16])
+    for model in models:
+        assert_close(run(under_tf32(model), x), body(x), 2e-5)
+    assert "Mod" not in ops(models[1])
 
 
 @pytest.mark.parametrize(

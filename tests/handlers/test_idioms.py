@@ -158,7 +158,13 @@ def test_a_large_mean_costs_no_more_digits_than_in_tensorflow(axes, opset):
 @pytest.mark.parametrize("rank, size", [(1, 3), (2, (2, 3)), (3, (2, 1, 2))])
 def test_upsampling(rank, size, version, is_fixed):
     keras = keras_of(version)
-    assert between_layers(getattr(keras.layers, f"UpSampling{rank}D")(size), is_fixed, rank) == {"Resize": 1}
+    one_launch = {"Resize": 1} if is_fixed or rank > 1 else {"Unsqueeze": 1, "Concat": 1, "Reshape": 1}
+    assert between_layers(getattr(keras.layers, f"UpSampling{rank}D")(size), is_fixed, rank) == one_launch
+
+
+def test_upsampling_of_a_recording_beyond_what_float32_can_count():
+    model, x = converted(lambda x: tf.repeat(x, 8, 1), [1, None, 1]), random_array([1, 2**21 + 9, 1])
+    assert np.array_equal(run(model, x), x.repeat(8, 1))
 
 
 def tiled(x, axis, target):
@@ -300,5 +306,8 @@ def test_tflite(rank, is_fixed, tmp_path):
     model = convert.from_tflite(path, opset=17, verify=False)[0]
     assert_close(run(model, x), body(x), 1e-4)
     counts = Counter(ops(model))
+    if rank == 1 and not is_fixed:  # A signal of any length is repeated by these.
+        counts += Counter({"Resize": counts["Concat"]})
+        counts -= Counter(["Unsqueeze", "Concat", "Reshape"])
     assert [counts[op] for op in ("InstanceNormalization", "Resize", "LayerNormalization", "Transpose")] == [1, 1, 1, 4]
     assert not LAYOUT & set(counts)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
 from support import run
-from tf2onnx_ctpad import CtpadWarning, convert
+from tf2onnx_ctpad import CtpadError, convert
 from tf_support import agree, converted
 
 ANY, SIZES = [None, None, None, 2], ([1, 4, 6, 2], [2, 3, 5, 2])
@@ -99,14 +99,14 @@ def test_draws_in_two_branches_differ():
     assert np.abs(run(converted(lambda x: noise(x) - noise(x), [64]), random_array([64]))).max() > 0.1
 
 
-def test_two_draws_from_one_seed_are_equal_or_get_a_warning():
+def test_two_draws_from_one_seed_are_equal_or_refused():
     def body(x, second_size):
         seed = tf.random.uniform([2], 0, 1 << 30, tf.int32)
         return x + tf.random.stateless_normal([8], seed) - tf.random.stateless_normal([second_size], seed)[:8]
 
     x = random_array([8])
     np.testing.assert_allclose(run(converted(lambda x: body(x, 8), [8]), x), x, atol=1e-6)
-    with pytest.warns(CtpadWarning, match="share a seed"):
+    with pytest.raises(CtpadError, match="shares a changing seed"):
         converted(lambda x: body(x, 9), [8])
 
 

@@ -48,10 +48,9 @@ def test_resize_at_any_size(method):
 @pytest.mark.skipif(
     onnxruntime.__version__.startswith("1.17"), reason="its optimiser gives a cubic Resize a layout that it cannot run"
 )
-def test_bicubic_at_any_size_says_how_close_it_is():
+def test_bicubic_at_any_size():
     agree(lambda x: tf.image.resize(x, tf.shape(x)[1:3] * 2, "bicubic"), ANY, *SIZES)
-    with pytest.warns(CtpadWarning, match="0.2% of their range"):
-        agree(lambda x: tf.image.resize(x, [7, 11], "bicubic"), ANY, *SIZES, limit=4e-3)
+    agree(lambda x: tf.image.resize(x, [7, 11], "bicubic"), ANY, *SIZES)
 
 
 @pytest.mark.parametrize("method", ["nearest", "bilinear", "area"])

@@ -1,11 +1,12 @@
 """The loops that remain do in each iteration only what changes, and branches that are settled are taken."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
-from support import attributes, nodes, ops
-from tf2onnx_ctpad import CtpadError, CtpadWarning, fix
+from support import assert_close, attributes, nodes, ops, run
+from tf2onnx_ctpad import CtpadError, convert, fix
 from tf_support import agree, converted, keras_of, stacked
 
 KERNEL = random_array([3, 3, 2, 2])
@@ -112,10 +113,74 @@ def test_a_list_is_stacked_in_the_order_of_its_indices(place):
     assert [answer.copies for answer in place(*models)] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("position", [lambda i, n: i * 2, lambda i, n: i + 1, lambda i, n: 0])
-def test_a_list_that_is_written_in_another_order_gets_a_warning(position):
-    with pytest.warns(CtpadWarning, match="TensorArray"):
-        converted(writing(position, lambda n: 2 * n), [None, 2])
+@pytest.mark.parametrize("position", [lambda i, n: i * 2, lambda i, n: i + 1, lambda i, n: 0, lambda i, n: i * 3 % n])
+def test_a_list_that_is_written_in_another_order(position):
+    agree(writing(position, lambda n: 2 * n), [None, 2], [3, 2], [4, 2])
+
+
+def until_large(position, **options):
+    def body(x):
+        count = tf.shape(x)[0]
+
+        def step(i, top, rows):
+            return i + 1, tf.reduce_max(x[i]), rows.write(position(i, count), x[i] * 2)
+
+        rows = tf.TensorArray(tf.float32, **{"size": count, **options})
+        return tf.while_loop(lambda i, top, rows: (i < count) & (top < 5.0), step, (0, 0.0, rows))[2].stack()
+
+    return body
+
+
+def counted_by_data(x):
+    def step(i, k, rows):
+        return i + 1, k + tf.cast(tf.reduce_max(x[i]) < 5.0, tf.int32), rows.write(k, x[i])
+
+    rows = tf.TensorArray(tf.float32, 0, dynamic_size=True)
+    return tf.while_loop(lambda i, k, rows: i < tf.shape(x)[0], step, (0, 0, rows))[2].stack()
+
+
+def reading_its_own(x):
+    def step(i, rows):
+        return i + 1, rows.write(i, rows.read(i - 1) * 0.5 + x[i]).write(0, x[i])
+
+    rows = tf.TensorArray(tf.float32, tf.shape(x)[0], clear_after_read=False).unstack(x)
+    return tf.while_loop(lambda i, rows: i < tf.shape(x)[0], step, (1, rows))[1].stack()
+
+
+LISTS = {
+    "stops early": until_large(lambda i, n: i),
+    "stops early, from the back": until_large(lambda i, n: n - 1 - i),
+    "stops early, and grows": until_large(lambda i, n: i, size=0, dynamic_size=True),
+    "outgrows its size": until_large(lambda i, n: i, size=4, dynamic_size=True),
+    "counted by its data": counted_by_data,
+    "reads what it wrote": reading_its_own,
+}
+
+
+@pytest.mark.parametrize("width", [4, None])
+@pytest.mark.parametrize("name", LISTS)
+def test_a_list_that_is_not_filled_once_in_order(name, width):
+    model = converted(LISTS[name], [None, width])
+    plain = random_array([6, 4])
+    for x in (plain, np.where(np.arange(6)[:, None] == 2, np.float32(9), plain)):
+        assert_close(run(model, x), tf.function(LISTS[name], autograph=False)(x))
+
+
+@pytest.mark.parametrize("body", [lambda x: writing(lambda i, n: i)(x[:, :2]), LISTS["stops early"], counted_by_data])
+def test_a_tensorflow_1_loop_is_right_or_refused(body):
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            tf.identity(body(tf.compat.v1.placeholder(tf.float32, [6, 4], "x")), "y")
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+    arguments = {"input_names": ["x:0"], "output_names": ["y:0"], "verify": False}
+    if body in LISTS.values():
+        with pytest.raises(CtpadError, match="once and in order"):
+            convert.from_graph_def(graph.as_graph_def(), **arguments)
+        return
+    x = random_array([6, 4])
+    assert_close(run(convert.from_graph_def(graph.as_graph_def(), **arguments)[0], x), body(tf.constant(x)))
 
 
 def initialised_on_first_call(is_ready, is_reset=False):

@@ -1,5 +1,7 @@
 """Recurrent layers become one node where cuDNN has it, and stay a lean loop on the GPU where it does not."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -9,7 +11,7 @@ import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
 from support import assert_close, ops, run, stream
-from tf2onnx_ctpad import convert
+from tf2onnx_ctpad import convert, fix
 from tf2onnx_ctpad.commands.demo_networks import seeded
 from tf_support import agree, converted, keras_of, stacked
 
@@ -42,7 +44,7 @@ def test_a_layer_is_one_node(name, kind, version, signature):
     body = stacked(keras, signature, LAYERS[name](keras.layers, getattr(keras.layers, kind)))
     model = agree(body, signature, *(SHAPES if signature is ANY else [signature]), plugin=name == "states")
     assert recurrent_ops(model) == [kind] and set(ops(model)) <= {kind, "Add", *LAYOUT}
-    assert name != "bidirectional" or len(ops(model)) == 5
+    assert name != "bidirectional" or len(ops(model)) == 6  # One is the view that refuses an empty input.
 
 
 def test_layers_that_cudnn_lacks_stay_on_the_gpu_as_loops(place):
@@ -168,7 +170,7 @@ def test_a_model_that_was_exported_on_a_gpu(name, kind, is_cuda_build, cli, tmp_
     result = cli("convert", exported_on_a_gpu(source, tmp_path / "m", is_cuda_build), "-o", tmp_path / "m.onnx")
     assert result.code == 0 and "Verified against TensorFlow" in result.out and "written out" in result.out
     model = onnx.load(tmp_path / "m.onnx")
-    assert recurrent_ops(model) == [kind] and len(ops(model)) <= 5
+    assert recurrent_ops(model) == [kind] and len(ops(model)) <= 6
     for x in map(random_array, SHAPES):
         assert_close(run(model, x), source(x))
 
@@ -197,4 +199,36 @@ def test_a_keras_model_converts_the_same_where_tensorflow_sees_a_gpu():
     assert source.layers[0].use_cudnn == "auto"
     for model in models:
         assert_close(run(model, x := random_array(SHAPES[0])), source(x))
-        assert ops(model) == ["Transpose", "GRU", "Squeeze"]
+        assert ops(model) == ["Transpose", "Reshape", "GRU", "Squeeze"]
+
+
+@pytest.mark.parametrize("layer", ["LSTM", "GRU"])
+def test_an_empty_input_is_an_error_and_does_not_end_the_process(layer, tmp_path):
+    keras = keras_of(3)
+    model = converted(stacked(keras, ANY, getattr(keras.layers, layer)(3)), ANY)
+    assert fix(fix(model, fold=True), fold=True) == fix(model, fold=True) and fix(model) == model
+    onnx.save(model, tmp_path / "m.onnx")
+    code = """
+import numpy, onnxruntime
+session = onnxruntime.InferenceSession("m.onnx", providers=["CPUExecutionProvider"])
+for shape in ((0, 5, 3), (2, 0, 3)):
+    try:
+        session.run(None, {"x": numpy.zeros(shape, "f")})
+    except Exception as error:
+        print("must_not_be_empty" in str(error))
+"""
+    process = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert (process.returncode, process.stdout.split()) == (0, ["True", "True"])
+
+
+def test_one_first_state_for_the_whole_batch():
+    w, u = random_array([3, 4]), random_array([4, 4], 1) * 0.3
+
+    def body(x):
+        def step(i, h):
+            return i + 1, tf.tanh(x[i] @ w + h @ u)
+
+        shapes = (tf.TensorShape([]), tf.TensorShape([None, 4]))
+        return tf.while_loop(lambda i, h: i < tf.shape(x)[0], step, (0, tf.tanh(x[0, :1] @ w)), shapes)[1]
+
+    agree(body, [None, None, 3], [5, 3, 3], [2, 1, 3])
