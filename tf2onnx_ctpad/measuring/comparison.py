@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -210,6 +210,25 @@ def _rounded_up(value: float) -> float:
     """Round up to three digits, so that the tolerance that we print really passes."""
     rounded = float(f"{value:.3g}")
     return rounded if rounded >= value else float(f"{rounded + 10 ** (math.floor(math.log10(value)) - 2):.3g}")
+
+
+def is_constant(runs: Sequence[Array], is_saturating: bool = False) -> bool:
+    """Return whether one number for each channel would pass for all these runs of an output."""
+    runs = [run for run in runs if run.size and run.dtype.kind in "fiub" and np.isfinite(run).any()]
+    if len({run.ndim for run in runs}) != 1:
+        return False
+    rank = runs[0].ndim
+    for channel_axes in dict.fromkeys([(), (rank - 1,), (1,)] if rank > 1 else [()]):
+        others = tuple(axis for axis in range(rank) if axis not in channel_axes)
+        lows, highs = ([limit.reduce(run, others).astype(np.float64) for run in runs] for limit in (np.fmin, np.fmax))
+        if len({low.shape for low in lows}) > 1 or sum(run.size // lows[0].size for run in runs) < 2:
+            continue
+        low, high = np.min(lows, 0), np.max(highs, 0)
+        scale = 1 if is_saturating else np.maximum(np.abs(low), np.abs(high))
+        rounding = _RELATIVE[4] * scale if runs[0].dtype.kind == "f" else 0
+        if np.isfinite([low, high]).all() and (high - low <= rounding).all():
+            return True
+    return False
 
 
 def is_nearly_constant(values: Array) -> bool:

@@ -11,6 +11,7 @@ from tf2onnx_ctpad.measuring.blame import Blame, OpError, find_blame
 from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.tracing import comparable_traces
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
 _QUANTIZED_NOISE = 0.02  # This is a few 8-bit steps, since engines round differently.
@@ -59,7 +60,7 @@ def _blame(failure: Difference, judge: Judge, reference: Runnable) -> Blame:
     noise = judge.tolerance.relative(trial.expected[failure.output], traits.float16_layers)
     if traits.is_quantized:
         noise = _QUANTIZED_NOISE
-    ours, theirs = judge.model.trace(trial.feed), reference.trace(trial.feed)
+    ours, theirs = comparable_traces([judge.model.inspector, reference.inspector], trial.feed)
     if failure.is_small_channel:  # A channel's relative error is larger, since its values may come from cancellation.
         return find_blame(ours, theirs, failure.output, min(20 * noise, 2 * _QUANTIZED_NOISE), by_channel=True)
     return find_blame(ours, theirs, failure.output, noise)

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.tracing import inner_values
 from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
 
 _PERTURBED_RUNS = 3
+_STEP = 3e-4  # Its square, and so the curvature that it meets, is below float32's rounding.
 _ROUNDING_OF_THE_LARGEST = 1e-6  # This is assumed where the inputs cannot be perturbed.
 _PERTURBED_INTEGERS = 0.05  # The share of a quantized input's elements that move by one step.
 _DRIFT_FOR_EACH_POSITION = 2**-28
@@ -27,7 +30,9 @@ class Evidence:
     traits: Mapping[str, OutputTraits]
     reference: Runnable | None = None  # None for a bundle, which cannot run again.
     is_tensorflow: bool = False
-    _perturbed: dict[object, list[list[list[Array]]]] = field(default_factory=dict, init=False, compare=False)
+    _perturbed: dict[tuple[object, ...], list[list[list[Array]]]] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @staticmethod
     def of(reference: Runnable, trials: Sequence[Trial]) -> Evidence:
@@ -53,18 +58,38 @@ class Evidence:
             return trial.noise.get(
                 name, np.full(values.shape, _ROUNDING_OF_THE_LARGEST * np.abs(values).max(initial=0))
             )
+        moved = np.zeros(values.shape)
+        for result in self._perturbed_results(number, name, [(seed, amount) for seed in range(_PERTURBED_RUNS)]):
+            moved = np.fmax(moved, _distance(result, values))
+        return moved
+
+    def roughness(self, number: int, name: str) -> Array:
+        """Return the reference's own rounding error in each element, also where large inner values cancel.
+
+        The inputs take a step forwards and the same step back, large enough to change every rounding. The response to
+        the step cancels in the sum of the two results.
+        """
+        values = _finite(self.trials[number].expected[name])
+        results = self._perturbed_results(number, name, [(0, _STEP), (0, -_STEP)])
+        if len(results) < 2 or results[0].shape != results[1].shape:
+            return np.zeros(values.shape)
+        return _distance((_finite(results[0]) + _finite(results[1])) / 2, values)
+
+    def _perturbed_results(self, number: int, name: str, steps: list[tuple[int, float]]) -> list[Array]:
+        """Return the output under each seed and amount of perturbation that the reference takes."""
+        if self.reference is None:
+            return []
+        is_quantized = self.traits.get(name, OutputTraits()).is_quantized
         # Calls in a row are perturbed together and once, or each would have to repeat all those before it.
         numbers = range(len(self.trials)) if self.reference.is_stateful else range(number, number + 1)
-        key = (numbers, amount, is_quantized)
-        if key not in self._perturbed:
+        if any(earlier != numbers for earlier, *_ in self._perturbed):
             self._perturbed.clear()
+        key = (numbers, is_quantized, *steps)
+        if key not in self._perturbed:
             feeds = [self.trials[own].feed for own in numbers]
-            self._perturbed[key] = list(_perturbed_runs(self.reference, feeds, amount, is_quantized))
-        moved = np.zeros(values.shape)
-        for calls in self._perturbed[key]:
-            result = calls[numbers.index(number)][list(self.reference.outputs).index(name)]
-            moved = np.fmax(moved, _distance(np.asarray(result), values))
-        return moved
+            self._perturbed[key] = list(_perturbed_runs(self.reference, feeds, steps, is_quantized))
+        position = list(self.reference.outputs).index(name)
+        return [np.asarray(calls[numbers.index(number)][position]) for calls in self._perturbed[key]]
 
     def kernel_gap(self, number: int, name: str) -> Array:
         """Return how far the reference's own other kernels are from it. Only TFLite has a second set."""
@@ -86,15 +111,24 @@ class Evidence:
         bound = float(min(positions * _DRIFT_FOR_EACH_POSITION, _MOST_DRIFT)) if self.is_tensorflow else 0.0
         if not bound or self.reference is None:
             return bound
-        traced = self.reference.trace(trial.feed).values
-        values = {item.tensor: item.value for item in traced}
+        inspector = self.reference.inspector
+        means = [item for item in inspector.ops(trial.feed).values if item.op_type.lower() in ("mean", "sum")]
         fed = [value for value in trial.feed.values() if value.ndim > 2]
-        errors = (
-            _error_of_mean(values.get(item.reads[0], fed[0] if len(fed) == 1 else None), item.value)
-            for item in traced
-            if item.op_type.lower() == "mean"
-        )
-        return min(bound, _DRIFT_MARGIN * sum(errors))
+        results: dict[str, Array] = {}
+        try:
+            results.update(inner_values(inspector, trial.feed, [item.tensor for item in means]) if means else ())
+            operands = inner_values(inspector, trial.feed, [item.reads[0] for item in means]) if means else ()
+            errors = {
+                item.tensor: _error_of_sum(terms, results.get(item.tensor), item.op_type)
+                for operand, terms in operands
+                for item in means
+                if item.reads[0] == operand
+            }
+        except CtpadError:  # It is too large to look into.
+            return bound
+        of_the_input = [item for item in means if item.tensor not in errors and len(fed) == 1]
+        errors |= {item.tensor: _error_of_sum(fed[0], results.get(item.tensor), item.op_type) for item in of_the_input}
+        return min(bound, _DRIFT_MARGIN * sum(errors.values()))
 
 
 def is_from_tensorflow(engine: str) -> bool:
@@ -110,22 +144,22 @@ def _is_rounded(value: Array, is_quantized: bool) -> bool:
 
 
 def _perturbed_runs(
-    reference: Runnable, feeds: Sequence[Feed], amount: float, is_quantized: bool
+    reference: Runnable, feeds: Sequence[Feed], steps: list[tuple[int, float]], is_quantized: bool
 ) -> Iterator[list[list[Array]]]:
-    random = np.random.default_rng(0)
+    def moved(feed: Feed, amount: float, random: np.random.Generator) -> Feed:
+        rounded = {name: value for name, value in feed.items() if _is_rounded(value, is_quantized)}
+        return feed | {name: _perturbed(value, amount, random) for name, value in rounded.items()}
 
-    def moved(value: Array) -> Array:
-        return _perturbed(value, amount, random) if _is_rounded(value, is_quantized) else value
-
-    for _ in range(_PERTURBED_RUNS):
+    for seed, amount in steps:
+        random = np.random.default_rng(seed)
         with suppress(Exception):  # A perturbed input may leave the range that the reference takes.
-            yield reference.run_calls([{name: moved(value) for name, value in feed.items()} for feed in feeds])
+            yield reference.run_calls([moved(feed, amount, random) for feed in feeds])
 
 
 def _perturbed(value: Array, amount: float, random: np.random.Generator) -> Array:
-    signs = random.choice([-1, 1], value.shape)
+    signs = random.integers(0, 2, value.shape, np.int8) * np.int8(2) - np.int8(1)
     if value.dtype.kind == "f":
-        return np.asarray(value * (1 + amount * signs), value.dtype)
+        return np.asarray(value + value * signs * value.dtype.type(amount), value.dtype)
     limits = np.iinfo(value.dtype)
     steps = signs * (random.random(value.shape) < _PERTURBED_INTEGERS)
     return np.asarray(np.clip(value + steps, limits.min, limits.max), value.dtype)
@@ -141,10 +175,12 @@ def _distance(result: Array, values: Array) -> Array:
     return np.asarray(np.nan_to_num(np.abs(result - values), posinf=0))
 
 
-def _error_of_mean(terms: Array | None, mean: Array | None) -> float:
-    """Return the error of `mean` as a share of its terms' deviation. A trace has no axes, so the best fit is taken."""
-    if terms is None or mean is None or not terms.size or terms.dtype.kind != "f":
+def _error_of_sum(terms: Array, mean: Array | None, op_type: str) -> float:
+    """Return a mean's or sum's error as a share of its terms' deviation. The axes that fit best are taken."""
+    if mean is None or not terms.size or terms.dtype.kind != "f":
         return 0.0
+    if op_type.lower() == "sum":
+        mean = mean.astype(np.float64) * mean.size / terms.size
     errors = []
     for count in range(1, terms.ndim + 1):
         for axes in itertools.combinations(range(terms.ndim), count):

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
-from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.dependence import computed_from
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, copied, is_kind, is_op, reads
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.fixed_noise import with_fixed_noise
 from tf2onnx_ctpad.measuring.inner_values import read_values
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.tracing import in_groups
 from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
@@ -29,9 +30,7 @@ _HEADROOM = 8  # Real inputs will give larger values than the few that we try.
 _MOST_ERROR = 4e-3  # This is a share of a value's peak. One rounding makes 5e-4.
 _JUMP = 4  # A node that multiplies the error by this is at fault, and not just late in the model.
 _GROWTH = 1.3  # When every size doubles, a sum doubles and its root grows by 1.41.
-_ROUNDS = 4
 _FEWEST_FOR_A_SPAN = 16
-_ELEMENTS_AT_ONCE = 1 << 27
 _EFFORT = Effort(further_sizes=0, random_runs=2)
 _PLAIN = SessionSettings(uses_library=False)
 _EVERY_VALUE = SessionSettings(optimise=False, uses_library=False, rounds_float16=True)
@@ -39,14 +38,16 @@ _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum", "Eins
 
 
 def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
-    """Return the values that must stay float32. Warn if `check` would still fail, with no single node at fault."""
+    """Return the values that must stay float32 for the model to pass `check` on these inputs."""
+    model = with_fixed_noise(OnnxFile(model), OnnxFile(model))[0].model  # The values keep their names.
     runnable = onnx_runnable(OnnxFile(model), _PLAIN)
     trials = make_trials(runnable, inputs, [], _EFFORT)
     feeds = [trial.feed for trial in trials]
     scope = ModelEditor(model).root
     varying = [*feeds[0], *(name for node in computed_from(scope, scope.inputs) for name in node.output)]
     names = [name for name in varying if name and scope.dtype(name) == TensorProto.FLOAT]
-    groups = list(_groups(scope, names))
+    largest = max(feeds, key=lambda feed: sum(value.size for value in feed.values()))
+    groups = _groups(runnable.inspector.measured_sizes(largest), names)
     peaks = _peaks(model, groups, feeds)
     out_of_range = {name: reason for name, peak in peaks.items() if (reason := _out_of_range(peak))}
     growing = _growing_with_size(model, scope, runnable, feeds[0]) & set(names)
@@ -55,26 +56,25 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> float16.Vetoes:
     )
     if any(trial.random_runs for trial in trials):  # The two models would get different random numbers.
         return vetoes
-    for _ in range(_ROUNDS):
+    evidence = Evidence.of(runnable, trials)
+    while True:  # Each round leaves fewer values in float16.
         editor = ModelEditor(copied(model))
         float16_names = float16.compute_in_float16(editor.root, vetoes).float16_names
         editor.commit()
         further = _behind_jumps(scope, _errors(model, editor.model, float16_names, groups, feeds, peaks), float16_names)
-        if not further:
-            _warn_of_drift(OnnxFile(editor.model), Evidence.of(runnable, trials))
-            break
+        if not further and float16_names and _drifts(OnnxFile(editor.model), evidence):
+            further = set(
+                list(float16_names)[: len(float16_names) // 2 + 1]
+            )  # Early errors have the most room to grow.
+        if further <= vetoes.inaccurate:
+            return vetoes
         vetoes.inaccurate.update(further)
-    return vetoes
 
 
-def _warn_of_drift(float16_model: OnnxFile, evidence: Evidence) -> None:
+def _drifts(float16_model: OnnxFile, evidence: Evidence) -> bool:
+    """Return whether errors build up over many layers, with no single node at fault."""
     differences = Judge(float16_model, onnx_runnable(float16_model, _PLAIN), _PLAIN, evidence).differences()
-    for name, item in {item.output: item for item in differences if not item.passed and item.max_error}.items():
-        warn(
-            f"float16 moves the output {name!r} by {item.max_error:.3g}, where its values span {item.value_range:.3g}, "
-            "which is more than `check` allows. No single node is at fault. "
-            "Judge it on real inputs, with --data or --range"
-        )
+    return any(not item.passed and item.max_error for item in differences)
 
 
 def _out_of_range(peak: float) -> str | None:
@@ -83,18 +83,8 @@ def _out_of_range(peak: float) -> str | None:
     return "its values are too small for float16" if 0 < peak < float16.SMALLEST_PEAK else None
 
 
-def _groups(scope: Scope, names: Sequence[str]) -> Iterator[list[str]]:
-    """Split `names` into groups whose values fit in memory together."""
-    group: list[str] = []
-    total = 0
-    for name in names:
-        count = math.prod(size or 1 for size in scope.shape(name) or ())
-        if group and total + count > _ELEMENTS_AT_ONCE:
-            yield group
-            group, total = [], 0
-        group.append(name)
-        total += count
-    yield from [group] if group else []
+def _groups(sizes: Mapping[str, int], names: Sequence[str]) -> list[list[str]]:
+    return list(in_groups({name: sizes.get(name, 0) for name in names}))
 
 
 def _peaks(model: ModelProto, groups: Sequence[Sequence[str]], feeds: Sequence[Feed]) -> dict[str, float]:
@@ -121,9 +111,11 @@ def _growing_with_size(model: ModelProto, scope: Scope, runnable: Runnable, feed
     if not sums or not any(2 in counts for counts in repeats.values()):
         return set()
     suspects = [*sums, *(name for node in computed_from(scope, sums) for name in node.output)]
-    groups = list(_groups(scope, [name for name in suspects if name and scope.dtype(name) == TensorProto.FLOAT]))
+    repeated = {name: np.tile(value, repeats[name]) for name, value in feed.items()}
     try:
-        doubled = _peaks(model, groups, [{name: np.tile(value, repeats[name]) for name, value in feed.items()}])
+        floats = [name for name in suspects if name and scope.dtype(name) == TensorProto.FLOAT]
+        groups = _groups(runnable.inspector.measured_sizes(repeated), floats)
+        doubled = _peaks(model, groups, [repeated])
     except CtpadError:
         return set(suspects)
     return {name for name, peak in _peaks(model, groups, [feed]).items() if doubled[name] > _GROWTH * peak}

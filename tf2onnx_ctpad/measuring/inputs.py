@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from tf2onnx_ctpad.measuring.sizings import Sizing
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 
 T = TypeVar("T")
+_LENGTH = re.compile(r"(?i)length|(?<![a-z])lens?(?![a-z])|seqlen")
 Data = Mapping[str, Any] | Sequence[Any] | Array | PathLike
 
 
@@ -203,6 +205,12 @@ class FeedMaker:
         return [name for name in floats if self._range(name) is None and len(self._inputs) > 1]
 
     @property
+    def free_signals(self) -> list[str]:
+        """The float inputs with no given range that may be pictures or sounds, and not a few settings."""
+        floats = [item for item in self._random_inputs if item.dtype.kind == "f" and self._range(item.name) is None]
+        return [item.name for item in floats if len(item.shape or ()) > 1 or None in (item.shape or ())]
+
+    @property
     def free_flags(self) -> list[str]:
         return [item.name for item in self._inputs if item in self._random_inputs and item.is_flag]
 
@@ -267,9 +275,25 @@ class FeedMaker:
                 feed[item.name] = self._data[item.name]
             elif item.name in self._fittings:
                 feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, self._range(item.name), piece)[0]
+            elif values is not Values.NO_ZEROS and (length := self._length_for(item, shapes)):
+                feed[item.name] = np.full(shapes[item.name], length, item.dtype)
             else:
                 feed[item.name] = self._sample(item, shapes[item.name], random, values)
         return feed
+
+    def _length_for(self, item: InputSpec, shapes: dict[str, tuple[int, ...]]) -> int | None:
+        """Return the value for an input such as `input_lengths`. A random 0 or 1 would mask nearly all of the data."""
+        is_length = item.dtype.kind in "iu" and item.dtype.itemsize > 1 and _LENGTH.search(item.name)
+        if not is_length or len(shapes[item.name]) > 1 or self._range(item.name):
+            return None
+        sequences = [other for other in self._inputs if other.name in shapes and len(other.shape or ()) > 1]
+        lengths = [
+            shapes[other.name][axis]
+            for other in sequences
+            for axis, size in enumerate(other.shape or ())
+            if axis and size is None
+        ]
+        return min(lengths or [shapes[other.name][1] for other in sequences], default=None)
 
     def _sample(self, item: InputSpec, shape: tuple[int, ...], random: np.random.Generator, values: Values) -> Array:
         bounds = self._range(item.name)

@@ -23,6 +23,7 @@ from tf2onnx_ctpad.runtime.sessions import SessionSettings
 
 _FEWEST_STEPS = 16  # With fewer steps over the reference's range, one step would let nearly anything pass.
 _QUANTIZER_PERTURBATION = 2e-3  # It moves a value by up to half a step of an 8-bit quantizer.
+_FLOAT32_PERTURBATION = 1e-5  # This is the rounding of a hundred layers. A larger one would explain a wrong gain.
 _NEGLIGIBLE = 1e-5  # This is a share of the largest input.
 _MOST_FLIPS = 0.01  # The share of the elements that a few decisions at ties can change downstream.
 
@@ -86,7 +87,9 @@ class _OutputComparison:
         self._trial = judge.evidence.trials[number]
         self._expected = self._trial.expected[name]
         self._traits = judge.traits(name)
-        self._tolerance = replace(judge.tolerance, share_of_range=judge.policy.share_of_range)
+        self._is_coarse = bool(self._traits.float16_layers or self._traits.is_quantized)
+        share = judge.policy.coarse_share if self._is_coarse else judge.policy.share_of_range
+        self._tolerance = replace(judge.tolerance, share_of_range=share)
         self._rounding = self._tolerance.relative(self._expected, self._traits.float16_layers)
         self._is_steady = np.ones(self._expected.shape, bool)  # False where the reference varies between runs.
         is_large = randomness.is_large(*self._trial.feed.values(), self._expected)
@@ -112,9 +115,8 @@ class _OutputComparison:
         difference = self._compared(actual)
         if difference.passed or difference.problem or self._name in self._judge.measured:
             return difference
-        if self._is_behind_instance_normalization() and (
-            drift := self._evidence.drift_of_long_sums(self._number, self._name)
-        ):
+        allows_drift = self._judge.policy.weighs_evidence or self._is_behind_instance_normalization()
+        if allows_drift and (drift := self._evidence.drift_of_long_sums(self._number, self._name)):
             self._tolerance = replace(self._tolerance, least_relative=drift)
             difference = self._compared(actual)
         if not difference.passed and self._judge.seeks_ties and self._can_flip():
@@ -141,7 +143,7 @@ class _OutputComparison:
     def _compared(self, actual: Array) -> Difference:
         half = self._traits.float16_layers
         # With few digits, a small channel that comes from cancelling can be far off in a right model.
-        by_channel = not (self._judge.policy.weighs_evidence and (half or self._traits.is_quantized))
+        by_channel = not (self._judge.policy.weighs_evidence and self._is_coarse)
         noise = None if self._name in self._judge.measured else self._noise
         return compare(
             self._name, self._number, actual, self._expected, self._tolerance, self._step, half, noise, by_channel
@@ -160,9 +162,16 @@ class _OutputComparison:
 
     @functools.cached_property
     def _steady_noise(self) -> Array:
-        is_lenient = self._traits.is_quantized and self._judge.policy.weighs_evidence
-        perturbation = max(self._rounding, _QUANTIZER_PERTURBATION) if is_lenient else self._rounding
-        return np.asarray(self._evidence.noise(self._number, self._name, perturbation) * self._is_steady)
+        evidence, number, name = self._evidence, self._number, self._name
+        if not self._judge.policy.weighs_evidence:
+            moved = evidence.noise(number, name, self._rounding)
+        elif self._is_coarse:
+            moved = evidence.noise(
+                number, name, max(self._rounding, _QUANTIZER_PERTURBATION * self._traits.is_quantized)
+            )
+        else:
+            moved = np.maximum(evidence.noise(number, name, _FLOAT32_PERTURBATION), evidence.roughness(number, name))
+        return np.asarray(moved * self._is_steady)
 
     def _excuse(self, actual: Array, difference: Difference) -> Excuse | None:
         masked = is_masked(self._expected)
@@ -190,7 +199,7 @@ class _OutputComparison:
         return excuse
 
     def _is_behind_instance_normalization(self) -> bool:
-        """Only that op earns an allowance for the reference's drift, since it sums more exactly than TensorFlow."""
+        """In `check`, only that op is allowed the reference's drift, since it sums more exactly than TensorFlow."""
         return any(is_op(node, "InstanceNormalization") for node in upstream(self._judge.scope, self._name))
 
     def _can_flip(self) -> bool:

@@ -6,10 +6,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.graph.dependence import upstream
-from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_kind, is_op, subgraphs, traits_of
+from tf2onnx_ctpad.graph.nodes import attribute, bodies, is_kind, is_op, reads, subgraphs, traits_of
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.runtime.runnable import OutputTraits
-from tf2onnx_ctpad.symbolic.traits import PRODUCTS, SELECTING
+from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, SELECTING
 
 _AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool", "AveragePool", "ReduceMean", "Clip")
 _SMALL_INTEGERS = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
@@ -27,8 +27,14 @@ def output_traits(scope: Scope, output: str) -> OutputTraits:
         is_random=is_training or any(traits_of(node).is_random for node in (*nodes, *inner)),
         is_quantized=any(word in op_type for op_type in op_types for word in ("uantize", "QLinear", "Integer")),
         narrows=any(is_op(node, "Cast") and attribute(node, "to") in _SMALL_INTEGERS for node in nodes),
+        is_saturating=is_op(_origin(scope, output), "Sigmoid", "Softmax"),
+        is_from_values=output in scope.inputs or any(_reads_an_input(scope, node) for node in nodes),
         float16_layers=max(layers, bool(in_float16)),
     )
+
+
+def _reads_an_input(scope: Scope, node: NodeProto) -> bool:
+    return not is_kind(node, *MEASURING) and not scope.inputs.isdisjoint(reads(node))
 
 
 def _origin(scope: Scope, name: str) -> NodeProto | None:

@@ -13,14 +13,15 @@ from onnx import ModelProto, helper
 from tf2onnx_ctpad.common.options import CUDA_GRAPH
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import Array, is_op
+from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.graph.shapes import infer, shape_of
+from tf2onnx_ctpad.graph.shapes import shape_of
 from tf2onnx_ctpad.graph.size_multiples import size_multiples
 from tf2onnx_ctpad.graph.state import state_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring import inner_values
 from tf2onnx_ctpad.measuring.onnx_outputs import output_traits
+from tf2onnx_ctpad.passes.lower.faults import SATURATING_INT8
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
@@ -41,11 +42,6 @@ def inputs_of(model: ModelProto) -> list[InputSpec]:
         )
         inputs.append(InputSpec(value.name, dtype, shape_of(value.type), value.name in stored, symbols))
     return inputs
-
-
-def quantized_types(loaded: OnnxFile) -> set[int]:
-    nodes = ModelEditor(loaded.model).root.walk()
-    return {scope.dtype(node.output[0]) for scope, node in nodes if is_op(node, "QuantizeLinear")}
 
 
 def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
@@ -72,19 +68,24 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
         run_calls,
         traits,
         is_stateful=bool(state),
-        trace=lambda feed: inner_values.trace(loaded, settings, feed),
+        inspector=inner_values.inspector(loaded, settings),
         placement=lambda feed: sessions.real_placement(loaded, settings, feed),
-        inner_sizes=lambda feed: _inner_sizes(loaded.model, feed),
         size_multiple=functools.cache(lambda: _size_multiple(scope)),
     )
+
+
+def as_written(loaded: OnnxFile) -> Runnable:
+    """Open a model as a reference. It computes what its nodes say, whatever stale shapes or an optimiser make of them.
+
+    A quantized model is optimised, since only then are its layers computed in integers that do not saturate.
+    """
+    plain = loaded.copy()
+    plain.model.graph.ClearField("value_info")
+    is_quantized = sessions.is_quantized(loaded) or sessions.has_fault(loaded, SATURATING_INT8)
+    settings = sessions.SessionSettings("cpu", optimise=is_quantized, uses_library=False)
+    return onnx_runnable(plain, settings)
 
 
 def _size_multiple(scope: Scope) -> int:
     found = size_multiples(scope)
     return math.lcm(*found.to_run.values()) if found else 1
-
-
-def _inner_sizes(model: ModelProto, feed: Feed) -> list[int]:
-    inferred = infer(model, model.graph, pinned={name: value.shape for name, value in feed.items()})
-    shapes = (shape_of(value.type) or () for value in (*inferred.value_info, *inferred.output))
-    return [math.prod(size or 0 for size in shape) for shape in shapes]

@@ -16,6 +16,7 @@ _USUAL_STEP = 0.01  # This share of an output's range is two or three steps of a
 class Policy:
     name: str
     share_of_range: float = 0  # An allowance on top of rounding.
+    coarse_share: float = 0  # The same, for an output that is computed in float16 or quantized.
     weighs_evidence: bool = False  # An error beyond the tolerance may then be excused, or be inconclusive.
     skips_undefined: bool = False  # Elements for which the reference gives NaN or Inf are then not compared.
 
@@ -23,7 +24,8 @@ class Policy:
 # `check`, `bench` and the warning of `--float16` apply the tolerances of docs/checking.md, and nothing more.
 STRICT = Policy("strict")
 # The verification in `convert` and `fix` has only generated inputs, and must never fail a right model.
-CLEAR = Policy("clear", share_of_range=0.01, weighs_evidence=True, skips_undefined=True)
+# A gain of 0.2% is at least 0.1% of the range, so it is twice the allowance.
+CLEAR = Policy("clear", share_of_range=5e-4, coarse_share=0.01, weighs_evidence=True, skips_undefined=True)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,18 +13,20 @@ import numpy as np
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring import randomness
-from tf2onnx_ctpad.measuring.comparison import is_huge, is_masked
+from tf2onnx_ctpad.measuring.comparison import is_constant, is_huge, is_masked
 from tf2onnx_ctpad.measuring.inputs import FeedMaker, InputOptions
+from tf2onnx_ctpad.measuring.run_costs import RunCosts, elements_of
 from tf2onnx_ctpad.measuring.samples import Sample, samples_of, spread
 from tf2onnx_ctpad.measuring.sizings import Sizing, base_sizings, further_sizings
-from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
+from tf2onnx_ctpad.measuring.tracing import inner_values
+from tf2onnx_ctpad.runtime.runnable import Feed, OutputTraits, Runnable
 
 _MOST_CHOSEN_ELEMENTS = 1 << 23  # This limits one input, once a smaller one has been tried.
 _MOST_SEARCHED_ELEMENTS = 1 << 20  # This limits one input, once a smaller one has given outputs.
-_FEWEST_COSTLY_ELEMENTS = 1 << 14  # An input this large is costly, since attention needs memory for its square.
-_MOST_INNER_ELEMENTS = 1 << 26  # This limits one tensor, at a size of our own choosing.
-_MOST_TRACED_ELEMENTS = 1 << 28  # This limits all tensors together.
+_SEARCH_SECONDS = 30  # After this long, a size that has given outputs will do.
 _MOST_JUDGED_ELEMENTS = 1 << 24  # This limits the outputs, where a smaller second size can be tried.
+_SELECTING = ("NonZero", "Compress", "Where", "WHERE", "NonMaxSuppression")
+_RAW_RANGES = ((0, 255), (-1000, 1000))  # Pixels as they are stored, and such values as a CT scan's.
 _CALLS = 4
 _MOST_PIECES = 16  # TensorFlow runs each call of a recurrent model eagerly, and several times over.
 MOST_HELD_FILES = 32
@@ -103,9 +105,11 @@ def _trials_on(reference: Runnable, sample: Sample, notes: list[str], effort: Ef
         notes.append(f"the model keeps state, so it was fed the first {count} such pieces of a sound in a row")
     if not effort.is_single and time.monotonic() - started < effort.seconds:
         trials += maker.further(base, first, effort.further_sizes) or maker.signed(base)
-        trials += [*maker.flagged(trials[-1]), *maker.masked(base, first)]
+        trials += [*maker.flagged(trials[-1]), *maker.masked(first)]
     elif not effort.is_single:
         trials += maker.further(base, first, min(effort.further_sizes, 1))
+    if not effort.is_single:
+        trials += maker.on_raw_values(trials)
     trials = [
         replace(
             trial, overflowing=_overflowing(reference, trial), has_chosen_sizes=feeds.chooses_sizes, file=sample.name
@@ -124,13 +128,16 @@ class _TrialMaker:
         self._notes = notes
         self._tried: list[dict[str, tuple[int, ...]]] = []
         self._refusal = ""
+        self._costs = RunCosts(reference.inspector)
         self._undefined_at_first: set[str] = set()  # Outputs that have NaN or Inf on positive values too.
 
     def _run(self, feed: Feed) -> Trial | None:
+        started = time.monotonic()
         try:
             return Trial(feed, dict(zip(self._reference.outputs, self._reference.run(feed), strict=True)))
         except Exception as error:  # Each engine refuses an input with its own kind of error.
             self._refusal = summary(error)
+            self._costs.note_refusal(feed, time.monotonic() - started)
             return None
 
     def _is_worth_trying(self, sizing: Sizing) -> bool:
@@ -141,25 +148,15 @@ class _TrialMaker:
         return True
 
     def _can_run(self, sizing: Sizing) -> bool:
-        """The system would end a process that takes too much memory, so this is decided without a run."""
         if not self._feeds.chooses_sizes:
             return True
-        sizes = self._inner_sizes(sizing) if self._elements(sizing) <= _MOST_CHOSEN_ELEMENTS else None
-        return sizes is not None and max(sizes, default=0) <= _MOST_INNER_ELEMENTS
+        return self._elements(sizing) <= _MOST_CHOSEN_ELEMENTS and self._costs.is_affordable(self._feeds.make(sizing))
 
-    def _can_trace(self, sizing: Sizing) -> bool:
-        sizes = self._inner_sizes(sizing) if self._elements(sizing) <= _MOST_SEARCHED_ELEMENTS else None
-        return sizes is not None and sum(sizes) <= _MOST_TRACED_ELEMENTS
-
-    def _inner_sizes(self, sizing: Sizing) -> list[int] | None:
-        is_costly = self._elements(sizing) >= _FEWEST_COSTLY_ELEMENTS
-        return self._reference.inner_sizes(self._feeds.make(sizing)) if is_costly else []
-
-    def _inner_values(self, feed: Feed) -> list[Array]:
+    def _has_inner_value(self, feed: Feed, condition: Callable[[Array], bool]) -> bool:
         try:
-            return [item.value for item in self._reference.trace(feed).values if item.value is not None]
+            return any(condition(value) for _, value in inner_values(self._reference.inspector, feed))
         except Exception:  # Not every engine can show the inside of every model.
-            return []
+            return False
 
     def _elements(self, sizing: Sizing) -> int:
         return max(map(math.prod, self._feeds.shapes(sizing).values()), default=0)
@@ -172,18 +169,22 @@ class _TrialMaker:
         refusals = []
         has_run = False
         found: list[tuple[int, Sizing, Trial]] = []
+        deadline = time.monotonic() + _SEARCH_SECONDS
         for sizing in base_sizings(self._reference):
-            if not self._is_worth_trying(sizing) or (has_run and not self._can_trace(sizing)):
+            if found and time.monotonic() > deadline:
+                break
+            if (has_run and self._elements(sizing) > _MOST_SEARCHED_ELEMENTS) or not self._is_worth_trying(sizing):
                 continue
             trial = self._on_plain_values(sizing)
             has_run |= trial is not None
+            empty = self._empty_tensors(trial) if trial else 0
             if trial is None:
                 refusals.append(f"the reference cannot run on {self._described(sizing)}: {self._refusal}")
             elif not any(value.size for value in trial.expected.values()):
                 refusals.insert(0, "the reference's outputs are empty for these inputs, so there is nothing to compare")
             else:
-                found.append((self._empty_tensors(sizing, trial), sizing, trial))
-                if not found[-1][0]:
+                found.append((empty, sizing, trial))
+                if not empty:
                     break
         if not found:
             raise NoUsableInput(refusals[0])
@@ -193,10 +194,15 @@ class _TrialMaker:
         self._notes += self._feeds.notes_on(sizing)
         return sizing, trial
 
-    def _empty_tensors(self, sizing: Sizing, trial: Trial) -> int:
+    def _empty_tensors(self, trial: Trial) -> int:
         """Count empty tensors. TensorFlow accepts a window larger than its input, but no user feeds such a size."""
-        inner = self._inner_values(trial.feed) if self._feeds.chooses_sizes and self._can_trace(sizing) else []
-        return sum(not value.size for value in (*trial.expected.values(), *inner))
+        sizes = self._costs.measure(trial.feed) if self._feeds.chooses_sizes else {}
+        empty = {name for name, size in sizes.items() if not size}
+        selected: set[str] = set()  # A selection by values can be empty at any size.
+        for item in self._reference.inspector.ops(trial.feed).values if empty else ():
+            if item.tensor in empty and (item.op_type in _SELECTING or not selected.isdisjoint(item.reads)):
+                selected.add(item.tensor)
+        return len(empty - selected) + sum(not value.size for value in trial.expected.values())
 
     def larger(self, base: Sizing) -> tuple[Sizing, Trial]:
         for factor in (4, 2):
@@ -245,18 +251,32 @@ class _TrialMaker:
         )
         return None
 
-    def masked(self, sizing: Sizing, base: Trial) -> list[Trial]:
+    def masked(self, base: Trial) -> list[Trial]:
         """Try float inputs as masks. One such as `scores + (1 - mask) * -1e9` hides everything unless it is 0 or 1."""
-        candidates = self._feeds.possible_masks if self._feeds.possible_masks and self._can_trace(sizing) else []
-        if not candidates or not any(is_huge(value).any() for value in self._inner_values(base.feed)):
+        candidates = self._feeds.possible_masks if elements_of(base.feed) <= _MOST_SEARCHED_ELEMENTS else []
+        if not candidates or not self._has_inner_value(base.feed, lambda value: bool(is_huge(value).any())):
             return []
         trials: list[Trial] = []
         for name in candidates:
             feed = base.feed | {name: (base.feed[name] < 0.7).astype(base.feed[name].dtype)}
-            if any(value.dtype.kind == "f" and is_masked(value).any() for value in self._inner_values(feed)):
+            if self._has_inner_value(feed, lambda value: value.dtype.kind == "f" and bool(is_masked(value).any())):
                 trials += filter(None, [self._run(feed)])
                 self._notes.append(f"also tried with {name} as a mask of zeros and ones")
         return trials
+
+    def on_raw_values(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Try larger values if an output is constant. A model that scales its own input sees only black in 0 to 1."""
+        base, names = trials[0], self._feeds.free_signals
+        flat = [name for name in self._reference.outputs if names and is_constant_in(trials, name, self._reference)]
+        for low, high in _RAW_RANGES if flat else ():
+            scaled = {name: (base.feed[name] * (high - low) + low).astype(base.feed[name].dtype) for name in names}
+            trial = self._run(base.feed | scaled)
+            if trial is None or _overflowing(self._reference, trial) or _undefined(trial) - self._undefined_at_first:
+                continue
+            if not all(is_constant_in([*trials, trial], name, self._reference) for name in flat):
+                self._notes.append(f"also tried with values from {low} to {high}, since smaller ones gave a constant")
+                return [trial]
+        return []
 
     def flagged(self, base: Trial) -> list[Trial]:
         trials = []
@@ -268,6 +288,12 @@ class _TrialMaker:
         return trials
 
 
+def is_constant_in(trials: Sequence[Trial], output: str, reference: Runnable) -> bool:
+    """Return whether an output that should depend on the inputs' values has not shown that it does."""
+    traits = reference.traits.get(output, OutputTraits())
+    return traits.is_from_values and is_constant([trial.expected[output] for trial in trials], traits.is_saturating)
+
+
 def _undefined(trial: Trial) -> set[str]:
     return {name for name, value in trial.expected.items() if value.dtype.kind == "f" and not np.isfinite(value).all()}
 
@@ -277,15 +303,19 @@ def _overflowing(reference: Runnable, trial: Trial) -> frozenset[str]:
     suspects = frozenset(name for name, traits in reference.traits.items() if traits.narrows)
     if not suspects:
         return suspects
-    traced = reference.trace(trial.feed).values
-    values = {item.tensor: item.value for item in traced}
-    for item in traced:
-        source = values.get(item.reads[0]) if item.op_type == "Cast" else None
-        if source is not None and item.value is not None and source.dtype.kind == "f" and item.value.dtype.kind in "iu":
-            limits = np.iinfo(item.value.dtype)
-            if ((source <= limits.min - 1) | (source >= limits.max + 1)).any():
-                return suspects
-    return frozenset()
+    inspector = reference.inspector
+    casts = [item for item in inspector.ops(trial.feed).values if item.op_type == "Cast"]
+    names = [name for item in casts for name in (item.reads[0], item.tensor)]
+    limits: dict[str, tuple[float, float]] = {}
+    integers = {}
+    for name, value in inner_values(inspector, trial.feed, names):
+        if value.dtype.kind == "f":
+            limits[name] = np.nanmin(value, initial=0), np.nanmax(value, initial=0)
+        elif value.dtype.kind in "iu":
+            integers[name] = np.iinfo(value.dtype)
+    narrowing = [item for item in casts if item.reads[0] in limits and item.tensor in integers]
+    pairs = [(limits[item.reads[0]], integers[item.tensor]) for item in narrowing]
+    return suspects if any(low <= kind.min - 1 or high >= kind.max + 1 for (low, high), kind in pairs) else frozenset()
 
 
 def _as_calls_in_a_row(reference: Runnable, trials: list[Trial], keeps_all: bool) -> list[Trial]:
@@ -316,6 +346,11 @@ def _with_random_runs(reference: Runnable, trial: Trial, count: int) -> Trial:
 
     def varying_outputs(count: int) -> dict[str, Array]:
         calls = [dict(zip(reference.outputs, item, strict=True)) for item in reference.run_calls([trial.feed] * count)]
+        for name in suspects:
+            if any(call[name].shape != trial.expected[name].shape for call in calls):
+                raise CtpadError(
+                    f"the size of the reference's output {name!r} is random, so no two runs can be compared"
+                )
         stacks = {name: np.stack([call[name] for call in calls]) for name in suspects}
         return {name: stack for name, stack in stacks.items() if randomness.varies(stack)}
 
