@@ -9,8 +9,8 @@ import random
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -76,20 +76,6 @@ def _judge_axes(model: ModelProto, examples: list[tuple[Array, list[Array]]]) ->
     return Verdict("right")
 
 
-@contextmanager
-def _accusations() -> Iterator[list[str]]:
-    """Collect the warnings in which verification says that a model differs from its source."""
-    found: list[str] = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield found
-    found += [str(item.message) for item in caught if item.category is ModelDiffers]
-
-
-def _with_accusations(verdict: Verdict, accusations: list[str]) -> Verdict:
-    return Verdict("accused", accusations[0]) if accusations and not verdict.is_fault else verdict
-
-
 def _is_right_with_stock(graph: RandomGraph) -> bool:
     import tf2onnx
 
@@ -119,8 +105,9 @@ def try_convert(seed: int) -> Verdict:
     graph = tf_graphs.draw(seed)
     way = _way(seed, 0, Dice(seed).pick("crop", "crop", *STRATEGIES))
     try:
-        with _accusations() as accusations:
-            model, _ = convert.from_function(graph.function, graph.signature, graph.opset, **way)
+        model, _ = convert.from_function(graph.function, graph.signature, graph.opset, **way)
+    except ModelDiffers as error:
+        verdict = Verdict("accused", summary(error))  # It is a fault whether the model or the verdict is wrong.
     except CtpadError as error:
         names_the_op = isinstance(error, LayerError | UnsupportedOps)
         kind = "refused" if names_the_op and not _is_right_with_stock(graph) else "falsely refused"
@@ -128,7 +115,7 @@ def try_convert(seed: int) -> Verdict:
     except Exception as error:
         verdict = Verdict("crashed", summary(error))
     else:
-        verdict = _with_accusations(_judge(model, graph.examples), accusations)
+        verdict = _judge(model, graph.examples)
         verdict = verdict if verdict.is_fault else _judge_axes(model, graph.examples)
     return Verdict(verdict.kind, f"opset {graph.opset}, {way}, {' '.join(graph.steps)}: {verdict.detail}")
 
@@ -141,13 +128,12 @@ def try_fix(seed: int, verify: bool = True) -> Verdict:
         way = _way(seed, step, dice.pick(*STRATEGIES))
         way["fold"] = dice.chance(0.5)
         try:
-            with _accusations() as accusations:
-                model = fix(model, **way, verify=verify and step == seed % 3)
+            model = fix(model, **way, verify=verify and step == seed % 3)
             is_settled = fix(model, **way) == model
             is_safe = _is_safe(model, way)
         except Exception as error:
             return Verdict("crashed", f"{way}: {type(error).__name__}: {summary(error)}")
-        verdict = _with_accusations(_judge(model, drawn.examples), accusations)
+        verdict = _judge(model, drawn.examples)
         if not verdict.is_fault and not (is_settled and is_safe):
             verdict = Verdict("unsettled", "a second run changes it" if is_safe else "audit still objects")
         if verdict.is_fault:

@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from lab.cases.onnx_layers import layer_model, random_array
+from support import parsed_model
 from tf2onnx_ctpad import audit, fix
 
 W, SHAPE = random_array([2, 3, 3, 3]), [1, 2, 3, 4]
@@ -72,9 +73,25 @@ def test_opset_table(op, opset, release):
     assert f"{op} up to {release}" in text if release else f" {op} up to" not in text
 
 
-def test_four_spatial_axes_are_a_warning():
-    report = audit(layer_model([1, 2, 2, 2, 2, 2], random_array([2, 1, 2, 2, 2, 2])))
-    assert report.ok and [item.kind for item in report.findings] == ["four-axes"] and not report.layers[0].on_gpu
+def test_four_spatial_axes_are_an_error_but_on_the_cpu():
+    model = layer_model([1, 2, 2, 2, 2, 2], random_array([2, 1, 2, 2, 2, 2]))
+    report = audit(model)
+    assert not report.ok and [item.kind for item in report.findings] == ["four-axes"] and not report.layers[0].on_gpu
+    assert audit(model, target="cpu").ok
+
+
+@pytest.mark.parametrize("asks", [False, True], ids=["on the CPU", "on CUDA"])
+def test_a_model_that_does_not_load_is_an_error_unless_it_lacks_only_a_custom_op(asks, request, cli, tmp_path):
+    if asks:
+        request.getfixturevalue("monkeypatch").undo()
+        request.getfixturevalue("null_libraries")
+    unknown, invalid, custom = (parsed_model(f"y = {op}(x)") for op in ("TFL_Unknown", "Not", "acme.Blur"))
+    custom.opset_import.add(domain="acme", version=1)
+    for model, flags, code in ((unknown, ["--quick"], 1), (unknown, [], 1), (invalid, [], 1), (custom, [], 0)):
+        onnx.save(model, tmp_path / "m.onnx")
+        result = cli("audit", tmp_path / "m.onnx", "--json", *flags)
+        assert result.code == code
+        assert [item["kind"] for item in json.loads(result.out)["findings"]] == ["does-not-load"]
 
 
 def test_output_shape_claims_no_copy():

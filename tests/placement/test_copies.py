@@ -76,7 +76,7 @@ def test_a_quantized_model_and_that_the_remedy_works(tmp_path):
     entry = "session.disable_quant_qdq"
     (advice,) = [finding for finding in report.findings if finding.kind == "quantized"]
     assert entry in advice.remedy and "copies to 0" in advice.message
-    assert audit(tmp_path / "m.onnx", placement=True, options={entry: 1}).findings == ()
+    assert audit(fix(tmp_path / "m.onnx"), placement=True, options={entry: 1}).findings == ()
     arguments = ["check", "m.onnx", "m.onnx", "--no-before", "--json"]  # On CUDA, it reads the profile of our session.
     process, _ = pretend.run("from tf2onnx_ctpad.cli.main import main; main()", tmp_path, *arguments)
     assert json.loads(process.stdout)["after"]["copies"] == 0
@@ -129,7 +129,13 @@ def test_layers_of_the_keras_catalogue(name, tmp_path):
 
     source, _ = keras_catalogue.build(name, is_fixed=False)
     for float16 in (False, True):
-        model = convert.from_keras(source, verify=False, float16=float16, output_path=tmp_path / "m.onnx")[0]
+        model = convert.from_keras(
+            source,
+            verify=False,
+            float16=float16,
+            float16_range=(-1, 1) if float16 else None,
+            output_path=tmp_path / "m.onnx",
+        )[0]
         assert audit(model, placement=True).placement.copies == logged_copies(tmp_path)
 
 

@@ -64,7 +64,8 @@ def test_what_the_provider_would_replay_wrongly_is_an_obstacle_too(null_librarie
 
 def test_fused_bias(null_libraries, tmp_path):
     models = [LAYER, fix(LAYER, strategy="kernel"), fix(LAYER, strategy="subpixel"), layer_model([1, 2, 4, 4], W)]
-    warned = [bool(audit(model, options={"fuse_conv_bias": "1"}).findings) for model in models]
+    warned = [not audit(model, options={"fuse_conv_bias": 1, "prefer_nhwc": 1}).ok for model in models]
+    assert "wrong from the second run on" in audit(models[-1], options={"fuse_conv_bias": 1}).findings[0].message
     assert warned == failures_under("fuse_conv_bias", models, tmp_path) == [True, True, False, False]
 
 
@@ -139,10 +140,9 @@ def test_bench_races_the_options_and_its_snippet_runs(winner, null_libraries, tm
     process, _ = pretend.run(RIGGED.format(fast=f"name == {winner!r}") + COMMAND, tmp_path, *arguments)
     report = json.loads((tmp_path / "r.json").read_text())
     assert f"Winner: {winner}." in process.stdout and process.stdout.rstrip().endswith(report["snippet"])
-    assert len({tuple(item["options"]) for item in report["candidates"]}) == 8
-    fused = {
-        item["variant"]: item["skipped"] for item in report["candidates"] if item["options"] == {"fuse_conv_bias": "1"}
-    }
+    assert len({tuple(item["options"]) for item in report["candidates"]}) == 6  # No fused bias without prefer_nhwc.
+    both = {"prefer_nhwc": "1", "fuse_conv_bias": "1"}
+    fused = {item["variant"]: item["skipped"] for item in report["candidates"] if item["options"] == both}
     assert "has a bias" in fused["grow"] and fused["subpixel"] is None
     x = np.ones((1, 2, 4, 4), np.float32).tolist()
     call = f"import numpy; x = numpy.array({x}, 'f'); runner(x) if 'runner' in dir() else session.run(None, {{'x': x}})"

@@ -26,7 +26,7 @@ COMMAND = "from tf2onnx_ctpad.cli.main import main; sys.exit(main())"
 @pytest.fixture
 def folder(null_libraries, tmp_path):
     onnx.save(fix(MODEL), tmp_path / "single.onnx")
-    onnx.save(fix(MODEL, float16=True), tmp_path / "half.onnx")
+    onnx.save(fix(MODEL, float16=True, float16_range=(-1, 1)), tmp_path / "half.onnx")
     return tmp_path
 
 

@@ -1,6 +1,4 @@
-"""A Fourier transform that became a convolution or a matrix product must keep all of float32."""
-
-import json
+"""A Fourier transform that became a convolution or a matrix product must keep float32's accuracy. TF32 is emulated."""
 
 import numpy as np
 import onnx
@@ -9,15 +7,17 @@ import scipy.linalg
 import tensorflow as tf
 
 from lab.cases import audio
+from lab.cases.layer_space import relative_error
 from lab.cases.onnx_layers import random_array
 from lab.gpu import pretend
-from support import STRATEGIES, parsed_model, run
+from support import STRATEGIES, assert_close, ops, parsed_model, run, under_tf32
 from tf2onnx_ctpad import audit, check, fix
+from tf2onnx_ctpad.passes.lower import tf32
 from tf_support import converted, up
 
 
-def needs_tf32_off(model, **options):
-    return any(finding.kind == "needs-tf32-off" for finding in audit(model, options=options).findings)
+def needs_tf32_off(model, target=None, **options):
+    return any(finding.kind == "needs-tf32-off" for finding in audit(model, target=target, options=options).findings)
 
 
 def inverse(x):
@@ -36,16 +36,53 @@ TRANSFORMS = {
 }
 
 
+def example(signature):
+    return random_array([size or 400 // (1 + 199 * (not axis)) for axis, size in enumerate(signature)])
+
+
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_audit_says_so(name):
-    model = converted(*TRANSFORMS[name])
-    assert needs_tf32_off(model) and not needs_tf32_off(model, use_tf32=0)
-    assert "quiet frequencies" in audit(model, options={"use_tf32": True}).findings[0].message
+def test_it_is_right_under_tf32(name):
+    body, signature = TRANSFORMS[name]
+    x = audio.tone() if name == "stft" else example(signature)
+    plain = converted(body, signature, target="cpu")
+    assert not audit(plain, target="cuda").ok and needs_tf32_off(plain, target="cuda")
+    assert not needs_tf32_off(plain, target="cuda", use_tf32=0)
+    limit = 5e-3 if name == "stft" else 5e-6  # The logarithm enlarges the rounding of quiet bins.
+    assert relative_error(run(under_tf32(plain), x), np.asarray(body(x))) > 10 * limit
+    for model in (converted(body, signature), fix(plain, target="cuda"), fix(plain, target="tensorrt")):
+        assert_close(run(under_tf32(model), x), body(x), limit)
+        assert not needs_tf32_off(model) and fix(model) == model
+        assert ops(fix(model, target="cpu")) == ops(plain)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_under_every_strategy(strategy):
-    assert needs_tf32_off(fix(converted(*TRANSFORMS["inverse stft"]), strategy=strategy))
+@pytest.mark.parametrize("strategy", STRATEGIES[:3])
+def test_under_another_strategy_and_after_folding(strategy):
+    body, signature = TRANSFORMS["inverse stft"]
+    model, x = converted(lambda x: body(x) * 0.3, signature), example(signature)
+    assert_close(run(under_tf32(fix(model, strategy=strategy, fold=True)), x), body(x) * 0.3, 5e-6)
+
+
+BASIS = np.fft.rfft(np.eye(32)).real.astype(np.float32)
+OTHER_PRODUCERS = {
+    "Gemm": ("y = Gemm<transB=1>(x, w, b)", [3, 32], {"w": BASIS.T, "b": BASIS[1]}),
+    "weights first": ("y = MatMul(w, x)", [2, 32, 3], {"w": BASIS.T}),
+    "Einsum": ('y = Einsum<equation="...n,nk->...k">(x, w)', [2, 3, 32], {"w": BASIS}),
+    "groups": ("y = Conv<group=2, strides=[8]>(x, w)", [1, 2, 64], {"w": np.tile(BASIS.T[:, None], (2, 1, 1))}),
+    "inverse in groups": ("y = ConvTranspose<group=2>(x, w)", [1, 34, 5], {"w": np.tile(BASIS.T[:, None], (2, 1, 1))}),
+    "2D": ("y = Conv(x, w)", [1, 1, 2, 40], {"w": BASIS.T[:, None, None]}),
+}
+
+
+@pytest.mark.parametrize("most_stored", [0, 1 << 21], ids=["split on loading", "stored"])
+@pytest.mark.parametrize("name", OTHER_PRODUCERS)
+def test_other_producers_files(name, most_stored, monkeypatch):
+    monkeypatch.setattr(tf32, "_MOST_STORED", most_stored)
+    body, shape, constants = OTHER_PRODUCERS[name]
+    model, x = parsed_model(body, f"float{shape} x", **constants), random_array(shape)
+    repaired = fix(model)
+    assert needs_tf32_off(model) and not needs_tf32_off(repaired) and fix(repaired) == repaired
+    assert_close(run(under_tf32(repaired), x), run(model, x), 5e-6)
+    assert_close(run(fix(repaired, target="cpu"), x), run(model, x), 1e-7)
 
 
 def test_other_weights_are_no_transform():
@@ -66,15 +103,9 @@ def test_other_weights_are_no_transform():
         assert not needs_tf32_off(parsed_model("y = MatMul(x, w)", "float[N,64] x", w=weights))
 
 
-def test_convert_says_so(cli, caplog, tmp_path):
-    module = tf.Module()
-    module.call = tf.function(audio.log_mel, [tf.TensorSpec([1, 1000])], autograph=False)
-    tf.saved_model.save(module, str(tmp_path / "saved"), module.call)
-    assert "use_tf32=0" in cli("convert", tmp_path / "saved", "-o", tmp_path / "m.onnx").out
-    for plugin in (False, True):
-        caplog.clear()
-        converted(audio.log_mel, [1, 1000], plugin)
-        assert caplog.text.count("use_tf32=0") == 1
+def test_through_the_plugin():
+    x = audio.tone()
+    assert_close(run(under_tf32(converted(audio.log_mel, [None, None], plugin=True)), x), audio.log_mel(x), 5e-3)
 
 
 def network_behind_a_spectrogram(x):
@@ -82,23 +113,15 @@ def network_behind_a_spectrogram(x):
     return up(audio.log_mel(emphasised))
 
 
-def test_float16_keeps_the_front_end_in_float32_and_tf32_off(null_libraries, tmp_path):
-    half = converted(network_behind_a_spectrogram, [None, None], float16=True)
+def test_float16_keeps_the_front_end_in_float32_and_still_takes_tensor_cores(null_libraries, tmp_path):
+    half = converted(network_behind_a_spectrogram, [None, None], float16=True, float16_range=(-1, 1))
     (narrowed,) = [item for item in half.graph.initializer if item.data_type == onnx.TensorProto.FLOAT16]
     assert list(narrowed.dims) == [40, 2, 3]
     source = tf.function(network_behind_a_spectrogram, [tf.TensorSpec([None, None])], autograph=False)
     assert check(half, source, data=audio.tone(), before=False).passed
     onnx.save(half, tmp_path / "m.onnx")
-    code = """
-import json, numpy
-from tf2onnx_ctpad import Runner, session
-x = numpy.ones((1, 999), "f")
-Runner("m.onnx", "cuda").run(x)
-session("m.onnx", "cuda", tf32=True).run(None, {"x": x})
-from tf2onnx_ctpad.cli.main import main
-main("bench m.onnx --runs 1 --json --atol 1e30 --shape 1,999 --option prefer_nhwc=0 --option fuse_conv_bias=0".split())
-"""
-    process, engines = pretend.run(code, tmp_path)
-    assert "TF32 stays off" in process.stderr and "plain" in engines and "tensor-core" not in engines, process.stderr
-    assert json.loads(process.stdout)["options"]["use_tf32"] == "0"
+    onnx.save(converted(audio.log_mel, [None, None], target="cpu"), tmp_path / "unsplit.onnx")
+    call = "import numpy; from tf2onnx_ctpad import Runner; Runner({!r}, 'cuda').run(numpy.ones((1, 999), 'f'))"
+    assert set(pretend.run(call.format("m.onnx"), tmp_path)[1]) == {"tensor-core"}
+    assert set(pretend.run(call.format("unsplit.onnx"), tmp_path)[1]) == {"plain"}
     assert run(half, audio.tone()).shape == network_behind_a_spectrogram(audio.tone()).shape

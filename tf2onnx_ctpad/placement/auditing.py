@@ -28,24 +28,25 @@ from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.graph import state
+from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.passes import tensorrt_rules
-from tf2onnx_ctpad.passes.cuda_faults import find_faults
-from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
+from tf2onnx_ctpad.passes.lower.faults import TF32_FOURIER, find_faults
 from tf2onnx_ctpad.passes.serving_record import ServingRecord, recorded, write_record
-from tf2onnx_ctpad.passes.targets import CUDA, TENSORRT, Target, named_target
+from tf2onnx_ctpad.passes.targets import CUDA, TENSORRT, Feature, Target, named_target
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
+from tf2onnx_ctpad.placement.loading import LoadProblem, problem_by_rule, problem_on_the_cpu, refused
 from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
-from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, option_problems
+from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, faults_when_served, option_problems
 
 FORMAT_VERSION = 1
-_ONLY_FOR_CUDA = ("off-gpu", "release-dependent", "new-opset", "old-kernel")
+_ONLY_FOR_CUDA = ("off-gpu", "new-opset", "old-kernel", "four-axes")
 _NO_PLACEMENT = "build an engine with trtexec, since the CUDA provider's placement says nothing of TensorRT"
 
 
@@ -99,6 +100,11 @@ def audit(
     The target, and each option that is not given, default to what the model records.
     """
     loaded = load(model)
+    with blaming_damage(loaded.model):
+        return _audited(loaded, placement, target, options)
+
+
+def _audited(loaded: OnnxFile, placement: bool, target: str | None, options: GivenOptions) -> AuditReport:
     validate(loaded.model)
     record = recorded(loaded.model)
     chosen = record.target if target is None else named_target(target)
@@ -109,16 +115,24 @@ def audit(
         write_record(loaded.model, record := ServingRecord(chosen, chosen.options))
     root = ModelEditor(loaded.model, loaded.read_external).root
     layers, findings = _layers(root, chosen, command)
+    served = {**record.options, **as_options(options)} if chosen.has(Feature.CUDA) else {}
     findings += _model_findings(loaded.model, command)
+    findings += _state_findings(loaded.model, chosen, command)
+    findings += _fault_findings(root, chosen, served, command)
+    findings += _load_findings(problem_by_rule(loaded.model))
     report = AuditReport(layers, (), model=str(loaded.path) if loaded.path else None, target=chosen.name)
-    if chosen is TENSORRT:
+    if not chosen.has(Feature.CUDA):
         if options:
-            warn_no_effect("--option", "for TensorRT")
+            warn_no_effect("--option", f"for the target {chosen.name}")
         findings = [item for item in findings if item.kind not in _ONLY_FOR_CUDA]
-        findings += _tensorrt_findings(loaded.model, root, command)
+    if chosen is TENSORRT:
+        findings = [item for item in findings if item.kind != "release-dependent"]
+        findings += _tensorrt_findings(root, command)
         return replace(report, findings=tuple(findings), placement_problem=_NO_PLACEMENT if placement else None)
-    served = {**record.options, **as_options(options)}
-    report = replace(report, findings=(*findings, *_serving_findings(root, served, command)), options=served)
+    if not chosen.has(Feature.CUDA):
+        report = replace(report, findings=tuple(findings))
+        return _tried_on_the_cpu(report, loaded, f"the target is {chosen.name}") if placement else report
+    report = replace(report, findings=(*findings, *_option_findings(root, served)), options=served)
     report = _with_placement(report, loaded, command) if placement else report
     obstacles = report.placement.cuda_graph_obstacles if report.placement else obstacles_in_nodes(root)
     if is_on(served, CUDA_GRAPH) and obstacles:
@@ -132,17 +146,36 @@ def _layers(root: Scope, target: Target, command: str) -> tuple[tuple[LayerAudit
     for layer in read_layers(root):
         windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
         reason = tensorrt_rules.why_refused(layer) if target is TENSORRT else why_unsafe(layer)
-        moved = _transfer_bytes(layer, windows) if target is not TENSORRT and why_dropped(layer) else 0
+        moved = _transfer_bytes(layer, windows) if target.has(Feature.CUDA) and why_dropped(layer) else 0
         pads = None if windows is None else flat(windows)
         layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
         findings += _layer_findings(layer, windows, command)
     return tuple(layers), findings
 
 
-def _tensorrt_findings(model: ModelProto, root: Scope, command: str) -> Iterator[Finding]:
+def _state_findings(model: ModelProto, target: Target, command: str) -> Iterator[Finding]:
     for tensor in state.defaults(model):
-        message = "TensorRT takes an input that has a default for a constant, so this state would be frozen in silence"
-        yield Finding("frozen-state", "error", tensor.name, message, command)
+        message = "this state has a default. TensorRT takes that for a constant, and a session that is not fed it too"
+        yield Finding("frozen-state", "error" if target is TENSORRT else "warning", tensor.name, message, command)
+
+
+def _load_findings(problem: LoadProblem | None) -> list[Finding]:
+    if problem is None:
+        return []
+    return [Finding("does-not-load", "error" if problem.is_error else "warning", None, problem.message, problem.remedy)]
+
+
+def _without_placement(report: AuditReport, reason: str, problem: LoadProblem | None) -> AuditReport:
+    is_known = any(item.kind in ("does-not-load", "negative-pads") for item in report.findings)
+    findings = (*report.findings, *_load_findings(None if is_known else problem))
+    return replace(report, findings=findings, placement_problem=reason)
+
+
+def _tried_on_the_cpu(report: AuditReport, loaded: OnnxFile, reason: str) -> AuditReport:
+    return _without_placement(report, reason, problem_on_the_cpu(loaded))
+
+
+def _tensorrt_findings(root: Scope, command: str) -> Iterator[Finding]:
     for refusal in tensorrt_rules.refusals(root):
         yield Finding("tensorrt-refuses", "error", refusal.node, refusal.message, refusal.remedy or command)
 
@@ -152,11 +185,9 @@ def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> Audi
     if isinstance(answer, RefusedOption):
         raise answer
     if isinstance(answer, probe.Unloadable):
-        remedy = "fix the errors above, if any. A model with a custom op loads only with that op's library"
-        finding = Finding("does-not-load", "warning", None, str(answer), remedy)
-        return replace(report, findings=(*report.findings, finding), placement_problem="the model must load")
+        return _without_placement(report, "the model must load", refused(loaded.model, str(answer)))
     if isinstance(answer, CtpadError):
-        return replace(report, placement_problem=str(answer))
+        return _tried_on_the_cpu(report, loaded, str(answer))
     placement = explain(answer, loaded.model, availability.version(), command)
     blamed = dict.fromkeys(item.cause for item in placement.transfers)
     known = {layer.name for layer in report.layers if not layer.on_gpu}
@@ -188,18 +219,18 @@ def _quantization_findings(loaded: OnnxFile, placement: Placement, options: Opti
             yield Finding("quantized", "warning", None, message, remedy)
 
 
-def _serving_findings(root: Scope, options: Options, command: str) -> Iterator[Finding]:
-    for scope, node, fault in find_faults(root):
+def _fault_findings(root: Scope, target: Target, options: Options, command: str) -> Iterator[Finding]:
+    for scope, node, fault in find_faults(root, faults_when_served(target, options)):
         remedy = f"{command} --strategy kernel" if node.domain == DOMAIN else command
-        remedy = remedy if fault.rewrite else "export the model again at a later opset"
-        yield Finding(fault.kind, "warning", scope.name_of(node), fault.message, remedy)
-    if TF32 not in options:
-        for scope, node in fourier_layers(root):
-            message = (
-                "it computes a Fourier transform, whose quiet frequencies are lost under TF32, which is on by default"
-            )
-            remedy = f"serve with the provider option {TF32}=0, as tf2onnx_ctpad.session and Runner do"
-            yield Finding("needs-tf32-off", "warning", scope.name_of(node), message, remedy)
+        if fault is TF32_FOURIER and target.has(Feature.CUDA):
+            remedy += f" (or serve it with the provider option {TF32}=0)"
+        elif fault.where is Feature.CHANNELS_LAST and not target.has(Feature.CHANNELS_LAST):
+            remedy += " --target cuda-nhwc"
+        severity = "error" if fault.is_error else "warning"
+        yield Finding(fault.kind, severity, scope.name_of(node), fault.message, fault.remedy or remedy)
+
+
+def _option_findings(root: Scope, options: Options) -> Iterator[Finding]:
     yield from map(_option_finding, option_problems(root, options))
     if is_on(options, CUDA_GRAPH) and any(None in (root.shape(name) or ()) for name in root.inputs):
         message = f"with {CUDA_GRAPH}=1, a run at another input size replays the first size's graph without an error"
@@ -207,7 +238,7 @@ def _serving_findings(root: Scope, options: Options, command: str) -> Iterator[F
 
 
 def _option_finding(problem: OptionProblem) -> Finding:
-    return Finding("option", "warning", None, problem.message, problem.remedy)
+    return Finding("option", "error", None, problem.message, problem.remedy)
 
 
 def _bytes_caused(name: str, placement: Placement) -> int | None:
@@ -219,11 +250,10 @@ def _layer_findings(layer: Layer, windows: Windows | None, command: str) -> Iter
     def error(kind: str, message: str, remedy: str = command) -> Finding:
         return Finding(kind, "error", layer.name, message, remedy)
 
-    if (layer.kernel or layer.output_shape) and (disagreement := tensorflow_disagreement(layer)):
-        command += " --match tensorflow"
+    if disagreement := tensorflow_disagreement(layer):
         yield error("wrong-side", disagreement, command)
     if layer.rank > 3:
-        yield Finding("four-axes", "warning", layer.name, TOO_MANY_AXES, "serve this model on the CPU")
+        yield error("four-axes", TOO_MANY_AXES, f"serve it on the CPU, after {command} --target cpu")
     if reason := why_misplaced(layer):
         is_repairable = layer.dtype != TensorProto.BFLOAT16
         yield error("off-gpu", reason, command if is_repairable else "convert the model in float16 or float32")

@@ -12,7 +12,7 @@ from tf2onnx_ctpad.graph.nodes import Shape, copied
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.placement import rules
 from tf2onnx_ctpad.placement.probe import Answer, is_copy
-from tf2onnx_ctpad.runtime import cuda_graphs
+from tf2onnx_ctpad.runtime import availability, cuda_graphs
 
 _PIN = 'pin the input\'s shape: tf2onnx-ctpad convert SOURCE --inputs "NAME[1,256,256,3]"'
 _DEVICE_SUFFIX = "_CUDAExecutionProvider"
@@ -62,7 +62,7 @@ def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -
     listed = tuple(cause for node, cause in on_cpu if cause in blamed or not reader.is_shape_arithmetic(node))
     source = "gpu" if answer.gpu else "null-libraries"
     obstacles = [f"{cause.node!r} ({cause.op}) causes a copy between host and GPU" for cause in blamed]
-    obstacles += cuda_graphs.obstacles_in_nodes(ModelEditor(model).root)
+    obstacles += cuda_graphs.obstacles_in_nodes(ModelEditor(model).root, availability.release())
     obstacles += cuda_graphs.obstacles_on_the_host(answer.io_on_host, root)
     return Placement(
         source,

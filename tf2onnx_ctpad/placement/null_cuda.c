@@ -66,7 +66,7 @@ ALIAS(cudaGetDeviceProperties_v2, cudaGetDeviceProperties)
 long cudaGetDeviceCount(int* count) { return *count = 1, 0; }
 long cudaGetDevice(int* device) { return *device = 0; }
 long cudaMemGetInfo(size_t* available, size_t* total) { return *available = *total = memory_bytes, 0; }
-long cudaStreamIsCapturing(void* stream, int* status) { return *status = 0; }
+__attribute__((weak)) long cudaStreamIsCapturing(void* stream, int* status) { return *status = 0; }
 long cudnnGetVersion(void) { return 91000; }
 
 /* A recurrent layer asks where each of its matrices goes, and how large it is. Each is one element, at the start. */

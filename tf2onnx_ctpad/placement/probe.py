@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,7 @@ from tf2onnx_ctpad.runtime import availability, placing, sessions
 
 # The log knows nodes only by name, and a model's own names may be empty, repeated or look like the log.
 _TAG = re.compile(r"ctpad(\d+)node")
+_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE)
 _SECTION = re.compile(r"(?:Node\(s\)|All nodes) placed on \[(\w+)\]")
 _LISTED = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]   (\S+) \((.*)\)$")
 
@@ -139,6 +141,8 @@ def _read(
             f"the CUDA provider cannot load the model: {summary(Exception(error))}"
         )
     if not path.with_suffix(".done").exists():
+        if child.returncode in _CRASHES and path.with_suffix(".log").exists():
+            return Unloadable(f"the CUDA provider crashes on loading the model, with signal {-child.returncode}")
         last_line = "".join(availability.log_text(child.stderr).strip().splitlines()[-1:])
         return CtpadError(f"the process that asks the CUDA provider ended with {last_line or child.returncode}")
     log = availability.log_text(path.with_suffix(".log").read_bytes())

@@ -51,6 +51,9 @@ def cuda_problem() -> str | None:
     return None if computes else "the CUDA provider loads, but does not compute"
 
 
+LAST_WITH_OLD_FAULTS = (1, 31)  # The CUDA provider has faults in 1.23 and 1.26 that are known to be gone in 1.32.
+
+
 def probe_model(op_type: str, domain: str = "") -> ModelProto:
     """Return the smallest transposed convolution with a Relu behind it. It turns an input of 3 into 9.
 

@@ -58,7 +58,7 @@ class BoundModel:
         if availability.release() < (1, 23):
             raise CtpadError("onnxruntime before 1.23 does not tell which inputs and outputs it keeps on the host")
         root = ModelEditor(self._loaded.model).root
-        obstacles = cuda_graphs.obstacles_in_nodes(root)
+        obstacles = cuda_graphs.obstacles_in_nodes(root, availability.release())
         obstacles += cuda_graphs.obstacles_on_the_host(placing.io_on_the_host(self.session), root)
         if obstacles or not self._is_bindable:
             raise CtpadError("; ".join(obstacles) or "strings and sequences cannot be bound to the GPU")
@@ -79,7 +79,7 @@ class BoundModel:
 
     def prepare(self, feed: Mapping[str, ArrayLike]) -> Launch:
         """Put `feed` and the state on the device, and return a function that runs the model on them there."""
-        inputs = self._state | {name: np.asarray(value, order="C") for name, value in feed.items()}
+        inputs = self._state | {name: _as_native(value) for name, value in feed.items()}
         if not self._is_bindable:
             return lambda: dict(zip(self._outputs, self.session.run(None, inputs), strict=True))
         graph = self._graph_for(inputs) if self._most_graphs else None
@@ -151,6 +151,12 @@ def bind(session: Any, inputs: Values, device: str, device_id: int = 0) -> Launc
         return dict(zip(names, binding.get_outputs(), strict=True))
 
     return partial(launch, values)
+
+
+def _as_native(value: ArrayLike) -> Array:
+    """onnxruntime takes an array's bytes as they lie, and FITS or NIfTI readers give big-endian ones."""
+    array = np.asarray(value)
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
 def _type_of(value: Any) -> TensorType:

@@ -7,34 +7,48 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.nodes import is_op, optional_input, traits_of
+from tf2onnx_ctpad.graph.nodes import is_op
+from tf2onnx_ctpad.graph.random_ops import is_random
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.runtime.availability import LAST_WITH_OLD_FAULTS
 
 SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_LAST_WITH_UNCHECKED_MOD = (1, 26)
 
 
-def obstacles_in_nodes(root: Scope) -> list[str]:
-    found = ((scope, node, _obstacle(scope, node)) for scope, node in root.walk())
+def obstacles_in_nodes(root: Scope, release: tuple[int, ...] | None = None) -> list[str]:
+    """Return the obstacles in that release of onnxruntime, or without one, in any."""
+    found = ((scope, node, _obstacle(scope, node) or _fault(scope, node, release)) for scope, node in root.walk())
     return [f"{scope.name_of(node)!r} ({node.op_type}) {reason}" for scope, node, reason in found if reason]
 
 
 def _obstacle(scope: Scope, node: NodeProto) -> str | None:
     if is_op(node, "If", "Loop", "Scan"):
         return "is control flow, which the host must steer"
-    if traits_of(node).is_random or _drops_at_random(scope, node):
+    if is_random(scope, node):
         return "is random, and every replay would repeat the same numbers"
     if is_op(node, *SIZED_BY_VALUES):
         return "has a size that depends on values, which the host must read"
     return None
 
 
-def _drops_at_random(scope: Scope, node: NodeProto) -> bool:
-    if not is_op(node, "Dropout") or not optional_input(node, 2):
-        return False
-    is_training = scope.constant(node.input[2])
-    return is_training is None or bool(is_training)
+def _fault(scope: Scope, node: NodeProto, release: tuple[int, ...] | None) -> str | None:
+    if not is_op(node, "GatherND", "Mod") or _is_size_arithmetic(scope, node):
+        return None
+    if is_op(node, "GatherND") and (release is None or release <= LAST_WITH_OLD_FAULTS):
+        return "reads freed host memory at each replay in onnxruntime 1.23 and 1.26"
+    is_checked = is_op(node, "Mod") and scope.dtype(node.input[1]) not in _FLOATS and not scope.is_stored(node.input[1])
+    if is_checked and (release is None or release > _LAST_WITH_UNCHECKED_MOD):
+        return "has a computed divisor, which onnxruntime 1.32 must read on the host"
+    return None
+
+
+def _is_size_arithmetic(scope: Scope, node: NodeProto) -> bool:
+    values = scope.sizes.values(node.output[0])
+    return values is not None and all(size.is_from_shapes for size in values.ravel())
 
 
 def obstacles_on_the_host(names: Iterable[str], root: Scope) -> list[str]:

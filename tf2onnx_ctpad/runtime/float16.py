@@ -11,7 +11,7 @@ from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_kind, is_op, label
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.cuda_faults import has_float16_variance
+from tf2onnx_ctpad.passes.lower.cuda import has_float16_variance
 from tf2onnx_ctpad.symbolic.traits import Kind
 
 KEEP_IDENTITIES = ["EliminateIdentity"]  # Disable these optimisers for a model from `with_true_rounding`.

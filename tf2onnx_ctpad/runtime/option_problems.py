@@ -6,16 +6,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.common.options import CUDA_GRAPH, FUSED_BIAS, TF32, Options, is_on
+from tf2onnx_ctpad.common.options import (
+    CHANNELS_LAST,
+    CUDA_GRAPH,
+    FUSED_BIAS,
+    SPOILS_LATER_RUNS,
+    TF32,
+    Options,
+    is_on,
+    spoils_later_runs,
+)
 from tf2onnx_ctpad.graph.nodes import is_op, optional_input
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
+from tf2onnx_ctpad.passes.lower.faults import TF32_FOURIER, Fault, faults_under
+from tf2onnx_ctpad.passes.targets import Feature, Target
 
 
 @dataclass(frozen=True)
 class OptionProblem:
     message: str
     remedy: str
+
+
+def faults_when_served(target: Target, options: Options) -> list[Fault]:
+    features = target.features & ~Feature.CHANNELS_LAST
+    table = faults_under(features | Feature.CHANNELS_LAST if is_on(options, CHANNELS_LAST) else features)
+    return [fault for fault in table if fault is not TF32_FOURIER or options.get(TF32) != "0"]
 
 
 def option_problems(root: Scope, options: Options, has_kernel_library: bool = False) -> Iterator[OptionProblem]:
@@ -30,9 +46,8 @@ def option_problems(root: Scope, options: Options, has_kernel_library: bool = Fa
         if biased:
             message = f"{FUSED_BIAS}=1 fails at the first run on a ConvTranspose that has a bias: {', '.join(biased)}"
             yield OptionProblem(message, "leave the option out, or run `fix --target cuda-nhwc`")
-    if is_on(options, TF32) and fourier_layers(root):
-        message = f"with {TF32}=1, this model's Fourier transform loses its quiet frequencies"
-        yield OptionProblem(message, f"serve with {TF32}=0")
+    if spoils_later_runs(options):
+        yield OptionProblem(SPOILS_LATER_RUNS, f"add {CHANNELS_LAST}=1, or leave the option out")
 
 
 def cuda_graph_problem(obstacles: Sequence[str]) -> OptionProblem:

@@ -41,24 +41,50 @@ class OutputTraits:
     is_random: bool = False
     is_quantized: bool = False
     narrows: bool = False  # Whether it has a cast to an 8- or 16-bit integer, which is undefined on overflow.
+    is_saturating: bool = False  # Whether it is made by a Sigmoid or Softmax, whose smallest values all mean 0.
+    is_from_values: bool = True  # Otherwise it follows from the inputs' sizes and from constants alone.
     float16_layers: int = 0  # Its float16 convolutions and matrix products, but at least 1 if anything is float16.
 
 
 @dataclass(frozen=True)
 class TracedValue:
-    """One result of one op, in one run. Constants and shapes are not traced."""
+    """One result of one op. Constants and shapes are not traced."""
 
     tensor: str
     op_name: str
     op_type: str
     reads: tuple[str, ...]  # The names of the op's input tensors.
-    value: Array | None  # None if the engine cannot show it.
+    value: Array | None = None  # None if it has not been read, or the engine cannot show it.
 
 
 @dataclass(frozen=True)
 class Trace:
     values: list[TracedValue]  # They are in execution order.
     outputs: dict[str, str]  # Maps each output to its tensor.
+
+
+@dataclass(frozen=True)
+class Inspector:
+    """The ways to look inside a model. `measuring/tracing.py` uses them within limits on memory and time."""
+
+    ops: Callable[[Feed], Trace] = lambda feed: Trace([], {})  # The tensors that depend on a feed, with no values.
+    # This runs the model, and returns the number of elements of each tensor that can be read. It keeps no values.
+    measured_sizes: Callable[[Feed], dict[str, int]] = lambda feed: {}
+    # This returns the sizes that shape inference can tell without running, or None if the feed does not fit the model.
+    inferred_sizes: Callable[[Feed], dict[str, int] | None] = lambda feed: {}
+    read: Callable[[Sequence[str], Feed], dict[str, Array]] = lambda names, feed: {}
+
+    def translated(self, outputs: Mapping[str, str], to_own: Callable[[Feed], Feed]) -> Inspector:
+        def ops(feed: Feed) -> Trace:
+            own = self.ops(to_own(feed))
+            return Trace(own.values, {new: own.outputs[old] for new, old in outputs.items() if old in own.outputs})
+
+        return Inspector(
+            ops,
+            lambda feed: self.measured_sizes(to_own(feed)),
+            lambda feed: self.inferred_sizes(to_own(feed)),
+            lambda names, feed: self.read(names, to_own(feed)),
+        )
 
 
 @dataclass(frozen=True)
@@ -77,13 +103,10 @@ class Runnable:
     run_calls: Callable[[Sequence[Feed]], list[list[Array]]]
     traits: Mapping[str, OutputTraits] = field(default_factory=dict)
     is_stateful: bool = False
-    trace: Callable[[Feed], Trace] = lambda feed: Trace([], {})
+    inspector: Inspector = field(default_factory=Inspector)
     placement: Callable[[Feed], list[PlacedNode]] = lambda feed: []
     # This returns the same model on a second set of the engine's own kernels, if it has one.
     with_other_kernels: Callable[[], Runnable | None] = lambda: None
-    # This returns the number of elements of each tensor in a run on a feed, as far as shape inference can tell without
-    # running. It returns None if inference finds that the feed's sizes do not fit the model.
-    inner_sizes: Callable[[Feed], list[int] | None] = lambda feed: []
     size_multiple: Callable[[], int] = lambda: 1  # What its spatial sizes must be a multiple of, as far as is proved.
 
     def run(self, feed: Feed) -> list[Array]:
@@ -102,10 +125,6 @@ class Runnable:
             calls = [dict(zip(self.outputs, item, strict=True)) for item in self.run_calls(list(map(to_own, feeds)))]
             return [[from_own(name, np.asarray(call[own])) for name, own in outputs.items()] for call in calls]
 
-        def trace(feed: Feed) -> Trace:
-            own = self.trace(to_own(feed))
-            return Trace(own.values, {new: own.outputs[old] for new, old in outputs.items() if old in own.outputs})
-
         def with_other_kernels() -> Runnable | None:
             other = self.with_other_kernels()
             return other and other.translated(inputs, outputs, to_own, from_own)
@@ -118,10 +137,9 @@ class Runnable:
             run_calls,
             traits,
             self.is_stateful,
-            trace,
+            self.inspector.translated(outputs, to_own),
             lambda feed: self.placement(to_own(feed)),
             with_other_kernels,
-            lambda feed: self.inner_sizes(to_own(feed)),
         )
 
     def renamed(self, names: Mapping[str, str]) -> Runnable:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from tf2onnx_ctpad.common.options import CUDA_GRAPH, GivenOptions
 from tf2onnx_ctpad.errors import CtpadError, warn, warn_no_effect
+from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.storage import ModelLike, load
 from tf2onnx_ctpad.runtime import serving
@@ -40,12 +41,13 @@ class Runner:
         if max_graphs < 1:
             raise CtpadError("max_graphs must be at least 1")
         loaded = load(model)
-        settings = serving.serving_settings(loaded, provider, reproducible, tf32, options)
-        if cuda_graph and settings.provider == "cpu":
-            warn_no_effect("cuda_graph", "on the CPU")
-        elif cuda_graph:
-            settings = replace(settings, options={**settings.options, CUDA_GRAPH: "1"})
-        self._model = BoundModel(loaded, settings, max_graphs)
+        with blaming_damage(loaded.model):
+            loaded, settings = serving.ready_to_serve(loaded, provider, reproducible, tf32, options)
+            if cuda_graph and settings.provider == "cpu":
+                warn_no_effect("cuda_graph", "on the CPU")
+            elif cuda_graph:
+                settings = replace(settings, options={**settings.options, CUDA_GRAPH: "1"})
+            self._model = BoundModel(loaded, settings, max_graphs)
         if self._model.graph_problem:
             warn(f"this model runs without CUDA graphs: {self._model.graph_problem}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -17,22 +18,21 @@ from tf2onnx_ctpad.common.options import (
 )
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
-from tf2onnx_ctpad.errors import CtpadError, require, require_choice, warn, warn_no_effect
+from tf2onnx_ctpad.errors import CtpadError, LayerError, require, require_choice, warn, warn_no_effect
+from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import is_op
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.kernel.library import found_library
-from tf2onnx_ctpad.passes import cuda_faults
-from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
-from tf2onnx_ctpad.passes.offsets import centring_axes
+from tf2onnx_ctpad.passes.centring import restore_centring
+from tf2onnx_ctpad.passes.lower import faults
 from tf2onnx_ctpad.passes.serving_record import recorded
+from tf2onnx_ctpad.passes.targets import CUDA as CUDA_TARGET
 from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA
-from tf2onnx_ctpad.runtime.option_problems import option_problems
-from tf2onnx_ctpad.runtime.sessions import SessionSettings, open_session, served_options
-
-_LAST_WITH_ONE_PASS_VARIANCE = (1, 26)
+from tf2onnx_ctpad.runtime.float16 import has_float16_convolution
+from tf2onnx_ctpad.runtime.option_problems import faults_when_served, option_problems
+from tf2onnx_ctpad.runtime.sessions import SessionSettings, open_session, repaired, served_options
 
 
 def session(
@@ -51,36 +51,46 @@ def session(
     library.
     """
     loaded = load(model)
-    settings = serving_settings(loaded, provider, reproducible, tf32, options)
-    if settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH):
-        warn(f"with {CUDA_GRAPH}=1, every run must use the first run's buffers and sizes. Runner takes care of that")
-    # A CUDA graph that the model records is for Runner alone.
-    return open_session(loaded, replace(settings, captures=CUDA_GRAPH in settings.options, fills_state=False))
+    with blaming_damage(loaded.model):
+        loaded, settings = ready_to_serve(loaded, provider, reproducible, tf32, options)
+        if settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH):
+            warn(
+                f"with {CUDA_GRAPH}=1, every run must use the first run's buffers and sizes. Runner takes care of that"
+            )
+        # A CUDA graph that the model records is for Runner alone.
+        return open_session(loaded, replace(settings, captures=CUDA_GRAPH in settings.options, fills_state=False))
 
 
-def serving_settings(
+def ready_to_serve(
     loaded: OnnxFile, provider: str, reproducible: bool, tf32: bool, options: GivenOptions
-) -> SessionSettings:
-    settings = choose_settings(provider, reproducible, tf32, options)
+) -> tuple[OnnxFile, SessionSettings]:
+    """Choose the settings, and replace in memory the nodes that the provider would get wrong under them."""
+    target = recorded(loaded.model).target
+    is_for_the_cpu = provider == "auto" and not target.has(Feature.GPU)
+    settings = choose_settings("cpu" if is_for_the_cpu else provider, reproducible, tf32, options)
     if settings.why_cpu and availability.gpu_name():
         warn(f"there is a GPU, but this session runs on the CPU: {settings.why_cpu}")
     if settings.provider == "cpu":
         warn_of_ignored_options(settings)
-        if _needs_accurate_normalisation(loaded) and availability.release() <= _LAST_WITH_ONE_PASS_VARIANCE:
-            warn("this file is written for the GPU. On this CPU provider, its layer normalisation can lose accuracy")
-        return settings
+        if target.has(Feature.GPU_ONLY) and availability.release() <= availability.LAST_WITH_OLD_FAULTS:
+            loaded = loaded.copy()
+            editor = ModelEditor(loaded.model, loaded.read_external)
+            restore_centring(editor.root)
+            editor.commit()
+        return repaired(loaded, faults.faults_under(Feature.ONNXRUNTIME)), settings
     if dropped := unsafe_layers(loaded.model):
         warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix --target cuda")
-    for message in cuda_warnings(loaded, settings):
-        warn(message)
-    return settings
-
-
-def _needs_accurate_normalisation(loaded: OnnxFile) -> bool:
-    if Feature.GPU_ONLY not in recorded(loaded.model).target.features:
-        return False
-    nodes = ModelEditor(loaded.model).root.walk()
-    return any(is_op(node, "LayerNormalization") or centring_axes(scope, node) for scope, node in nodes)
+    served = served_options(loaded, settings.options)
+    table = faults_when_served(CUDA_TARGET, served)
+    if not (settings.tf32 or has_float16_convolution(loaded.model)):  # TF32 will be off.
+        table = [fault for fault in table if fault is not faults.TF32_FOURIER]
+    loaded = repaired(loaded, table)
+    root = ModelEditor(loaded.model, loaded.read_external).root
+    for scope, node, fault in faults.find_faults(root, table):
+        raise LayerError(scope.name_of(node), f"{fault.message}. To fix it: {fault.remedy}")
+    for problem in option_problems(root, served, bool(uses_kernel(loaded.model) and found_library())):
+        warn(problem.message)
+    return loaded, settings
 
 
 def warn_of_ignored_options(settings: SessionSettings) -> None:
@@ -88,17 +98,19 @@ def warn_of_ignored_options(settings: SessionSettings) -> None:
         warn_no_effect("--option", f"on the CPU, for these options of the CUDA provider: {describe(ignored)}")
 
 
-def cuda_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:
-    """Return what will go wrong with this model on CUDA under these settings, whichever provider is in use now."""
+def fault_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:
+    """Return what will go wrong with this model on its target in a plain session, whichever provider is in use now."""
     root = ModelEditor(loaded.model, loaded.read_external).root
-    faults = dict.fromkeys((scope.name_of(node), fault.message) for scope, node, fault in cuda_faults.find_faults(root))
-    messages = [f"{name!r}: {message}. `tf2onnx-ctpad audit` gives the remedy" for name, message in faults]
-    options = served_options(loaded, settings.options)
+    target, options = recorded(loaded.model).target, served_options(loaded, settings.options)
+    names = defaultdict(list)
+    for scope, node, fault in faults.find_faults(root, faults_when_served(target, options)):
+        names[fault.message].append(repr(scope.name_of(node)))
+    messages = [
+        f"{own[0]}{f' and {len(own) - 1} more' * (len(own) > 1)}: {message}. `tf2onnx-ctpad audit` gives the remedy"
+        for message, own in names.items()
+    ]
     has_library = bool(uses_kernel(loaded.model) and found_library())
-    messages += [problem.message for problem in option_problems(root, options, has_library)]
-    if settings.tf32 and TF32 not in settings.options and fourier_layers(root):
-        messages.append(f"TF32 stays off, since this model computes a Fourier transform. {TF32}=1 would force it")
-    return messages
+    return messages + [problem.message for problem in option_problems(root, options, has_library)]
 
 
 def choose_settings(

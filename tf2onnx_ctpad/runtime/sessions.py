@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.common.options import (
     CUDA_GRAPH,
+    EXACT_INT8,
     FOLD_QUANTIZED_WEIGHTS,
-    KEEP_INT8,
+    SPOILS_LATER_RUNS,
     TF32,
     Options,
     describe,
@@ -21,6 +22,7 @@ from tf2onnx_ctpad.common.options import (
     provider_options,
     refused_option,
     session_entries,
+    spoils_later_runs,
     without,
 )
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
@@ -30,16 +32,14 @@ from tf2onnx_ctpad.graph import external, state
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, all_nodes, is_op
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.passes import cuda_faults
-from tf2onnx_ctpad.passes.fourier_layers import fourier_layers
+from tf2onnx_ctpad.passes.lower import faults
 from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.runtime import float16
-from tf2onnx_ctpad.runtime.availability import CPU, CUDA, release, usable_kernel
+from tf2onnx_ctpad.runtime.availability import CPU, CUDA, LAST_WITH_OLD_FAULTS, release, usable_kernel
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 _EMBED_LIMIT = 1 << 30
 _FIRST_WITH_RECORDED_OPTIONS = (1, 20)
-_LAST_TO_CRASH_WITHOUT_BIAS = (1, 31)  # 1.23 and 1.26 are known to crash, and 1.32 is known not to.
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class SessionSettings:
     options: Options = field(default_factory=dict)  # The user's options, which override ours and the model's.
     # A request for CUDA graphs is passed on only if this is set, since a plain run would replay stale data.
     captures: bool = False
+    measures_sizes: bool = False  # If set, a Size runs as soon as it can, and its input's memory is given back.
     fills_state: bool = True  # Whether state that is a plain input gets its first value as a default.
 
 
@@ -67,12 +68,17 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
         options.add_session_config_entry(name, value)
     if not settings.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.measures_sizes:
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        options.enable_cpu_mem_arena = False
     require_known_version(loaded.model)
     if settings.uses_library and uses_kernel(loaded.model):
         _register_kernel(options, settings.provider)
     providers = [(CUDA, cuda_options(loaded, settings)), CPU] if settings.provider == "cuda" else [CPU]
-    if settings.provider == "cuda" and release() <= _LAST_TO_CRASH_WITHOUT_BIAS:
-        loaded = _with_named_biases(loaded)
+    if settings.provider == "cuda" and release() <= LAST_WITH_OLD_FAULTS:
+        if spoils_later_runs(served_options(loaded, settings.options)):
+            raise CtpadError(SPOILS_LATER_RUNS)
+        loaded = repaired(loaded, [faults.UNNAMED_BIAS])  # It would crash the caller's process.
     if settings.fills_state:
         loaded = state.with_defaults(loaded)
     further: dict[str, Any] = {"enable_fallback": 0}
@@ -93,7 +99,11 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
 
 def entries(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     """Return the session's configuration entries that bear on its results or its placement."""
-    ours = {KEEP_INT8: "1"}
+    ours = (
+        dict.fromkeys(EXACT_INT8, "1")
+        if settings.provider == "cpu" and has_fault(loaded, faults.SATURATING_INT8)
+        else {}
+    )
     if settings.provider == "cuda" and is_quantized(loaded):
         ours[FOLD_QUANTIZED_WEIGHTS] = "1"
     return ours | session_entries(settings.options)
@@ -107,7 +117,7 @@ def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     options = {"cudnn_conv_algo_search": "HEURISTIC" if settings.reproducible else "EXHAUSTIVE"}
     # Without TF32 the provider takes no tensor-core engine at all, not even for float16.
     is_wanted = settings.tf32 or float16.has_float16_convolution(loaded.model)
-    tf32 = is_wanted and not fourier_layers(ModelEditor(loaded.model, loaded.read_external).root)
+    tf32 = is_wanted and not has_fault(loaded, faults.TF32_FOURIER)
     if release() >= (1, 18):  # Older releases refuse the option.
         options[TF32] = str(int(tf32))
     elif not tf32:
@@ -129,13 +139,18 @@ def wants_graphs(loaded: OnnxFile, settings: SessionSettings) -> bool:
     return settings.provider == "cuda" and is_on(served_options(loaded, settings.options), CUDA_GRAPH)
 
 
-def _with_named_biases(loaded: OnnxFile) -> OnnxFile:
-    """Return the model in a form that does not crash the provider, and with it the caller's process."""
-    if not any(cuda_faults.find_faults(ModelEditor(loaded.model).root, [cuda_faults.UNNAMED_BIAS])):
+def has_fault(loaded: OnnxFile, fault: faults.Fault) -> bool:
+    return any(faults.find_faults(ModelEditor(loaded.model, loaded.read_external).root, [fault]))
+
+
+def repaired(loaded: OnnxFile, table: Sequence[faults.Fault]) -> OnnxFile:
+    """Return the model without these faults, as far as they have a rewrite. `loaded` is left as it is."""
+    if not any(faults.find_faults(ModelEditor(loaded.model, loaded.read_external).root, table)):
         return loaded
-    editor = ModelEditor(loaded.copy().model)
-    cuda_faults.repair(editor.root, [cuda_faults.UNNAMED_BIAS])
-    editor.commit()
+    editor = ModelEditor(loaded.copy().model, loaded.read_external)
+    faults.repair(editor.root, table)
+    while editor.commit():  # A node can have a second fault.
+        faults.repair(editor.root, table)
     return OnnxFile(editor.model, loaded.path)
 
 

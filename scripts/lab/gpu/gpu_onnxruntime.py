@@ -35,7 +35,7 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.loops import loops_in
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes import float16
-from tf2onnx_ctpad.passes.targets import TARGETS
+from tf2onnx_ctpad.passes.targets import CPU, TARGETS
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 
@@ -181,13 +181,14 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
     def compare(candidate: candidates.Candidate, model: BoundModel) -> tuple[bool, float | None]:
         if mode is Mode.PRETEND:
             return True, None
-        (actual,) = model.run({"x": x}).values()
-        error = relative_error(actual[:1], expected["stock" if candidate.variant == "stock" else "ours"])
+        wanted = expected["stock" if candidate.variant == "stock" else "ours"]
+        runs = (actual for _ in range(3) for actual in model.run({"x": x}).values())  # Later ones reuse the plan.
+        error = float(np.max([relative_error(actual[:1], wanted) for actual in runs]))
         return error < _RACE_LIMIT, error if math.isfinite(error) else None
 
     variants = {
         "stock": candidates.Rewrite(stock),
-        **candidates.rewrites(ours, fix_options(ours.model), list(TARGETS.values())),
+        **candidates.rewrites(ours, fix_options(ours.model), [item for item in TARGETS.values() if item is not CPU]),
     }
     if _kernel_problem(mode):
         del variants["kernel"]

@@ -93,7 +93,8 @@ def decoder_cases(name: str) -> Iterator[Case]:
     _, *sizes, channels = DECODERS[name][1]
     x = random_array([2, *(min(size // 4, 32) for size in sizes), channels])
     for dtype, limit in (("float32", _FLOAT32_LIMIT), ("float16", _FLOAT16_LIMIT)):
-        model = convert.from_keras(source, opset=17, verify=False, float16=dtype == "float16")[0]
+        half: dict[str, Any] = {"float16": True, "float16_data": x} if dtype == "float16" else {}
+        model = convert.from_keras(source, opset=17, verify=False, **half)[0]
         yield _model_case(f"{name} in {dtype}", model, source, [x], limit)
 
 
@@ -107,7 +108,7 @@ def spectrogram_cases() -> Iterator[Case]:
 def graph_cases() -> Iterator[Case]:
     """Each returns to a size that it has left, which must replay that size's own graph."""
     vocoder = audio.streaming_vocoder()
-    model = convert.from_function(vocoder, state_as_io=True, verify=False)[0]
+    model = convert.from_function(vocoder, verify=False)[0]
     chunks = [random_array([1, frames, 8], seed) for seed, frames in enumerate((4, 4, 7, 4, 7, 4))]
     with_state = _model_case("state through Runner with CUDA graphs", model, vocoder, chunks, _FLOAT32_LIMIT)
     net = unet((None, None), width=4)

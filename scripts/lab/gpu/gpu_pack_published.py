@@ -39,7 +39,7 @@ PUBLISHED = {
     "sleap/best_model.h5": Published((1, 384, 384, 1)),
     "mediapipe_selfie/selfie_segmentation.tflite": Published((1, 256, 256, 3)),
     "hifigan/hifigan_float16.tflite": Published((1, 80, 32)),
-    "lyra/lyragan.tflite": Published((1, 1, 64), SourceOptions(state_as_io=True), is_quantized=True),
+    "lyra/lyragan.tflite": Published((1, 1, 64), is_quantized=True),
     "deepbrain/graph_v2.pb": Published(
         (1, 128, 128, 128, 1),
         SourceOptions(["img:0", "training:0"], ["prob:0"]),

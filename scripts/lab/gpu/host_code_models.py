@@ -31,7 +31,10 @@ def store(folder: Path, name: str, model: onnx.ModelProto, x: Array, y: Any) -> 
 def _store_both_types(folder: Path, name: str, source: Any, shape: list[int]) -> None:
     x = random_array(shape)
     model = convert.from_keras(source, verify=False)[0]
-    for dtype, variant in (("float32", model), ("float16", fix(model, float16=True, verify=False))):
+    for dtype, variant in (
+        ("float32", model),
+        ("float16", fix(model, float16=True, float16_range=(-1, 1), verify=False)),
+    ):
         store(folder, f"{name} in {dtype}", variant, x, source(x, training=False))
 
 

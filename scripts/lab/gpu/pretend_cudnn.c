@@ -78,6 +78,9 @@ long cudnnGetRNNTempSpaceSizes(void* handle, void* rnn, int mode, void* x, size_
 }
 
 /* A graph is any address but null. A replay does nothing. */
-long cudaStreamEndCapture(void* stream, void** graph) { return *graph = graph, note("capture"); }
+static int is_capturing;
+long cudaStreamBeginCapture(void* stream, int mode) { return is_capturing = 1, 0; }
+long cudaStreamIsCapturing(void* stream, int* status) { return *status = is_capturing, 0; }
+long cudaStreamEndCapture(void* stream, void** graph) { return is_capturing = 0, *graph = graph, note("capture"); }
 long cudaGraphInstantiate(void** executable) { return *executable = executable, 0; }
 long cudaGraphLaunch(void* executable, void* stream) { return note("replay"); }
