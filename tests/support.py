@@ -1,4 +1,4 @@
-"""Small helpers for the tests. They read models with onnx alone, not with the code under test."""
+"""Small helpers for the tests. They read models with onnx alone, but for the first values of their state."""
 
 import numpy as np
 import onnx
@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 from lab.cases.layer_space import LIMITS, relative_error
+from tf2onnx_ctpad import first_state
 
 STRATEGIES = ("crop", "grow", "subpixel", "kernel", "explicit")
 SHAPE_ARITHMETIC = {"Shape", "Gather", "Cast"}
@@ -20,11 +21,9 @@ def parsed_model(body, inputs="float[N,2,H,W] x", opset=17, **constants):
     return model
 
 
-def open_session(model, library=None, threads=1, exact_int8=False):
+def open_session(model, library=None, threads=1):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads
-    if exact_int8:
-        options.add_session_config_entry("session.qdqisint8allowed", "1")
     if library:
         options.register_custom_ops_library(str(library))
     content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
@@ -36,14 +35,36 @@ def run(model, x=None, library=None, **feed):
     return session.run(None, feed if x is None else {session.get_inputs()[0].name: x, **feed})[0]
 
 
-def stream(model, chunks, **options):
+def stream(model, chunks):
     """The first output of each call, with the state fed back as the manual shows."""
-    session, state = open_session(model, **options), {}
+    session, state = open_session(model), first_state(model)
     names = [output.name for output in session.get_outputs()]
     for chunk in chunks:
         results = dict(zip(names, session.run(None, {session.get_inputs()[0].name: chunk, **state}), strict=True))
         state = {name.removesuffix(".next"): value for name, value in results.items() if name.startswith("state.")}
         yield results[names[0]]
+
+
+def under_tf32(model):
+    """A copy in which each product's operands are rounded to TF32's 11 bits. This is an emulation on the CPU."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    result.graph.ClearField("node")
+    result.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(2**13 + 1), "tf32"))
+    for number, node in enumerate(model.graph.node):
+        inputs = list(node.input)
+        for side in (0, 1) if node.op_type in ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum") else ():
+            name = f"tf32/{number}/{side}"
+            steps = (
+                ("Mul", inputs[side], "tf32", "a"),
+                ("Sub", f"{name}a", inputs[side], "b"),
+                ("Sub", f"{name}a", f"{name}b", ""),
+            )
+            result.graph.node.extend(onnx.helper.make_node(op, [a, b], [name + end]) for op, a, b, end in steps)
+            inputs[side] = name
+        result.graph.node.append(node)
+        result.graph.node[-1].input[:] = inputs
+    return result
 
 
 def nodes(body):

@@ -14,6 +14,7 @@ import pytest
 import tf2onnx_ctpad
 from tf2onnx_ctpad.cli.main import build_parser
 
+NEW_DEFAULTS = ("state_as_io", "match")  # CHANGELOG.md has their upgrade steps.
 RELEASES = sorted(Path(__file__).parent.glob("data/released/*.json"))
 
 
@@ -28,6 +29,8 @@ def test_names_and_signatures(release):
         parameters = inspect.signature(attrgetter(name)(tf2onnx_ctpad)).parameters.values()
         today = [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
         positional = [item for item in released if item[1] != "KEYWORD_ONLY"]
+        released = [item for item in released if item[0] not in NEW_DEFAULTS]
+        today = [item for item in today if item[0] not in NEW_DEFAULTS]
         assert today[: len(positional)] == positional, name
         assert [item for item in released if item not in today] == [], name
         assert [item for item in today if item not in released and item[2] is None] == [], name  # newly required
@@ -42,13 +45,18 @@ def test_reports_keep_their_members(release):
 def test_flags(release):
     commands = build_parser()._subparsers._group_actions[0].choices
     for command, released in release["commands"].items():
-        today = {(action.option_strings or [action.dest])[-1]: action for action in commands[command]._actions}
+        actions = commands[command]._actions
+        today = {flag: action for action in actions for flag in action.option_strings or [action.dest]}
         for flag, was in released.items():
             action = today[flag]
             assert set(was["spellings"]) <= set(action.option_strings), (command, flag)
             assert (action.nargs, action.required) == (was["nargs"], was["required"]), (command, flag)
             assert set(was["choices"]) <= set(action.choices or ()), (command, flag)
-        assert not [flag for flag, action in today.items() if action.required and flag not in released]
+        assert not [
+            flag
+            for flag, action in today.items()
+            if action.required and released.keys().isdisjoint(action.option_strings or [flag])
+        ]
 
 
 def test_an_abbreviation_that_a_new_flag_would_make_ambiguous():

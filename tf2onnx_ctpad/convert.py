@@ -4,26 +4,26 @@ Each takes the arguments of its namesake in `tf2onnx.convert`, plus a few keywor
 the ModelProto, and the external tensor storage of a `large_model` (otherwise None). Unlike stock, each raises
 `CtpadError` rather than return a model with a node that was not converted, and writes `output_path` atomically.
 
-`target` also takes "cuda" (the default), "cuda-nhwc" and "tensorrt". It picks the `strategy`, unless that is given.
+`target` also takes "cuda" (the default), "cuda-nhwc", "tensorrt" and "cpu". It picks the `strategy`, unless that is
+given. `float16` needs `float16_data` or `float16_range`. `state_as_io=False` freezes a streaming model's state.
 
-Unless `verify` is false, each runs its result beside the source. A clear difference gives a `CtpadWarning`, and a model
-that does not load or run a `CtpadError`.
+Unless `verify` is false, each runs its result beside the source. A model that differs, or does not load or run, gives a
+`CtpadError` and is not written. One that cannot be verified gives a `CtpadWarning`.
 """
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from onnx import ModelProto
 
 from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
-from tf2onnx_ctpad.commands.converting.half_precision import float16_inputs
+from tf2onnx_ctpad.commands.converting.half_precision import Ranges, float16_inputs
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
-from tf2onnx_ctpad.errors import CtpadError, printable
-from tf2onnx_ctpad.measuring.inputs import Data
+from tf2onnx_ctpad.errors import CtpadError, tell
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
@@ -42,7 +42,7 @@ def from_keras(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *,
     strategy: str = BY_TARGET, verify: bool = True, float16: bool = False, float16_data: Data | None = None,
-    state_as_io: bool = False, any_size: bool = False,
+    float16_range: Ranges | None = None, state_as_io: bool = True, any_size: bool = False,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names.
 
@@ -54,7 +54,8 @@ def from_keras(
     )
     choice = SourceOptions(state_as_io=state_as_io, any_size=any_size)
     source = SourceObject("keras object", model, choice, input_signature)
-    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
+    options = ConvertOptions(stock, strategy, output_path, verify=verify)
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
 
 
 def from_function(
@@ -62,7 +63,8 @@ def from_function(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
-    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None,
+    float16_range: Ranges | None = None, state_as_io: bool = True,
 ) -> _Result:
     """Convert a `tf.function`."""
     stock = Tf2onnxOptions(
@@ -70,7 +72,8 @@ def from_function(
         shape_override, target, large_model,
     )
     source = SourceObject("function", function, SourceOptions(state_as_io=state_as_io), input_signature)
-    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
+    options = ConvertOptions(stock, strategy, output_path, verify=verify)
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
 
 
 def from_graph_def(
@@ -80,6 +83,7 @@ def from_graph_def(
     target: Any = None, large_model: bool = False, tensors_to_rename: dict[str, str] | None = None,
     output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
+    float16_range: Ranges | None = None,
 ) -> _Result:
     """Convert a frozen GraphDef."""
     stock = Tf2onnxOptions(
@@ -91,7 +95,7 @@ def from_graph_def(
     source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
     renames = tensors_to_rename or {}
     options = ConvertOptions(stock, strategy, output_path, renames=renames, verify=verify)
-    return _convert(source, options, float16, float16_data)
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
 
 
 def from_tflite(
@@ -99,7 +103,8 @@ def from_tflite(
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
-    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None,
+    float16_range: Ranges | None = None, state_as_io: bool = True,
 ) -> _Result:
     """Convert a `.tflite` file."""
     stock = Tf2onnxOptions(
@@ -108,7 +113,8 @@ def from_tflite(
     )
     choice = SourceOptions(input_names, output_names, state_as_io=state_as_io)
     source = SourceFile(*locate(tflite_path, "tflite"), choice)
-    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
+    options = ConvertOptions(stock, strategy, output_path, verify=verify)
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
 
 
 def from_saved_model(
@@ -117,7 +123,8 @@ def from_saved_model(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, tag: str | None = None,
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str = BY_TARGET,
-    verify: bool = True, float16: bool = False, float16_data: Data | None = None, state_as_io: bool = False,
+    verify: bool = True, float16: bool = False, float16_data: Data | None = None,
+    float16_range: Ranges | None = None, state_as_io: bool = True,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
     stock = Tf2onnxOptions(
@@ -126,16 +133,17 @@ def from_saved_model(
     )
     choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
-    return _convert(source, ConvertOptions(stock, strategy, output_path, verify=verify), float16, float16_data)
+    options = ConvertOptions(stock, strategy, output_path, verify=verify)
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
 
 
 # fmt: on
 
 
-def _convert(source: Source, options: ConvertOptions, float16: bool, data: Data | None) -> _Result:
-    result = convert_source(source, replace(options, float16_inputs=float16_inputs(float16, data)))
-    for notice in result.notices:  # The model is right, so this is no CtpadWarning.
-        logging.getLogger("tf2onnx_ctpad").warning("%s", printable(notice))
+def _convert(source: Source, options: ConvertOptions, float16: InputOptions | None) -> _Result:
+    result = convert_source(source, replace(options, float16_inputs=float16))
     if result.verification:
         result.verification.tell_python_caller()
+    result.write(options)
+    tell(result.notices)
     return result.converted.model, result.converted.storage

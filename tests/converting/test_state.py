@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
-from support import assert_close, sampled, stream
-from tf2onnx_ctpad import CtpadWarning, check, convert
+from support import assert_close, run, sampled, stream
+from tf2onnx_ctpad import check, convert
 from tf_support import keras_of, up
 
 SHAPE = [1, 4, 2]
@@ -42,7 +42,7 @@ def saved(tmp_path):
 
 def test_a_function():
     module = Vocoder()
-    model, _ = convert.from_function(module.__call__, state_as_io=True)
+    model, _ = convert.from_function(module.__call__)
     assert [value.name for value in model.graph.input] == ["x", "state.tail"]
     assert [value.name for value in model.graph.output][1:] == ["state.tail.next"]
     assert check(model, module.__call__).passed
@@ -55,16 +55,15 @@ def test_from_the_command_line(kind, saved, cli, tmp_path):
     if kind == "tflite":
         source = tmp_path / "m.tflite"
         source.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(saved)).convert())
-    assert cli("convert", source, "-o", output, "--state-as-io").code == 0
+    assert cli("convert", source, "-o", output).code == 0
     assert_follows(onnx.load(output), Vocoder())
     assert cli("check", output, source).code == 0
 
 
 def test_check_sees_frozen_state_and_state_that_is_wrong(saved):
-    with pytest.warns(CtpadWarning, match="tail.*--state-as-io"):
-        frozen, _ = convert.from_saved_model(saved)
+    frozen, _ = convert.from_saved_model(saved, state_as_io=False)
     assert not check(frozen, saved, before=False).passed
-    model, _ = convert.from_saved_model(saved, state_as_io=True)
+    model, _ = convert.from_saved_model(saved)
     (last,) = (node for node in model.graph.node if "state.tail.next" in node.output)
     last.output[0] = "right"
     model.graph.node.append(onnx.helper.make_node("Neg", ["right"], ["state.tail.next"]))
@@ -80,7 +79,7 @@ def test_stateful_keras_layers(layer, states, version):
     for _ in range(2):
         value = getattr(keras.layers, layer)(3, stateful=True, return_sequences=True)(value)
     source = keras.Model(first, keras.layers.Conv1DTranspose(2, 3, 2, "same")(value))
-    model, _ = convert.from_keras(source, state_as_io=True)
+    model, _ = convert.from_keras(source)
     assert len(model.graph.input) == 1 + 2 * states
     assert_follows(model, source)
 
@@ -88,7 +87,7 @@ def test_stateful_keras_layers(layer, states, version):
 def test_a_counter_that_is_read_after_its_update():
     step = tf.Variable(np.int32(3), name="step")
     function = tf.function(lambda x: x * tf.cast(step.assign_add(2), tf.float32), autograph=False)
-    model, _ = convert.from_function(function, [tf.TensorSpec(SHAPE)], state_as_io=True)
+    model, _ = convert.from_function(function, [tf.TensorSpec(SHAPE)])
     assert_follows(model, function)
 
 
@@ -117,4 +116,24 @@ def counting_by_shape():
 @pytest.mark.parametrize("make", [fading_frames, counting_by_shape])
 def test_state_that_looks_like_a_constant_at_first(make):
     function = tf.function(make(), input_signature=[tf.TensorSpec(SHAPE, name="x")], autograph=False)
-    assert_follows(convert.from_function(function, state_as_io=True)[0], function)
+    assert_follows(convert.from_function(function)[0], function)
+
+
+def test_a_plain_session_cannot_forget_the_state():
+    source = Vocoder()
+    model, _ = convert.from_function(source.__call__)
+    with pytest.raises(ValueError, match=r"state\.tail"):
+        run(model, CHUNKS[0])
+
+
+def test_a_checkpoint_with_state_is_frozen_only_on_purpose(cli, refused, tmp_path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        total = tf.compat.v1.get_variable("total", initializer=np.ones(2, "f"), use_resource=False)
+        with tf.control_dependencies([tf.compat.v1.assign_add(total, tf.ones(2))]):
+            tf.multiply(tf.compat.v1.placeholder(tf.float32, [2], "x"), total, "y")
+        session.run(total.initializer)
+        tf.compat.v1.train.Saver().save(session, str(tmp_path / "model"))
+    assert "--no-state-as-io" in refused(
+        "convert", tmp_path / "model.meta", "--outputs", "y:0", "-o", tmp_path / "m.onnx"
+    )
+    assert not (tmp_path / "m.onnx").exists()

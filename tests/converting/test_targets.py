@@ -13,7 +13,7 @@ from lab.cases.decoders import DECODERS
 from lab.cases.decoders_in_keras import keras_decoder
 from lab.cases.onnx_layers import random_array
 from lab.gpu import pretend, work
-from support import assert_close, attributes, open_session, ops, run, sampled
+from support import assert_close, attributes, nodes, open_session, ops, run, sampled
 from tf2onnx_ctpad import CtpadError, CtpadWarning, Runner, audit, check, convert, first_state, fix, session
 from tf2onnx_ctpad.commands.demo_networks import generator, unet
 from tf_support import agree, converted, up
@@ -62,7 +62,7 @@ def test_no_transpose_is_left_behind_a_dense_layer_or_around_a_resize(place):
 
 
 def test_a_network_that_would_lose_records_the_defaults():
-    with pytest.warns(CtpadWarning, match="InstanceNormalization. The file records the default options"):
+    with pytest.warns(CtpadWarning, match="The file records the default options"):
         model = convert.from_keras(keras_decoder("instance_unet_3d"), target="cuda-nhwc", verify=False)[0]
     assert record(model)["options"] == {}
 
@@ -133,31 +133,45 @@ def test_a_given_strategy_overrides_the_targets_and_stocks_targets_still_work():
         converted(up, [1, 3, 3, 2], target=["cuda", "tensorrt"])
 
 
-def test_state_is_plain_for_tensorrt(caplog):
+@pytest.mark.parametrize("target", ["cuda", "cuda-nhwc", "tensorrt", "cpu"])
+@pytest.mark.filterwarnings("ignore:this network loses")
+def test_state_is_required_for_every_target(target):
     source = audio.streaming_vocoder()
-    frozen = convert.from_function(source, state_as_io=True)[0]
-    assert "TensorRT would freeze" in caplog.text
-    direct = convert.from_function(source, state_as_io=True, target="tensorrt")[0]
-    repaired = fix(frozen, target="tensorrt")
-    assert [item.kind for item in audit(frozen, target="tensorrt").findings] == ["frozen-state"] and audit(frozen).ok
-    assert check(direct, source, before=False).passed and fix(repaired, target="tensorrt") == repaired
+    model = convert.from_function(source, target=target)[0]
+    assert check(model, source, before=False).passed and audit(model).findings == ()
+    assert fix(fix(model)) == fix(model)
+    for opened in (open_session(model), session(model, "cpu")):
+        assert [value.name for value in opened.get_inputs()] == ["x", "state.tail"]
+    np.testing.assert_array_equal(first_state(model)["state.tail"], random_array([1, 2, 8], 9))
     chunks = [random_array([1, 4, 8], seed) for seed in range(3)]
     expected = [source(chunk) for chunk in chunks]
-    for model in (direct, repaired):
-        assert audit(model, target="tensorrt").findings == ()
-        for opened in (open_session(model), session(model, "cpu")):
-            assert [value.name for value in opened.get_inputs()] == ["x", "state.tail"]
-        np.testing.assert_array_equal(first_state(model)["state.tail"], random_array([1, 2, 8], 9))
-    for model in (direct, repaired, fix(direct, target="cuda"), fix(direct, float16=True)):
-        runner = Runner(model, "cpu")
+    for variant in (model, fix(model, target="cuda"), fix(model, float16=True, float16_range=(-1, 1))):
+        runner = Runner(variant, "cpu")
         for chunk, wanted in zip(chunks, expected, strict=True):
             assert_close(*runner(chunk).values(), wanted, 5e-3)
-    assert len(open_session(fix(direct, target="cuda")).get_inputs()) == 1
+
+
+def test_the_cpu_target_pays_for_no_quirk_of_a_gpu(cli, tmp_path):
+    def body(x):
+        y = up(tf.atan(tf.abs(tf.signal.stft(x, 32, 8))))
+        mean, variance = tf.nn.moments(y[:, ::4], [1], keepdims=True)
+        return (y[:, ::4] - mean) * tf.math.rsqrt(variance + 1e-3)
+
+    model, x = converted(body, [None, None], target="cpu"), random_array([2, 200])
+    assert_close(run(model, x), body(x), 1e-4)
+    assert "Atan" in ops(model) and not {"Tile", "Shape", "Concat"} & set(ops(model))
+    assert [attributes(node)["pads"] for node in nodes(model) if node.op_type == "ConvTranspose"] == [[0, 1]]
+    assert not {"Tile", "Shape", "Concat"} & set(ops(fix(converted(body, [None, None]), target="cpu")))
+    onnx.save(model, tmp_path / "m.onnx")
+    result = cli("audit", tmp_path / "m.onnx")
+    assert result.code == 0 and "Nothing to mend" in result.out
+    assert not audit(model, target="cuda").ok and audit(fix(model, target="cuda")).ok
 
 
 def test_the_commands_repair_a_released_file_with_state(cli, tmp_path):
     found = cli("audit", V1 / "state.onnx", "--target", "tensorrt")
-    assert found.code == 1 and "frozen in silence" in found.out and "-o fixed.onnx --target tensorrt" in found.out
+    assert [item.severity for item in audit(V1 / "state.onnx").findings] == ["warning"]
+    assert found.code == 1 and "for a constant" in found.out and "-o fixed.onnx --target tensorrt" in found.out
     assert "Target: tensorrt." in cli("fix", V1 / "state.onnx", "-o", tmp_path / "m.onnx", "--target", "tensorrt").out
     assert cli("audit", tmp_path / "m.onnx", "--target", "tensorrt").code == 0
     stored, runner = np.load(V1 / "state_tensorflow.npz"), Runner(tmp_path / "m.onnx", "cpu")
@@ -165,5 +179,7 @@ def test_the_commands_repair_a_released_file_with_state(cli, tmp_path):
 
 
 def test_layer_normalisation_does_not_split_a_float16_run():
-    model = convert.from_keras(keras_decoder("convnext_decoder"), opset=17, float16=True, verify=False)[0]
+    model = convert.from_keras(
+        keras_decoder("convnext_decoder"), opset=17, float16=True, float16_range=(-1, 1), verify=False
+    )[0]
     assert ops(model).count("Cast") == 2

@@ -65,10 +65,12 @@ def test_a_right_model_gets_one_line_and_no_warning(saved, cli):
 @pytest.mark.parametrize("op_type, onnx_type, name", [("Tanh", "Sigmoid", "squash"), ("Sub", "Add", "centre")])
 def test_a_planted_fault_is_named(op_type, onnx_type, name, saved, plant, cli, tmp_path):
     plant(op_type, onnx_type)
+    (tmp_path / "m.onnx").write_bytes(b"earlier")
     result = cli("convert", saved(network), "-o", "m.onnx")
-    assert result.code == 1 and f"{name}' ({op_type})" in result.out and (tmp_path / "m.onnx").exists()
-    with pytest.warns(CtpadWarning, match=f"first op to diverge is '.*{name}'"):
-        convert.from_saved_model("saved")
+    assert result.code == 1 and f"{name}' ({op_type})" in result.out
+    with pytest.raises(CtpadError, match=f"first op to diverge is '.*{name}'"):
+        convert.from_saved_model("saved", output_path="m.onnx")
+    assert (tmp_path / "m.onnx").read_bytes() == b"earlier"
     assert cli("convert", "saved", "-o", "m.onnx", "--no-verify").code == 0
     if op_type == "Tanh":  # the other is folded into the convolution, which `check` then names
         report = check("m.onnx", "saved", before=False)
@@ -153,15 +155,14 @@ class Streaming(tf.Module):
         return y[:, :2] + self.tail
 
 
-def test_state_is_named_and_left_as_it_was_and_fails_the_check():
+def test_state_is_frozen_only_on_purpose_and_is_left_as_it_was(caplog):
     module, x = Streaming(), random_array([1, 3, 2])
     signature = module.__call__.input_signature
-    with pytest.warns(CtpadWarning, match="depend on them: tail. They are frozen") as caught:
-        model, _ = convert.from_function(module.__call__, signature)
-    with pytest.warns(CtpadWarning, match="tail"):
+    model, _ = convert.from_function(module.__call__, signature, state_as_io=False)
+    assert "every call starts from the present values of tail" in caplog.text
+    with pytest.raises(CtpadError, match=r"depend on them: tail\. .*plugin cannot carry state"):
         tf2onnx.convert.from_function(module.__call__, signature, extra_opset=[tf2onnx_ctpad.register()])
     report = check(model, module.__call__, before=False)
-    assert len([item for item in caught if item.category is CtpadWarning]) == 1
     assert not report.passed and "keeps state between calls" in report.notes[-1]
     assert module.calls.numpy() == 0
     assert_close(run(model, x), module(x))
@@ -170,7 +171,7 @@ def test_state_is_named_and_left_as_it_was_and_fails_the_check():
 def test_a_keras_layer_that_traces_to_something_else():
     keras = keras_of(3)
     halve = keras.layers.Lambda(lambda x: x / (x.shape[1] or 1), lambda shape: shape)
-    with pytest.warns(CtpadWarning, match="differ"):
+    with pytest.raises(CtpadError, match="differ"):
         convert.from_keras(keras.Sequential([keras.Input([None, 2]), halve]))
 
 
@@ -251,13 +252,15 @@ def test_a_fault_that_shows_only_at_a_second_size(saved, plant, cli):
 
 
 def test_an_error_that_the_source_cannot_settle_is_inconclusive(saved, cli):
-    def body(x):  # Each round enlarges a quantizer's flipped step.
+    def body(x):  # Each round enlarges the rounding of those before it.
         for seed in range(12):
-            x = quantized(tf.sin(tf.nn.conv2d(x, random_array([3, 3, 2, 2], seed), 1, "SAME") * 3), 1.0)
+            x = tf.sin(tf.nn.conv2d(tf.tanh(x), random_array([3, 3, 2, 2], seed), 1, "SAME") * 9)
         return x
 
     result = cli("convert", saved(body, [tf.TensorSpec([1, 128, 128, 2])]))
     assert result.code == 0 and "inconclusive" in result.out and "Verified" not in result.out, result
+    with pytest.warns(CtpadWarning, match="inconclusive"):
+        convert.from_saved_model("saved")
 
 
 def test_a_function_with_a_lookup_table_still_works_afterwards():
@@ -331,5 +334,114 @@ def test_indices_that_nobody_would_feed_refuse_no_model(body, saved, cli):
     assert result.code == 0 and "Verified" in result.out, result
 
 
-def test_a_constant_reference_is_mentioned(saved, cli):
-    assert "nearly constant" in cli("convert", saved(lambda x: tf.nn.relu(up(x) - 100))).out
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: tf.nn.relu(up(x) - 1e5),
+        lambda x: tf.sigmoid(tf.tanh(up(x)) - 20),
+        lambda x: (up(x), tf.argmax(tf.tanh(x) + np.float32([0, 9]), -1)),
+    ],
+    ids=["dead", "empty mask", "one of two"],
+)
+def test_a_constant_output_is_not_called_verified(body, saved, cli):
+    result = cli("convert", saved(body), "-o", "m.onnx")
+    assert result.code == 0 and "gave a constant" in result.out and "Verified" not in result.out
+    with pytest.warns(CtpadWarning, match="not verified"):
+        convert.from_saved_model("saved")
+
+
+def test_a_model_for_raw_pixels_is_tried_on_them_and_an_output_of_sizes_is_no_constant(saved, plant, cli):
+    source = saved(lambda x: (tf.tanh(tf.nn.relu(x - 100) / 100), tf.shape(x)[3]))
+    assert "Verified" in cli("convert", source).out
+    plant("Tanh", "Softsign")
+    assert cli("convert", source).code == 1
+
+
+def with_gain(network, shape, gain):
+    """A Keras model whose traced graph is `gain` times its eager result."""
+    keras = keras_of(3)
+    mistraced = keras.layers.Lambda(lambda x: network(x) * (1 if tf.executing_eagerly() else gain))
+    return keras.Sequential([keras.Input(shape[1:], shape[0]), mistraced])
+
+
+def normalised_stack(x):
+    for seed in range(6):
+        x = tf.nn.conv2d(x, random_array([3, 3, x.shape[-1], 8], seed), 1, "SAME")
+        mean, variance = tf.nn.moments(x, [1, 2], keepdims=True)
+        x = tf.nn.leaky_relu((x - mean) * tf.math.rsqrt(variance + 1e-5))
+    return x
+
+
+@pytest.mark.parametrize("network", [tf.identity, network, normalised_stack, lambda x: tf.reduce_mean(x, [1, 2])])
+def test_a_gain_of_a_fifth_of_a_percent_is_caught(network):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CtpadWarning)
+        convert.from_keras(with_gain(network, [1, 16, 16, 2], 1))
+    with pytest.raises(CtpadError, match="differs"):
+        convert.from_keras(with_gain(network, [1, 16, 16, 2], 1.002))
+
+
+@pytest.mark.parametrize(
+    "body, shape",
+    [
+        (
+            lambda x: (tf.nn.conv2d(x + 3e4, random_array([3, 3, 2, 2]), 1, "SAME") * 0.7 - 100)[:, 1:-1, 1:-1] % 7,
+            [1, 9, 9, 2],
+        ),
+        (lambda x: tf.nn.conv2d(x + 3e4, np.float32([[[[1.1], [-1.1]]]]), 1, "SAME"), [1, 16, 16, 2]),
+        (lambda x: tf.reduce_mean(x * 1e-3 + 0.7, [1, 2]), [1, 1024, 2048, 3]),
+    ],
+    ids=["wrapped", "cancelling", "a long mean"],
+)
+def test_the_sources_own_rounding_refuses_no_model(body, shape, saved, cli):
+    result = cli("convert", saved(body, [tf.TensorSpec(shape)]))
+    assert result.code == 0, result
+
+
+@pytest.mark.sweep
+def test_a_4k_input_is_verified():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CtpadWarning)
+        convert.from_keras(with_gain(tf.tanh, [1, 2160, 3840, 3], 1))
+    with pytest.raises(CtpadError, match="differs"):
+        convert.from_keras(with_gain(tf.tanh, [1, 2160, 3840, 3], 1.01))
+
+
+def test_a_model_that_fails_its_check_is_not_written(saved, plant, cli, tmp_path):
+    plant("Relu6", "Relu")  # They agree on the inputs that verification tries.
+    command = ["convert", saved(lambda x: tf.nn.relu6(x)), "-o", "m.onnx", "--check", "--range", "0,9", "--no-before"]
+    assert cli(*command).code == 1 and not (tmp_path / "m.onnx").exists()
+    assert cli(*command, "--no-verify").code == 1 and (tmp_path / "m.onnx").exists()
+
+
+@pytest.mark.parametrize("way", ["write", "print", "save", "in a branch"])
+def test_no_op_that_writes_a_file_is_run(way, saved, cli, tmp_path):
+    marker = tmp_path / "result.index"
+
+    def write(x):
+        tf.io.write_file(str(marker), tf.strings.as_string(tf.reduce_sum(x)))
+        return x
+
+    def body(x):
+        if way == "print":
+            tf.print(x, output_stream=f"file://{marker}")
+        elif way == "save":
+            tf.raw_ops.SaveV2(prefix=str(tmp_path / "result"), tensor_names=["x"], shape_and_slices=[""], tensors=[x])
+        return tf.tanh(
+            write(x)
+            if way == "write"
+            else tf.cond(x[0] > -9, lambda: write(x), lambda: -x)
+            if way == "in a branch"
+            else x
+        )
+
+    source = saved(body, [tf.TensorSpec([4])])
+    marker.write_text("the user's")
+    result = cli("convert", source, "-o", "m.onnx", "--check")
+    assert result.code == 0 and "Verified" in result.out and marker.read_text() == "the user's", result
+
+
+def test_the_summary_names_the_random_ops(saved, cli):
+    result = cli("convert", saved(lambda x: x + tf.random.normal([2], name="grain")))
+    assert "random ops" in result.out and "grain" in result.out
+    assert "random ops" not in cli("convert", saved(network)).out

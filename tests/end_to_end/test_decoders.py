@@ -18,9 +18,15 @@ from tf_support import converted
 def test_right_and_on_the_gpu(name, version, place):
     source = keras_decoder(name, version)
     single = convert.from_keras(source, opset=17, verify=False)[0]
-    half = convert.from_keras(source, verify=False, float16=True)[0] if version == 3 else fix(single, float16=True)
+    half = (
+        convert.from_keras(source, verify=False, float16=True, float16_range=(-1, 1))[0]
+        if version == 3
+        else fix(single, float16=True, float16_range=(-1, 1))
+    )
     assert [answer.copies for answer in place(single, half)] == [0, 0]
-    assert len(single.graph.node) <= 1.25 * len(yardstick(name).graph.node)
+    for_the_cpu = fix(single, target="cpu", verify=False)  # It lacks the views that keep CUDA's variance defined.
+    crops = ops(single).count("ConvTranspose")
+    assert len(for_the_cpu.graph.node) + crops <= 1.25 * len(yardstick(name).graph.node)
     assert ops(half).count("Cast") >= 2
     for model in (single, half):
         report = check(model, source, before=False)

@@ -22,7 +22,7 @@ def blob(*sizes):
 def test_deepbrain(models, cli, tmp_path, library):
     folder, data, bundle = models / "deepbrain", tmp_path / "head.npy", tmp_path / "reference.npz"
     np.save(data, blob(128, 128, 128)[None, ..., None])
-    flags = ["--inputs", "img:0,training:0", "--outputs", "prob:0", "--ignore_default", "img,training"]
+    flags = ["--inputs", "img:0,training:0", "--outputs", "prob:0"]
     checking = ["--data", data, "--no-before", "--json"]
     result = cli(
         "convert",
@@ -46,7 +46,7 @@ def test_deepbrain(models, cli, tmp_path, library):
 
     stored, feed = np.load(bundle), {"img:0": np.load(data), "training:0": np.array(False)}
     for strategy, registered in (("crop", None), ("kernel", None), ("kernel", library)):
-        repaired = fix(folder / "graph_v2.stock.onnx", match="tensorflow", strategy=strategy, verify=False)
+        repaired = fix(folder / "graph_v2.stock.onnx", strategy=strategy, verify=False)
         assert_close(run(repaired, library=registered, **feed), stored["trial0_output0"], 1e-4)
 
 
@@ -113,8 +113,8 @@ def test_prisma_export_keeps_its_output(strategy, models, library):
 def test_lyra_follows_tflite_as_closely_as_its_own_kernels_follow_each_other(models, cli, tmp_path):
     tf = pytest.importorskip("tensorflow")
     source, output = models / "lyra/lyragan.tflite", tmp_path / "m.onnx"
-    assert cli("convert", source, "-o", output, "--state-as-io").code == 0
-    chunks = np.random.default_rng(0).standard_normal([8, 1, 1, 64]).astype(np.float32)
+    assert cli("convert", source, "-o", output).code == 0
+    chunks = np.random.default_rng(0).standard_normal([50, 1, 1, 64]).astype(np.float32)
 
     def calls(kernels):
         interpreter = tf.lite.Interpreter(str(source), experimental_op_resolver_type=kernels)
@@ -126,8 +126,8 @@ def test_lyra_follows_tflite_as_closely_as_its_own_kernels_follow_each_other(mod
 
     kinds = tf.lite.experimental.OpResolverType
     usual, reference = (np.array(list(calls(kind))) for kind in (kinds.BUILTIN, kinds.BUILTIN_REF))
-    ours = np.array(list(stream(onnx.load(output), chunks, exact_int8=True)))
-    forgetful = np.array([next(stream(onnx.load(output), [chunk], exact_int8=True)) for chunk in chunks])
+    ours = np.array(list(stream(onnx.load(output), chunks)))
+    forgetful = np.array([next(stream(onnx.load(output), [chunk])) for chunk in chunks])
     assert np.std(ours - usual) < np.std(reference - usual) < np.std(forgetful - usual)
 
 

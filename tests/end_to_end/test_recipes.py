@@ -122,7 +122,9 @@ def test_an_audio_engineer(cli):
     chunks = soundfile.read("recordings/take1.wav", dtype="float32")[0].reshape(4, 1, 256, 1)
     assert_close(soundfile.read("clean.wav", dtype="float32")[0], np.ravel([model(chunk) for chunk in chunks]))
     assert_gate_can_fail(cli, recipe)
-    forgetful = cli("convert", "denoiser.keras", "--check", "--data", "recordings", "--min", "snr=60")
+    forgetful = cli(
+        "convert", "denoiser.keras", "--no-state-as-io", "--check", "--data", "recordings", "--min", "snr=60"
+    )
     assert forgetful.code == 1 and "the first call agrees" in forgetful.out
 
 

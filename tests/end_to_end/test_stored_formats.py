@@ -10,7 +10,7 @@ import pytest
 from lab.gpu import gpu_cases, gpu_onnxruntime
 from lab.gpu.gpu_report import Mode, Status
 from support import assert_close, assert_safe_for_cuda, run, stream
-from tf2onnx_ctpad import audit, check, first_state, fix
+from tf2onnx_ctpad import Runner, audit, check, first_state, fix
 
 V1 = Path(__file__).parents[1] / "data" / "v1"  # the bundle holds TensorFlow's outputs for the model
 V030 = V1.with_name("0.3.0")  # and so does each model's reference here
@@ -33,8 +33,14 @@ def test_bundles(library):
 
 def test_model_with_state():
     stored = np.load(V1 / "state_tensorflow.npz")
-    for model in (onnx.load(V1 / "state.onnx"), fix(V1 / "state.onnx", strategy="subpixel")):
+    original, migrated = onnx.load(V1 / "state.onnx"), fix(V1 / "state.onnx", strategy="subpixel")
+    for model in (original, migrated):
         assert_close(np.stack(list(stream(model, stored["x"]))), stored["y"])
+        runner = Runner(model, "cpu")
+        assert_close(np.stack([next(iter(runner(x).values())) for x in stored["x"]]), stored["y"])
+    assert_close(run(original, stored["x"][0]), stored["y"][0])  # Its first call still needs no state.
+    with pytest.raises(ValueError, match="Required inputs"):
+        run(migrated, stored["x"][0])
 
 
 def test_model_with_a_serving_record():

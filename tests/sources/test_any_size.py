@@ -108,7 +108,7 @@ def test_layers_that_know_their_size_and_still_follow_the_input(keras):
 def test_a_stateful_layer_keeps_the_batch(keras):
     model = keras.Sequential([keras.Input((8, 1), 1), keras.layers.GRU(2, stateful=True, name="memory")])
     with pytest.warns(CtpadWarning, match="leaves the batch.*'memory'"):
-        assert shapes(convert.from_keras(model, any_size=True, state_as_io=True)[0]) == [[1, "length", 1]]
+        assert shapes(convert.from_keras(model, any_size=True)[0]) == [[1, "length", 1], [1, 2]]
 
 
 def test_it_is_tried_at_sizes_that_it_takes(keras):

@@ -64,7 +64,7 @@ def test_fused_bias_and_activation(mode, rank, strategy, tmp_path):
         (weights,) = (node for node in nodes(model) if node.output[0] == layer.input[1])
         assert (weights.op_type, attributes(weights)["axis"]) == ("DequantizeLinear", 1)
         report = check(model, path, before=False, provider="cpu")
-        assert report.passed and "qdqisint8allowed" in report.warnings[0]
+        assert report.passed and not report.warnings
     else:
         assert ("ConvTranspose" in ops(model)) == (strategy not in ("subpixel", "kernel"))
 

@@ -40,7 +40,7 @@ def source_options(args: argparse.Namespace) -> SourceOptions:
         use_graph_names=args.use_graph_names,
         trust_model=args.trust_model,
         load_op_libraries=args.load_op_libraries,
-        state_as_io=getattr(args, "state_as_io", False),
+        state_as_io=getattr(args, "state_as_io", True),
         imports=_value_of(args, "--import"),
         weights=args.weights,
         any_size=args.any_size,

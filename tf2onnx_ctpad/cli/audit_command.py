@@ -12,7 +12,7 @@ from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.options import RefusedOption, describe
 from tf2onnx_ctpad.conv_transpose.outcome_text import layer_text, pads_text
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.passes.targets import CUDA, TENSORRT
+from tf2onnx_ctpad.passes.targets import CPU, CUDA, TENSORRT
 from tf2onnx_ctpad.placement.auditing import AuditReport, Finding, LayerAudit, audit
 from tf2onnx_ctpad.placement.copies import HostCopy, Placement
 
@@ -67,7 +67,10 @@ def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> N
         terminal.say(f"Target: {report.target}", "dim")
     if report.options:
         terminal.say(f"Options: {describe(report.options)}", "dim")
-    if report.layers:
+    is_for_the_cpu = report.target == CPU.name
+    if is_for_the_cpu:
+        terminal.say(f"The model has {len(report.layers)} transposed convolution(s).")
+    elif report.layers:
         verdict = "TensorRT takes it" if is_for_tensorrt else "safe on CUDA"
         terminal.table(["layer", "pads", verdict, "host/GPU copies each run"], map(_layer_cells, report.layers))
     else:
@@ -77,12 +80,13 @@ def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> N
         _show_placement(terminal, report.placement)
     elif is_for_tensorrt:
         terminal.say("The layers, the state and the known limits of TensorRT were judged by rule. No engine was built.")
-    else:
+    elif not is_for_the_cpu:
         more = report.placement_problem or "leave out --quick"
         terminal.say(f"Only the transposed convolutions were judged, by rule. To cover every node: {more}.")
     _show_findings(terminal, report.findings)
-    if not report.findings and (report.layers or report.placement or is_for_tensorrt):
-        terminal.say("Nothing to mend." if report.placement or is_for_tensorrt else "Nothing to mend in those layers.")
+    is_whole = report.placement or is_for_tensorrt or is_for_the_cpu
+    if not report.findings and (report.layers or is_whole):
+        terminal.say("Nothing to mend." if is_whole else "Nothing to mend in those layers.")
     if is_one_of_several:
         terminal.say()
 

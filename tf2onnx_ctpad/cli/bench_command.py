@@ -9,14 +9,16 @@ from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.commands.benchmarking.bench import BenchOptions, BenchReport, Variant, bench
 from tf2onnx_ctpad.commands.benchmarking.race import Result
 from tf2onnx_ctpad.commands.converting.fixing import fix_options
-from tf2onnx_ctpad.commands.converting.originals import keep_original, kept_original_text
+from tf2onnx_ctpad.commands.converting.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.storage import load, save
 from tf2onnx_ctpad.measuring.comparison import Tolerance
+from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.runtime import serving
 
 _VERDICTS = {True: "agree", False: "DIFFER", None: "-"}
@@ -44,17 +46,21 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         times_tf32=not args.no_tf32,
         output=args.output,
     )
-    report, fastest = bench(loaded, options, terminal.step)
+    with blaming_damage(loaded.model):
+        report, fastest = bench(loaded, options, terminal.step)
     if args.output:
-        if copy := keep_original(loaded, args.output, args.match):
-            terminal.note(kept_original_text(copy))
+        if kept := keep_original(loaded, args.output, args.match):
+            terminal.note(kept)
         save(fastest, args.output)
     if not terminal.json(report.to_json()):
         _show(terminal, report)
         _show_outcome(terminal, report, args.output)
+    if notice := restored_notice(loaded.model, options.rewrite.match):
+        terminal.note(notice, "yellow")
     if uses_kernel(fastest.model):
         terminal.note("The fastest variant has that speed only with the kernel library registered.")
-    if not report.gpu and any(v.name == report.fastest and v.layers_off_gpu for v in report.variants):
+    is_for_cuda = options.rewrite.has(Feature.CUDA)
+    if is_for_cuda and not report.gpu and any(v.name == report.fastest and v.layers_off_gpu for v in report.variants):
         terminal.warn("the fastest variant on this CPU has layers that CUDA would drop. For a GPU, use --provider cuda")
     return 0 if report.ok else 1
 

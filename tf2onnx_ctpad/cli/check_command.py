@@ -25,6 +25,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 def deliver(args: argparse.Namespace, terminal: Terminal, report: CheckReport) -> int:
     """Show the report or write its JSON, and return the exit code."""
     if not terminal.json(report.to_json()):
+        if args.command != "check":
+            terminal.say()
         show_check(terminal, report)
     for warning in report.warnings:
         terminal.warn(warning)

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from onnx import helper
 
 from tf2onnx_ctpad.cli import arguments, check_command
-from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result
+from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result, why_not_written
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.commands.checking import references
-from tf2onnx_ctpad.commands.checking.flow import run_check
-from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
+from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
+from tf2onnx_ctpad.commands.checking.report import CheckReport
+from tf2onnx_ctpad.commands.converting.flow import ConversionResult, ConvertOptions, convert_source
 from tf2onnx_ctpad.commands.converting.gains import copies_sentence
 from tf2onnx_ctpad.commands.converting.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.graph.nodes import copied
+from tf2onnx_ctpad.graph.storage import OnnxFile, load, save
 from tf2onnx_ctpad.passes.serving_record import recorded
-from tf2onnx_ctpad.passes.targets import TENSORRT
+from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.sources.spec import SourceFile, locate
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
@@ -56,28 +59,40 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
     result = convert_source(source, options, terminal.step)
-    terminal.say(f"Wrote {args.output}" if args.output else "Nothing was written: add -o OUT")
-    if args.output and args.large_model:
-        terminal.say("It is a zip: unpack it, and open __MODEL_PROTO.onnx.")
+    report = _checked(result, options, check_options, terminal) if check_options else None
+    if refusal := why_not_written(args, result.verification, report):
+        terminal.say(refusal, "bold red")
+    else:
+        result.write(options)
+        terminal.say(f"Wrote {args.output}" if args.output else "Nothing was written: add -o OUT")
+        if args.output and args.large_model:
+            terminal.say("It is a zip: unpack it, and open __MODEL_PROTO.onnx.")
     record = recorded(result.converted.model)
     terminal.say(record.describe())
     show_interface(terminal, result.converted.model)
     terminal.say()
     show_outcomes(terminal, result.converted.outcomes)
-    if check_options is None and record.target is not TENSORRT:  # `check` counts the copies itself.
+    if check_options is None and record.target.has(Feature.CUDA):  # `check` counts the copies itself.
         terminal.step("Asking the CUDA provider")
         is_small = result.converted.weight_bytes <= MOST_WEIGHT_BYTES
         terminal.say(copies_sentence(OnnxFile(result.converted.embedded())) if is_small else _TOO_LARGE_TO_ASK)
     for notice in result.notices:
         terminal.say(notice, "yellow")
-    differs = show_result(terminal, result.float16, result.verification)
-    if check_options is None:
-        return int(differs)
-    model = OnnxFile(result.converted.embedded(), Path(args.output) if args.output else None)
-    reference = references.from_opened(result.source, model.model, options.tf2onnx)
-    terminal.say()
-    report = run_check(model, reference, check_options, terminal.step)
-    return max(check_command.deliver(args, terminal, report), int(differs))
+    show_result(terminal, result.float16, result.verification)
+    return max(check_command.deliver(args, terminal, report) if report else 0, int(bool(refusal)))
+
+
+def _checked(
+    result: ConversionResult, options: ConvertOptions, checking: CheckOptions, terminal: Terminal
+) -> CheckReport:
+    model = result.converted.embedded()
+    reference = references.from_opened(result.source, model, options.tf2onnx)
+    checking = replace(checking, label=Path(options.output or "tf2onnx-ctpad").name)
+    if result.converted.weight_bytes <= MOST_WEIGHT_BYTES:
+        return run_check(OnnxFile(model), reference, checking, terminal.step)
+    with tempfile.TemporaryDirectory() as folder:  # onnxruntime takes a model over 2 GB only from a file.
+        save(OnnxFile(copied(model)), Path(folder, "model.onnx"))
+        return run_check(load(Path(folder, "model.onnx")), reference, checking, terminal.step)
 
 
 def _tf2onnx_options(args: argparse.Namespace) -> Tf2onnxOptions:

@@ -175,13 +175,17 @@ def add_strategy(parser: argparse.ArgumentParser) -> None:
 
 def add_float16(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--float16", action="store_true", help="compute in float16 where that is safe for --data or --range"
+        "--float16",
+        action="store_true",
+        help="compute in float16 where that is safe for the --data or --range that you give",
     )
 
 
 def add_repair(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--match", choices=MATCHES, default="ort", help="whose result an ambiguous node keeps (default: ort)"
+        "--match",
+        choices=MATCHES,
+        help="whose result an ambiguous node gets (default: tensorflow for a file from tf2onnx, else ort)",
     )
     parser.add_argument("--fold", action="store_true", help="also make the whole model lean, as convert does")
 

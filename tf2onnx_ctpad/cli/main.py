@@ -38,7 +38,6 @@ _LEADING_FLAGS = {
         "--weights",
         "--target",
         "--float16",
-        "--state-as-io",
         "--outputs",
     ],
     "audit": ["--max-copies", "--target", "--json"],
@@ -83,8 +82,13 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("source", nargs="?", metavar="PATH", help="a SavedModel, or a Keras, TFLite or TF1 file")
     convert.add_argument("-o", "--output", metavar="OUT", help="the ONNX file to write")
     convert.add_argument("--check", action="store_true", help="then compare the result with the source")
-    convert.add_argument("--no-verify", action="store_true", help="do not try the result on a generated input")
-    convert.add_argument("--state-as-io", action="store_true", help="for streaming: make the state inputs and outputs")
+    convert.add_argument("--no-verify", action="store_true", help="write the result without trying it first")
+    convert.add_argument(
+        "--state-as-io",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="make a streaming model's state inputs and outputs, or else freeze it at its present values",
+    )
     flags.add_target(convert, "cuda", STOCK_TARGETS)
     flags.add_strategy(convert)
     flags.add_float16(convert)
@@ -106,7 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
     fix.add_argument("source", nargs="?", metavar="SOURCE", help="for --check (default: IN as it was)")
     fix.add_argument("-o", "--output", metavar="OUT", required=True, help="the ONNX file to write, which may be IN")
     fix.add_argument("--check", action="store_true", help="then compare the result with IN, or with a source")
-    fix.add_argument("--no-verify", action="store_true", help="do not try the result beside IN on a generated input")
+    fix.add_argument("--no-verify", action="store_true", help="write the result without trying it beside IN first")
     flags.add_target(fix, "the one that it records")
     flags.add_strategy(fix)
     flags.add_float16(fix)

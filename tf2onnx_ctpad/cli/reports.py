@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Sequence
 
 from onnx import ModelProto
@@ -39,15 +40,23 @@ def show_outcomes(terminal: Terminal, outcomes: Sequence[LayerOutcome]) -> None:
         terminal.say(f"To use the kernel, run `tf2onnx-ctpad build-kernel` and register that library. {KERNEL_STATUS}")
 
 
-def show_result(terminal: Terminal, float16: Float16Outcome | None, verification: Verification | None) -> bool:
-    """Print the float16 and verification results of `convert` or `fix`. Return whether the model clearly differs."""
-    if float16:
-        for line in float16.lines():
-            terminal.say(line)
-    differs = bool(verification and verification.verdict is Verdict.DIFFERS)
+def why_not_written(
+    args: argparse.Namespace, verification: Verification | None, report: CheckReport | None
+) -> str | None:
+    if verification and verification.verdict is Verdict.DIFFERS:
+        return "Nothing was written, since the model differs from its source. --no-verify writes it anyway."
+    if report and not report.passed and not args.no_verify:
+        return "Nothing was written, since the model fails the check. --no-verify writes it anyway."
+    return None
+
+
+def show_result(terminal: Terminal, float16: Float16Outcome | None, verification: Verification | None) -> None:
+    """Print the float16 and verification results of `convert` or `fix`."""
+    for line in float16.lines() if float16 else ():
+        terminal.say(line)
     if verification:
-        terminal.say(verification.message, "bold red" if differs else "")
-    return differs
+        styles = {Verdict.AGREES: "", Verdict.DIFFERS: "bold red"}
+        terminal.say(verification.message, styles.get(verification.verdict, "bold yellow"))
 
 
 def show_check(terminal: Terminal, report: CheckReport) -> None:

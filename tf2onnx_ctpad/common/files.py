@@ -33,20 +33,21 @@ def scratch_beside(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
+def atomic_writer(path: PathLike, mode_of: PathLike | None = None) -> Iterator[BinaryIO]:
+    """The file gets the mode of `mode_of`, or else of the one that it replaces, before anything is written to it."""
     target = Path(os.path.realpath(path))  # Write through a link instead of replacing it.
     with scratch_beside(target) as scratch:
         with scratch.open("xb") as stream:
+            if mode_of or target.exists():
+                shutil.copymode(mode_of or target, scratch)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        if target.exists():
-            shutil.copymode(target, scratch)
         scratch.replace(target)
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
-    with atomic_writer(path) as stream:
+def write_atomically(path: PathLike, content: bytes, mode_of: PathLike | None = None) -> None:
+    with atomic_writer(path, mode_of) as stream:
         stream.write(content)
 
 

@@ -14,10 +14,13 @@ TF32 = "use_tf32"
 CHANNELS_LAST = "prefer_nhwc"
 FUSED_BIAS = "fuse_conv_bias"
 CUDA_GRAPH = "enable_cuda_graph"
-# Without this entry onnxruntime turns int8 activations into uint8, whose convolutions saturate on x86 without VNNI.
-KEEP_INT8 = "session.qdqisint8allowed"
+# These keep int8 weights from saturating on x86 without VNNI, beside int8 and beside uint8 activations.
+EXACT_INT8 = ("session.qdqisint8allowed", "session.x64quantprecision")
 # The CUDA provider computes a quantized model in float. Without this entry it dequantizes some weights on the CPU.
 FOLD_QUANTIZED_WEIGHTS = "session.disable_quant_qdq"
+SPOILS_LATER_RUNS = (
+    f"with {FUSED_BIAS}=1 and without {CHANNELS_LAST}=1, onnxruntime 1.23 and 1.26 are wrong from the second run on"
+)
 
 
 class RefusedOption(CtpadError):
@@ -49,6 +52,11 @@ def provider_options(options: Options) -> dict[str, str]:
 
 def is_on(options: Options, name: str) -> bool:
     return options.get(name) == "1"
+
+
+def spoils_later_runs(options: Options) -> bool:
+    """Up to onnxruntime 1.26, a Conv then adds its output buffer, which is zeroed only in the run that makes a plan."""
+    return is_on(options, FUSED_BIAS) and not is_on(options, CHANNELS_LAST)
 
 
 def without(options: Options, name: str) -> dict[str, str]:

@@ -38,7 +38,7 @@ def read_header(path: Path, options: SourceOptions) -> KerasHeader:
     if suffix == ".json" and not options.weights:
         raise CtpadError(f"{path} holds only an architecture. Add --weights FILE")
     # Keras 2 has no safe mode for .h5, so we look for stored code ourselves.
-    if not options.trust_model and (names := list(_lambda_layers(config))):
+    if not options.trust_model and (names := list(_layers_with_code(config))):
         raise CtpadError(
             f"{path} has a Lambda layer ({', '.join(names)}), whose Python code would run when it is loaded. "
             "If you trust the file, add --trust-model; or export a SavedModel and convert that"
@@ -62,15 +62,20 @@ def _described(path: Path) -> tuple[str, str, Any]:
     return ".json", str(config.get("keras_version", "3")), config  # Only Keras 2 writes its version here.
 
 
-def _lambda_layers(config: Any) -> Iterator[str]:
-    if isinstance(config, dict) and config.get("class_name") == "Lambda":
-        settings = config.get("config", {})
-        kinds = (settings.get("function_type"), settings.get("output_shape_type"))
-        if "lambda" in kinds or "__lambda__" in str(settings):
+def _layers_with_code(config: Any) -> Iterator[str]:
+    """A Lambda stores its function, its output shape and its mask as code. Keras 3 does so for any layer's argument."""
+    if isinstance(config, dict) and isinstance(settings := config.get("config"), dict):
+        kinds = [value for key, value in settings.items() if key.endswith("_type")]
+        kinds += [value.get("class_name") for value in settings.values() if isinstance(value, dict)]
+        if (
+            "lambda" in kinds
+            or "__lambda__" in kinds
+            or (config.get("class_name") == "Lambda" and "__lambda__" in str(settings))
+        ):
             yield repr(settings.get("name"))
     if isinstance(config, dict | list):
         for child in config.values() if isinstance(config, dict) else config:
-            yield from _lambda_layers(child)
+            yield from _layers_with_code(child)
 
 
 def _package_for(path: Path, version: str) -> str:

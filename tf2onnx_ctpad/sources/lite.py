@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,18 +12,21 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Inspector, OutputTraits, Runnable, Trace, TracedValue
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import SourceFile
 from tf2onnx_ctpad_handlers.freezing.loaders import (
     FrozenGraph,
     match_input,
     spellings_of,
+    tflite_custom_ops,
     tflite_links,
     tflite_tensor_names,
 )
+from tf2onnx_ctpad_handlers.freezing.side_effects import writes_files
 
 _KERNEL_SETS = tf.lite.experimental.OpResolverType
+_MOST_KEPT_ELEMENTS = 1 << 28
 
 
 def open_tflite(source: SourceFile) -> OpenedSource:
@@ -47,13 +52,13 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
 
     links = tflite_links(str(source.path))
 
-    def fetch(names: list[str], feeds: Sequence[Feed]) -> list[list[Array]]:
+    if writers := [name for name in tflite_custom_ops(content) if writes_files(name.removeprefix("Flex"))]:
+        raise CtpadError(f"{source.path} is not run, since its {writers[0]} can write a file")
+
+    def invoked(feeds: Sequence[Feed], kernels: Any, keeps_all: bool = False) -> Iterator[Any]:
         interpreter = tf.lite.Interpreter(
-            model_content=content,
-            experimental_preserve_all_tensors=bool(set(names) - set(own_outputs)),
-            experimental_op_resolver_type=kernels,
+            model_content=content, experimental_preserve_all_tensors=keeps_all, experimental_op_resolver_type=kernels
         )
-        results = []
         for feed in feeds:
             for name, value in feed.items():
                 interpreter.resize_tensor_input(inputs[name]["index"], value.shape)
@@ -61,26 +66,35 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
             for name, value in feed.items():
                 interpreter.set_tensor(inputs[name]["index"], value)
             interpreter.invoke()
-            results.append([interpreter.get_tensor(details[name]["index"]) for name in names])
-        return results
+            yield interpreter
 
-    def trace(feed: Feed) -> Trace:
+    def fetch(names: Sequence[str], feeds: Sequence[Feed]) -> list[list[Array]]:
+        runs = invoked(feeds, kernels, keeps_all=bool(set(names) - set(own_outputs)))
+        return [[interpreter.get_tensor(details[name]["index"]) for name in names] for interpreter in runs]
+
+    def ops(feed: Feed) -> Trace:
         varying = set(feed)
-        traced = []
+        steps = []
         for op, reads, (result, *others) in links:
             if op != "SHAPE" and not varying.isdisjoint(reads):
                 varying.update([result, *others])
-                traced.append((op, reads, result))
-        values = fetch([result for _, _, result in traced], [feed])[0]
-        steps = [
-            TracedValue(result, result, op, tuple(reads), _real(details[result], value))
-            for (op, reads, result), value in zip(traced, values, strict=True)
-        ]
+                steps.append(TracedValue(result, result, op, tuple(reads)))
         return Trace(steps, {name: name for name in outputs})
+
+    def measured_sizes(feed: Feed) -> dict[str, int]:
+        interpreter = next(invoked([feed], _KERNEL_SETS.BUILTIN_WITHOUT_DEFAULT_DELEGATES))  # A delegate hides sizes.
+        shapes = {item["name"]: item["shape"] for item in interpreter.get_tensor_details()}
+        return {item.tensor: math.prod(map(int, shapes[item.tensor])) for item in ops(feed).values}
+
+    def read(names: Sequence[str], feed: Feed) -> dict[str, Array]:
+        if sum(measured_sizes(feed).values()) > _MOST_KEPT_ELEMENTS:
+            raise CtpadError("TFLite shows an inner tensor only by keeping all, which is too much memory at this size")
+        return {name: _real(details[name], value) for name, value in zip(names, fetch(names, [feed])[0], strict=True)}
 
     described = [InputSpec(name, np.dtype(item["dtype"]), _shape(item)) for name, item in inputs.items()]
     outputs = source.options.outputs or own_outputs
     op_types = {op for op, _, _ in links}
+    makers = {name: op for op, _, results in links for name in results}
     traits = OutputTraits(
         is_random=not op_types.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")),
         is_quantized=any(item["quantization_parameters"]["scales"].size for item in details.values()),
@@ -90,9 +104,9 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
         described,
         outputs,
         lambda feeds: fetch(outputs, feeds),
-        dict.fromkeys(outputs, traits),
+        {name: replace(traits, is_saturating=makers.get(name) in ("LOGISTIC", "SOFTMAX")) for name in outputs},
         is_stateful="READ_VARIABLE" in op_types,
-        trace=trace,
+        inspector=Inspector(ops, measured_sizes, read=read),
         with_other_kernels=lambda: _runnable(source, given, _KERNEL_SETS.BUILTIN_REF),
     )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,9 +14,11 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable, Trace, TracedValue
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Inspector, OutputTraits, Runnable, Trace, TracedValue
 from tf2onnx_ctpad.sources import cudnn
+from tf2onnx_ctpad.symbolic.traits import SELECTING, TENSORFLOW_OPS, UNKNOWN_OP
 from tf2onnx_ctpad_handlers.freezing import graph_defs, random_seeds
+from tf2onnx_ctpad_handlers.freezing.graph_defs import data_inputs
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
 
@@ -54,6 +58,69 @@ def _imported(graph_def: Any) -> Any:
     return graph
 
 
+class _GraphRunner:
+    """A GraphDef that is ready to run. Feeds are keyed by tensor name."""
+
+    def __init__(self, graph_def: Any, weights: Feed) -> None:
+        self.graph = _imported(graph_def)
+        self._graph_def = graph_def
+        self._weights = weights
+        self._session = cpu_session(self.graph)
+        self._prefers_xla = bool(quirks_in(self.graph))
+
+    def fetch(self, names: Sequence[str], feed: Feed) -> list[Array]:
+        values = self._weights | feed
+
+        @tf.function(jit_compile=True, autograph=False)  # type: ignore[untyped-decorator]
+        def compiled(*arguments: Any) -> Any:
+            return tf.import_graph_def(self._graph_def, dict(zip(values, arguments, strict=True)), names, name="")
+
+        return _plain_or_xla(
+            lambda: self._session.run(names, values),
+            lambda: compiled(*map(tf.constant, values.values())),
+            self._prefers_xla,
+        )
+
+    def inspector(self, outputs: dict[str, str]) -> Inspector:
+        def ops(feed: Feed) -> Trace:
+            steps = [
+                TracedValue(tensor.name, tensor.op.name, tensor.op.type, tuple(item.name for item in tensor.op.inputs))
+                for tensor, _ in _computed_from(self.graph, set(feed))
+            ]
+            return Trace(steps, outputs)
+
+        def read(names: Sequence[str], feed: Feed) -> dict[str, Array]:
+            return dict(zip(names, self.fetch(names, feed), strict=True))
+
+        return Inspector(ops, self._measured_sizes, self._inferred_sizes, read)
+
+    def _measured_sizes(self, feed: Feed) -> dict[str, int]:
+        tensors = [tensor for tensor, is_shown in _computed_from(self.graph, set(feed)) if is_shown]
+        graph_def = copy.deepcopy(self._graph_def)
+        probes = [graph_def.node.add(name=f"ctpad_measured/{number}") for number in range(len(tensors))]
+        for node, tensor in zip(probes, tensors, strict=True):
+            graph_defs.become(node, "Shape", [tensor.name], T=tensor.dtype.as_datatype_enum)
+        found = _GraphRunner(graph_def, self._weights).fetch([f"{node.name}:0" for node in probes], feed)
+        shapes = {tensor.name: tuple(map(int, shape)) for tensor, shape in zip(tensors, found, strict=True)}
+        shapes |= {name: value.shape for name, value in feed.items()}
+        return {
+            tensor.name: 0 if _should_be_empty(tensor, shapes) else math.prod(shapes[tensor.name]) for tensor in tensors
+        }
+
+    def _inferred_sizes(self, feed: Feed) -> dict[str, int] | None:
+        with tf.Graph().as_default() as sized:
+            fed = {
+                name: tf.compat.v1.placeholder(self.graph.get_tensor_by_name(name).dtype, value.shape, "ctpad_fed")
+                for name, value in feed.items()
+            }
+            try:
+                tf.import_graph_def(self._graph_def, fed, name="")
+            except ValueError:
+                return None
+        computed = (tensor for tensor, _ in _computed_from(sized, {tensor.name for tensor in fed.values()}))
+        return {tensor.name: tensor.shape.num_elements() for tensor in computed if tensor.shape.is_fully_defined()}
+
+
 def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
     """Run `graph_def`, which has `frozen`'s tensor names and defaults to `frozen`'s own graph."""
     weights = {f"{name}:0": value for name, value in frozen.values.weights.items()} if graph_def is None else {}
@@ -61,87 +128,45 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
     engine = f"TensorFlow {tf.__version__}"
     if cudnn.uses_cudnn(graph_def):
         graph_def, engine = cudnn.written_out(graph_def), f"{engine} with cuDNN's op written out"
-    graph = _imported(graph_def)
-    session = cpu_session(graph)
-    prefers_xla = bool(quirks_in(graph))
-    tensors = {frozen.renames.get(name, name): graph.get_tensor_by_name(name) for name in frozen.inputs or ()}
+    runner = _GraphRunner(graph_def, weights)
+    tensors = {frozen.renames.get(name, name): runner.graph.get_tensor_by_name(name) for name in frozen.inputs or ()}
     outputs = {frozen.renames.get(name, name): name for name in frozen.outputs or ()}
 
-    def fetch(names: list[str], feed: Feed, state: Feed | None = None) -> list[Array]:
-        values = weights | (state or {}) | {tensors[name].name: value for name, value in feed.items()}
-
-        @tf.function(jit_compile=True, autograph=False)  # type: ignore[untyped-decorator]
-        def compiled(*arguments: Any) -> Any:
-            return tf.import_graph_def(graph_def, dict(zip(values, arguments, strict=True)), names, name="")
-
-        return _plain_or_xla(
-            lambda: session.run(names, values), lambda: compiled(*map(tf.constant, values.values())), prefers_xla
-        )
+    def by_tensor(feed: Feed) -> Feed:
+        return {tensors[name].name: value for name, value in feed.items()}
 
     def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
         variables, calls = frozen.values.state_io, []
         state: Feed = {}
         for feed in feeds:
-            results = fetch([*outputs.values(), *(item.output for item in variables)], feed, state)
+            results = runner.fetch([*outputs.values(), *(item.output for item in variables)], state | by_tensor(feed))
             state = {item.input: value for item, value in zip(variables, results[len(outputs) :], strict=True)}
             calls.append(results[: len(outputs)])
         return calls
-
-    def trace(feed: Feed) -> Trace:
-        traced = _computed_from(graph, {tensor.name for tensor in tensors.values()})
-        names = [tensor.name for tensor, is_shown in traced if is_shown]
-        values = dict(zip(names, fetch(names, feed), strict=True))
-        known = values | {tensors[name].name: value for name, value in feed.items()}
-        values |= {name: values[name][:0] for name in names if _should_be_empty(graph.get_tensor_by_name(name), known)}
-        steps = [
-            TracedValue(
-                tensor.name,
-                tensor.op.name,
-                tensor.op.type,
-                tuple(item.name for item in tensor.op.inputs),
-                values.get(tensor.name),
-            )
-            for tensor, _ in traced
-        ]
-        return Trace(steps, outputs)
-
-    def inner_sizes(feed: Feed) -> list[int] | None:
-        with tf.Graph().as_default() as sized:
-            fed = {
-                tensors[name].name: tf.compat.v1.placeholder(tensors[name].dtype, value.shape)
-                for name, value in feed.items()
-            }
-            try:
-                tf.import_graph_def(graph_def, fed)
-            except ValueError:
-                return None
-        computed = _computed_from(sized, {tensor.name for tensor in fed.values()})
-        return [tensor.shape.num_elements() or 0 for tensor, _ in computed]
 
     inputs = [
         InputSpec(name, _dtype(tensor), _shape(tensor), optional=tensor.op.type == "PlaceholderWithDefault")
         for name, tensor in tensors.items()
     ]
+    fed = {tensor.op.name for tensor in tensors.values()}
     return Runnable(
         engine,
         inputs,
         list(outputs),
         run_calls,
-        {name: _traits(graph_def, tensor) for name, tensor in outputs.items()},
-        trace=trace,
-        inner_sizes=inner_sizes,
+        {name: _traits(graph_def, tensor, fed) for name, tensor in outputs.items()},
+        inspector=runner.inspector(outputs).translated({name: name for name in outputs}, by_tensor),
         is_stateful=bool(frozen.values.state_io),
     )
 
 
-def _should_be_empty(tensor: Any, values: dict[str, Array]) -> bool:
+def _should_be_empty(tensor: Any, shapes: dict[str, tuple[int, ...]]) -> bool:
     """Detect a VALID convolution whose window does not fit, where oneDNN returns garbage in the input's shape."""
     op = tensor.op
     if op.type not in ("Conv2D", "Conv3D", "DepthwiseConv2dNative") or op.get_attr("padding") != b"VALID":
         return False
-    source = values.get(op.inputs[0].name)
     has_window = (op.inputs[1].shape[:-2].num_elements() or 1) > 1
-    return has_window and source is not None and source.shape == values[tensor.name].shape
+    return has_window and shapes.get(op.inputs[0].name) == shapes[tensor.name]
 
 
 def _dtype(tensor: Any) -> np.dtype[Any]:
@@ -152,8 +177,9 @@ def _shape(tensor: Any) -> tuple[int | None, ...] | None:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
-def _traits(graph_def: Any, tensor: str) -> OutputTraits:
+def _traits(graph_def: Any, tensor: str, fed: set[str]) -> OutputTraits:
     nodes = graph_defs.by_name(graph_def)
+    by_value = graph_defs.upstream(nodes, [tensor], lambda node: [] if node.op in _SHAPE_OPS else data_inputs(node))
     used = list(graph_defs.ops_within(graph_def, (nodes[name] for name in graph_defs.upstream(nodes, [tensor]))))
     float16_ops = [node.op for node in used if "T" in node.attr and node.attr["T"].type == tf.float16]
     layers = sum("Conv" in op or "MatMul" in op for op in float16_ops)
@@ -161,8 +187,17 @@ def _traits(graph_def: Any, tensor: str) -> OutputTraits:
         is_random=any(random_seeds.is_random_op(node.op) for node in used),
         is_quantized=any("Quant" in node.op for node in used),
         narrows=any(node.op == "Cast" and node.attr["DstT"].type in _SMALL_INTEGERS for node in used),
+        is_saturating=_origin(nodes, tensor).op in ("Sigmoid", "Softmax"),
+        is_from_values=not fed.isdisjoint(by_value),
         float16_layers=max(layers, bool(float16_ops)),
     )
+
+
+def _origin(nodes: dict[str, Any], tensor: str) -> Any:
+    node = nodes[graph_defs.node_of(tensor)]
+    while node.op == "Identity" or TENSORFLOW_OPS.get(node.op, UNKNOWN_OP).kind in SELECTING:
+        node = nodes[graph_defs.node_of(node.input[0])]
+    return node
 
 
 def _computed_from(graph: Any, inputs: set[str]) -> list[tuple[Any, bool]]:
@@ -190,8 +225,8 @@ def function_runnable(
 ) -> Runnable:
     """Run `eager`, or else `call`, on the inputs in order. Only the trace comes from the frozen graph."""
     runnable = graph_runnable(frozen)
-    if cudnn.uses_cudnn(frozen.graph_def):
-        return runnable  # The source itself would need a GPU.
+    if cudnn.uses_cudnn(frozen.graph_def) or frozen.values.writes_files:
+        return runnable  # The source itself would need a GPU, or would overwrite the user's files.
     compiled = tf.function(call, jit_compile=True, autograph=False)
     prefers_xla = bool(quirks_in(_imported(frozen.graph_def))) and not frozen.values.state
 

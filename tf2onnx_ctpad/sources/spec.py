@@ -40,7 +40,7 @@ class SourceOptions:
     use_graph_names: bool = False
     trust_model: bool = False
     load_op_libraries: list[str] | None = None
-    state_as_io: bool = False
+    state_as_io: bool = True
     imports: list[str] | None = None  # Python files or modules to run first.
     weights: str | None = None
     any_size: bool = False

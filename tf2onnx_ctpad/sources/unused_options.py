@@ -23,7 +23,6 @@ _OPTIONS = {
     "inputs": ("--inputs", {*_GRAPHS, "tflite", "tfjs"}),
     "outputs": ("--outputs", {*_GRAPHS, "tflite", "tfjs"}),
     "shape_override": ("a shape in --inputs", {*_TENSORFLOW, "tflite", "tfjs"}),
-    "state_as_io": ("--state-as-io", {"saved-model", "keras", "keras object", "function", "tflite"}),
     "tag": ("--tag", {"saved-model"}),
     "signature_def": ("--signature_def", {"saved-model"}),
     "concrete_function": ("--concrete_function", {"saved-model"}),

@@ -10,29 +10,34 @@ from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders, with
 from tf2onnx_ctpad.commands.benchmarking.sizes import at_another_size
 from tf2onnx_ctpad.commands.benchmarking.snippet import serving_snippet
 from tf2onnx_ctpad.commands.converting.fixing import reference_for
+from tf2onnx_ctpad.commands.converting.wrong_side import restored_notice
 from tf2onnx_ctpad.common.options import is_on
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT
 from tf2onnx_ctpad.errors import CtpadError, printable
+from tf2onnx_ctpad.graph import state
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
-from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.measuring.onnx_runnable import as_written, onnx_runnable
 from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Effort, make_trials
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
+from tf2onnx_ctpad.passes.lower.faults import faults_under, find_faults
 from tf2onnx_ctpad.passes.serving_record import RECORDABLE, ServingRecord, recorded, write_record
-from tf2onnx_ctpad.passes.targets import CUDA, CUDA_NHWC, TARGETS, TENSORRT
+from tf2onnx_ctpad.passes.targets import CUDA, CUDA_NHWC, TARGETS, Feature
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 from tf2onnx_ctpad.runtime.timing import Timing
 
 FORMAT_VERSION = 1
+_JUDGED_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -97,8 +102,10 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     stored = sessions.served_options(loaded, {}) if is_cuda else {}
     settings = replace(options.settings, options=stored | dict(options.settings.options))
     progress("Rewriting the model")
+    if is_cuda and not options.rewrite.has(Feature.CUDA):  # The winner will be recorded for that provider.
+        options = replace(options, rewrite=replace(options.rewrite, target=CUDA))
     variants = rewrites(loaded, options.rewrite, [CUDA_NHWC] if is_cuda else [])
-    truth = onnx_runnable(reference_for(loaded, options.rewrite.match)[0], sessions.SessionSettings("cpu"))
+    truth = as_written(reference_for(loaded, options.rewrite.match)[0])
     evidence = Evidence.of(truth, make_trials(truth, options.inputs, [], Effort(is_single=True)))
     trial = evidence.trials[0]  # Every sample of data is compared, and the first is timed.
 
@@ -107,7 +114,8 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
         judge = Judge(
             candidate.model, onnx_runnable(candidate.model, exact), exact, evidence, STRICT, options.tolerance
         )
-        differences = judge.differences()
+        # A kernel can be right in the run that makes its plan, and wrong in those that reuse it.
+        differences = [item for _ in range(_JUDGED_RUNS) for item in judge.differences()]
         errors = [item.max_error for item in differences if item.max_error is not None]
         return all(item.passed for item in differences), max(errors, default=None)
 
@@ -116,7 +124,8 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     race = Race(serving, trial.feed, compare, options.runs, other, progress)
     *_, results = race.run(candidate_groups(variants, settings.provider, options.settings.options, stored))
     plain = {result.variant: result for result in results if not result.options}
-    first = leaders(results)
+    is_faulty = _needs_repair(loaded, options.rewrite)
+    first = leaders([result for result in results if not (is_faulty and result.variant == AS_IT_IS)])
     if not first:
         skipped = plain[variants[DEFAULT].same_as or DEFAULT].skipped
         raise CtpadError(skipped or "no variant agrees with the model on the CPU: is its output random?")
@@ -143,11 +152,18 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     return report, fastest
 
 
+def _needs_repair(loaded: OnnxFile, options: RewriteOptions) -> bool:
+    """The file may agree on the inputs that are tried, and still be wrong on others. It is then only the baseline."""
+    root = ModelEditor(loaded.model, loaded.read_external).root
+    has_fault = any(fault.rewrite for _, _, fault in find_faults(root, faults_under(options.target.features)))
+    return has_fault or bool(state.defaults(loaded.model) or restored_notice(loaded.model, options.match))
+
+
 def _record_winner(fastest: OnnxFile, settings: sessions.SessionSettings) -> None:
     """The CPU says nothing of the CUDA provider's options, so there a variant keeps those that it has."""
     record = recorded(fastest.model)
     if settings.provider == "cuda":
-        target = CUDA if record.target is TENSORRT else record.target
+        target = record.target if record.target.has(Feature.CUDA) else CUDA
         record = ServingRecord(target, {name: "1" for name in RECORDABLE if is_on(settings.options, name)})
     write_record(fastest.model, record)
 

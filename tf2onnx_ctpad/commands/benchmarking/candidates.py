@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tf2onnx_ctpad.commands.converting.fixing import fix_options, repair
-from tf2onnx_ctpad.common.options import Options, describe, is_on
+from tf2onnx_ctpad.common.options import Options, describe, is_on, spoils_later_runs
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.errors import CtpadWarning
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -59,7 +59,9 @@ def option_sets(provider: str, given: Options, stored: Options) -> list[dict[str
     """Return every way to switch the options that the user has not set from what is `stored`, starting with none."""
     names = [name for name in RECORDABLE if name not in given] if provider == "cuda" else []
     subsets = (subset for count in range(len(names) + 1) for subset in itertools.combinations(names, count))
-    return [{name: "0" if is_on(stored, name) else "1" for name in subset} for subset in subsets]
+    switched = ({name: "0" if is_on(stored, name) else "1" for name in subset} for subset in subsets)
+    # The file may be served by another release than the one that times it.
+    return [options for options in switched if not options or not spoils_later_runs({**stored, **given, **options})]
 
 
 def candidate_groups(

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tf2onnx_ctpad.commands.benchmarking.candidates import AS_IT_IS, Candidate, label
-from tf2onnx_ctpad.common.options import FUSED_BIAS, Options, RefusedOption, is_on
+from tf2onnx_ctpad.common.options import CHANNELS_LAST, FUSED_BIAS, Options, RefusedOption, is_on
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, LayerError
 from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.passes.lower.faults import faults_under, find_faults
+from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, Launch
 from tf2onnx_ctpad.runtime.option_problems import option_problems
@@ -105,6 +107,9 @@ class Race:
         if settings.provider == "cuda" and is_on(settings.options, FUSED_BIAS):
             for problem in option_problems(ModelEditor(model.model).root, {FUSED_BIAS: "1"}, has_kernel_library=True):
                 raise CtpadError(problem.message)
+        if settings.provider == "cuda" and is_on(settings.options, CHANNELS_LAST):
+            for scope, node, fault in find_faults(ModelEditor(model.model).root, faults_under(Feature.CHANNELS_LAST)):
+                raise LayerError(scope.name_of(node), fault.message)
         opened = BoundModel(model, settings)
         if opened.graph_problem:
             raise CtpadError(f"it cannot run as a CUDA graph: {opened.graph_problem}")

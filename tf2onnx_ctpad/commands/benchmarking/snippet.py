@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tf2onnx_ctpad.common.options import CUDA_GRAPH, KEEP_INT8, is_on, without
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.graph.state import state_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -12,7 +12,7 @@ from tf2onnx_ctpad.runtime import availability, sessions
 def serving_snippet(path: str, model: OnnxFile, settings: sessions.SessionSettings) -> list[str]:
     """Return the lines of code. CUDA graphs and state go through Runner, since a plain session gets both wrong."""
     provider = sessions.cuda_options(model, settings)
-    entries = without(sessions.entries(model, settings), KEEP_INT8)  # That one matters only on the CPU.
+    entries = sessions.entries(model, settings)
     graph = {CUDA_GRAPH: "1"} if is_on(settings.options, CUDA_GRAPH) else {}
     if graph or state_of(model.model):
         return [

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from onnx import TensorProto
-
 from tf2onnx_ctpad.commands.checking import html_report
 from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, writing_bundle
 from tf2onnx_ctpad.commands.checking.minimums import Measuring, measuring_for, require_valid_minimum
@@ -25,9 +23,10 @@ from tf2onnx_ctpad.commands.checking.tally import Tally, drop_pictures
 from tf2onnx_ctpad.commands.checking.truths import truths_of
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
-from tf2onnx_ctpad.common.options import KEEP_INT8, GivenOptions, describe, provider_options
+from tf2onnx_ctpad.common.options import GivenOptions, describe, provider_options
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.measuring.alignment import align
 from tf2onnx_ctpad.measuring.comparison import Tolerance, is_nearly_constant
@@ -35,7 +34,7 @@ from tf2onnx_ctpad.measuring.diagnosis import Diagnosis
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.measures import decided
-from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable, quantized_types
+from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime import availability, serving, sessions
@@ -57,6 +56,7 @@ class CheckOptions:
     reports: Sequence[PathLike] = ()  # The files that the caller will write afterwards.
     minimum: Mapping[str, float] = field(default_factory=dict)
     html: PathLike | None = None
+    label: str | None = None  # What to call a model that has not been written yet.
 
     def __post_init__(self) -> None:
         if self.repeat < 1:
@@ -126,13 +126,13 @@ def check_against(loaded: OnnxFile, source: Source, options: CheckOptions, progr
     refuse_overwrites(options.outputs, loaded.files())
     progress(f"Loading {source.name}")
     reference = open_reference(source, loaded.model, options.tf2onnx, options.outputs)
-    return run_check(loaded, reference, options, progress)
+    with blaming_damage(loaded.model):
+        return run_check(loaded, reference, options, progress)
 
 
 def run_check(
     loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = quietly
 ) -> CheckReport:
-    refuse_overwrites(options.outputs, loaded.files())  # A model that was only just written has new data files.
     refuse_to_replace_models(options.outputs)
     notes: list[str] = []
     progress("Loading the model")
@@ -148,7 +148,7 @@ def run_check(
     judge = Judge(loaded, model, options.settings, first, STRICT, options.tolerance)
     measuring = _measuring(judge, options.minimum)
     judge = judge.on(first, measured=measuring.measured)
-    after = Tally(loaded.path.name if loaded.path else "tf2onnx-ctpad", judge, measuring)
+    after = Tally(options.label or (loaded.path.name if loaded.path else "tf2onnx-ctpad"), judge, measuring)
     before = None
     if reference.before and options.before:
         progress(f"Preparing the row for {reference.before.label}")
@@ -216,15 +216,10 @@ def _is_flat(trial: Trial, output: str, measuring: Measuring) -> bool:
 
 
 def _warnings(loaded: OnnxFile, flat_outputs: Sequence[str], options: CheckOptions) -> Iterator[str]:
-    yield from serving.cuda_warnings(loaded, options.settings)
+    yield from serving.fault_warnings(loaded, options.settings)
     advice = "Give real --data" if options.inputs.data is None else "See that the data and its --range suit the model"
     for name in flat_outputs:
         yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. {advice}"
-    if options.settings.provider == "cpu" and TensorProto.INT8 in quantized_types(loaded):
-        yield (
-            f"this int8 model ran with the session option {KEEP_INT8}=1. Set it in your own sessions too: "
-            "without it, onnxruntime can be far off on x86 processors that lack VNNI"
-        )
 
 
 def _before_tally(before: BeforeModel, judge: Judge, measuring: Measuring) -> Tally | ModelRow:

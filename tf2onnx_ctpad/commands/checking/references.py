@@ -15,8 +15,7 @@ from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
-from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of, onnx_runnable
-from tf2onnx_ctpad.runtime import sessions
+from tf2onnx_ctpad.measuring.onnx_runnable import as_written, inputs_of
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 from tf2onnx_ctpad.sources.startup import open_source
@@ -44,7 +43,7 @@ class Reference:
 
 def from_onnx(loaded: OnnxFile) -> Reference:
     """Use an ONNX file as the reference. It runs on the CPU, since a file that needs repair may be wrong on CUDA."""
-    return Reference(onnx_runnable(loaded, sessions.SessionSettings("cpu")), BeforeModel("before", lambda: loaded))
+    return Reference(as_written(loaded), BeforeModel("before", lambda: loaded))
 
 
 def from_opened(opened: OpenedSource, model: ModelProto, options: Tf2onnxOptions) -> Reference:

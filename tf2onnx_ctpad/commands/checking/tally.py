@@ -16,7 +16,7 @@ from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.measuring.diagnosis import Diagnosis, diagnose
 from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.judge import Judge
-from tf2onnx_ctpad.passes.targets import TENSORRT
+from tf2onnx_ctpad.passes.targets import TARGETS, Feature
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import availability
@@ -102,8 +102,8 @@ def _audited_row(label: str, judge: Judge) -> ModelRow:
     audited = audit(judge.loaded)
     layers = audited.layers
     row = ModelRow(label, layers=len(layers), layers_off_gpu=sum(not layer.on_gpu for layer in layers))
-    if audited.target == TENSORRT.name:
-        return replace(row, copies_problem="the file is for TensorRT")
+    if not TARGETS[audited.target].has(Feature.CUDA):
+        return replace(row, copies_problem=f"the file is for the target {audited.target}")
     if judge.settings.provider == "cuda":
         return row
     (answer,) = probe.ask([judge.loaded], options=judge.settings.options)

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from onnx import ModelProto
 
 from tf2onnx_ctpad.commands.converting import half_precision
-from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome, to_float16
-from tf2onnx_ctpad.commands.converting.originals import keep_original
+from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome, Ranges, to_float16
 from tf2onnx_ctpad.commands.converting.verdicts import Verification
 from tf2onnx_ctpad.commands.converting.verification import verify_rewrite
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
+from tf2onnx_ctpad.commands.converting.wrong_side import restored_notice, wrong_side_layers
+from tf2onnx_ctpad.conv_transpose.layer import read_layers
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
-from tf2onnx_ctpad.errors import CtpadWarning
+from tf2onnx_ctpad.errors import CtpadWarning, tell
 from tf2onnx_ctpad.graph import external, state
+from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load, save
+from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
 from tf2onnx_ctpad.passes.centring import restore_centring
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.passes.pipeline import run_passes
+from tf2onnx_ctpad.passes.pipeline import lower, run_passes
 from tf2onnx_ctpad.passes.serving_record import read_record, record_target, recorded
-from tf2onnx_ctpad.passes.targets import Feature, named_target
-from tf2onnx_ctpad.placement.auditing import audit
+from tf2onnx_ctpad.passes.targets import CPU, Feature, named_target
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,6 @@ class Repair:
     outcomes: list[LayerOutcome]
     float16: Float16Outcome | None = None
     verification: Verification | None = None
-    kept_original: Path | None = None  # A copy of the input, if the output replaced one that may still be needed.
 
 
 def fix(
@@ -42,80 +40,80 @@ def fix(
     *,
     target: str | None = None,
     strategy: str = BY_TARGET,
-    match: str = "ort",
+    match: str | None = None,
     fold: bool = False,
     float16: bool = False,
     float16_data: Data | None = None,
+    float16_range: Ranges | None = None,
     verify: bool = True,
 ) -> ModelProto:
-    """Return a copy of `model`, a ModelProto or a path, whose transposed convolutions stay on the GPU.
+    """Return a copy of `model`, a ModelProto or a path, that is right and stays on the GPU.
 
-    `target` is "cuda", "cuda-nhwc" or "tensorrt". It picks the strategy, and defaults to what the model records.
-    `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". `fold` also makes
-    the whole model lean, as `convert` does. `float16` makes it compute so where that is safe for `float16_data`.
-    A path's external weights are loaded into the result.
+    `target` is "cuda", "cuda-nhwc", "tensorrt" or "cpu". It picks the strategy, and defaults to what the model records.
+    `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". The default is
+    TensorFlow's for a file that tf2onnx made, and otherwise onnxruntime's. `fold` also makes the whole model lean, as
+    `convert` does. `float16` makes it compute so where that is safe for `float16_data` or `float16_range`. A path's
+    external weights are loaded into the result.
 
-    Unless `verify` is false, a changed model is run beside the original if onnxruntime is installed. A clear difference
-    gives a `CtpadWarning`, and a model that no longer loads or runs a `CtpadError`.
+    Unless `verify` is false, a changed model is run beside the original. One that differs, or no longer loads or runs,
+    gives a `CtpadError`, and one that cannot be verified a `CtpadWarning`.
     """
-    loaded = load(model)
+    inputs = half_precision.float16_inputs(float16, float16_data, float16_range)
+    original = load(model)
+    loaded = original.copy()
     options = fix_options(loaded.model, target, strategy, match, fold)
-    if loaded.path is None:
-        loaded = loaded.copy()
-    result = repair(loaded, options, float16_inputs=half_precision.float16_inputs(float16, float16_data), verify=verify)
+    result = repair(loaded, options, inputs, verify)
     if result.verification:
         result.verification.tell_python_caller()
+    tell(filter(None, [restored_notice(original.model, options.match)]))
     if loaded.path:
         external.embed(loaded.model, loaded.path.parent)
     return loaded.model
 
 
 def fix_options(
-    model: ModelProto, target: str | None = None, strategy: str = BY_TARGET, match: str = "ort", fold: bool = False
+    model: ModelProto,
+    target: str | None = None,
+    strategy: str = BY_TARGET,
+    match: str | None = None,
+    fold: bool = False,
 ) -> RewriteOptions:
     earlier = recorded(model).target
     chosen = earlier if target is None else named_target(target)
     # The channels-last form is a matter of the whole model, both to make and to undo.
     fold |= target is not None and Feature.CHANNELS_LAST in chosen.features | earlier.features
+    if match is None:
+        match = "tensorflow" if wrong_side_layers(model) else "ort"
     return RewriteOptions(Goal.FIX_AND_FOLD if fold else Goal.FIX, strategy, match, chosen, target is not None)
 
 
 def repair(
-    loaded: OnnxFile,
-    options: RewriteOptions,
-    output: PathLike | None = None,
-    float16_inputs: InputOptions | None = None,
-    verify: bool = False,
+    loaded: OnnxFile, options: RewriteOptions, float16_inputs: InputOptions | None = None, verify: bool = False
 ) -> Repair:
-    """Rewrite `loaded` in memory, and write it to `output`, which may be its own path."""
-    inputs = float16_inputs or InputOptions()
-    loaded.protect(output, ())  # Do this while the model still names every data file that it came with.
-    refuse_overwrites([output], inputs.files())
+    """Rewrite `loaded` in memory."""
     has_record = read_record(loaded.model) is not None
-    original = loaded.copy() if verify or output or has_record else loaded
-    state.restore_defaults(loaded.model)
-    if Feature.GPU_ONLY in recorded(loaded.model).target.features and not options.has(Feature.GPU_ONLY):
-        editor = ModelEditor(loaded.model, loaded.read_external)
-        restore_centring(editor.root)
-        editor.commit()
-    options = replace(options, is_for_float16=float16_inputs is not None)
-    result = Repair(run_passes(loaded.model, options, loaded.read_external))
-    if float16_inputs is not None:
-        result = replace(result, float16=to_float16(loaded.model, inputs, loaded.read_external))
-    if options.has(Feature.PLAIN_STATE):
-        state.store_apart(loaded)
-    # The options that `bench` has recorded hold only for the graph that it timed.
-    if options.is_target_named or (has_record and loaded.model.graph != original.model.graph):
-        record_target(loaded.model, options.target, loaded.read_external)
-    if verify and loaded.model != original.model:
+    original = loaded.copy() if verify or has_record else loaded
+    with blaming_damage(loaded.model):
+        if state.defaults(loaded.model):
+            state.store_first_values(loaded.model, state.first_values(loaded))
+        if recorded(loaded.model).target.has(Feature.GPU_ONLY) and not options.has(Feature.GPU_ONLY):
+            editor = ModelEditor(loaded.model, loaded.read_external)
+            restore_centring(editor.root)
+            editor.commit()
+        options = replace(options, is_for_float16=float16_inputs is not None)
+        result = Repair(run_passes(loaded.model, options, loaded.read_external))
+        if float16_inputs is not None:
+            result = replace(result, float16=to_float16(loaded.model, float16_inputs, verify, loaded.read_external))
+            lower(ModelEditor(loaded.model, loaded.read_external), options)
+        # The options that `bench` has recorded hold only for the graph that it timed.
+        if options.is_target_named or (has_record and loaded.model.graph != original.model.graph):
+            record_target(loaded.model, options.target, loaded.read_external)
+        if not verify or loaded.model == original.model:
+            return result
         reference, label = reference_for(original, options.match)
         if result.float16 and result.float16.float16_nodes and reference is original:
             label = "the float32 model"
-        result = replace(result, verification=verify_rewrite(reference, label, loaded, inputs))
-    if output:
-        result = replace(result, kept_original=keep_original(original, output, options.match))
-        save(loaded, output)
-    return result
+        return replace(result, verification=verify_rewrite(reference, label, loaded, float16_inputs or InputOptions()))
 
 
 def reference_for(original: OnnxFile, match: str) -> tuple[OnnxFile, str]:
@@ -123,13 +121,11 @@ def reference_for(original: OnnxFile, match: str) -> tuple[OnnxFile, str]:
 
     That is the original, unless `match` is meant to change its result or onnxruntime refuses its pads.
     """
-    is_refused = any(
-        item.kind in ("negative-pads", "output-padding") for item in audit(original, target="cuda").findings
-    )
-    if match == "ort" and not is_refused:
+    layers = read_layers(ModelEditor(original.model).root)
+    if match == "ort" and not any(layer.has_negative_pads or layer.has_oversized_output_padding for layer in layers):
         return original, "the original"
     spelled_out = original.copy()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CtpadWarning)  # The repair itself has already warned.
-        run_passes(spelled_out.model, RewriteOptions(Goal.FIX, "explicit", match), spelled_out.read_external)
+        run_passes(spelled_out.model, RewriteOptions(Goal.FIX, "explicit", match, CPU), spelled_out.read_external)
     return spelled_out, f"the original with its pads written out as --match {match} reads them"

@@ -16,16 +16,16 @@ from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomic
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
-from tf2onnx_ctpad.graph import state
 from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.graph.random_ops import random_ops_notice
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.inputs import InputOptions
-from tf2onnx_ctpad.passes.fourier_layers import tf32_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.passes.pipeline import run_passes
-from tf2onnx_ctpad.passes.serving_record import record_target
-from tf2onnx_ctpad.passes.targets import Feature, split_targets
-from tf2onnx_ctpad.sources.spec import Source, SourceOptions
+from tf2onnx_ctpad.passes.pipeline import lower, run_passes
+from tf2onnx_ctpad.passes.serving_record import record_target, recorded
+from tf2onnx_ctpad.passes.targets import CPU, split_targets
+from tf2onnx_ctpad.runtime import availability
+from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceOptions, locate
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
@@ -33,6 +33,7 @@ from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
     from tf2onnx_ctpad_handlers.converted_model import ConvertedModel
+    from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,17 @@ class ConversionResult:
     converted: ConvertedModel
     verification: Verification | None
     float16: Float16Outcome | None
-    notices: list[str]  # What the user must know to serve the model.
+    notices: list[str]  # What the user must know about the model.
+
+    def write(self, options: ConvertOptions) -> None:
+        if options.output:
+            self.converted.save(options.output)
+        if options.output_frozen_graph and self.source.frozen.graph_def is not None:
+            write_atomically(options.output_frozen_graph, self.source.frozen.whole_graph_def().SerializeToString())
 
 
 def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
-    """Load and freeze the source, translate it, run the passes, compute in float16, verify, and write the file."""
+    """Load and freeze the source, translate it, run the passes, compute in float16, and verify. Nothing is written."""
     target, stock_targets = split_targets(options.tf2onnx.target)
     options = replace(options, tf2onnx=replace(options.tf2onnx, target=stock_targets or None))
     rewriting = RewriteOptions(
@@ -76,28 +83,45 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     from tf2onnx_ctpad_handlers import converted_model, driver  # TensorFlow is known to be there by now.
 
     progress("Converting")
-    draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io)
+    draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io, target)
     model, weights = draft.model, draft.weights
     outcomes = run_passes(model, rewriting, weights.read, weights.tensor)
     driver.refuse_unsupported_ops(draft)
-    driver.add_state_defaults(draft)
+    driver.record_state(draft)
 
     float16 = None
     if options.float16_inputs is not None:
         progress("Measuring for float16")
-        float16 = to_float16(model, options.float16_inputs, weights.read, weights.tensor)
+        float16 = to_float16(model, options.float16_inputs, options.verify, weights.read, weights.tensor)
+        lower(ModelEditor(model, weights.read, weights.tensor), rewriting)
     record_target(model, target, weights.read)
-    if rewriting.has(Feature.PLAIN_STATE):
-        state.store_apart(OnnxFile(model))
-    notices = [tf32_notice(ModelEditor(model, weights.read).root), state.frozen_state_notice(model)]
+    notices = [random_ops_notice(model), _frozen_state_notice(draft.conversion.frozen)]
     converted = converted_model.with_weights(model, weights, outcomes, options.tf2onnx.large_model)
 
     verification = None
     if options.verify:
         progress("Verifying")
         verification = _verify(opened, converted, options, source.options)
-    _write(opened, converted, options)
     return ConversionResult(opened, converted, verification, float16, list(filter(None, notices)))
+
+
+def _frozen_state_notice(values: FrozenValues) -> str | None:
+    if not values.state or values.state_io:
+        return None
+    return f"As asked, every call starts from the present values of {', '.join(values.state)}."
+
+
+def verify_again(source: SourceFile, converted: ConvertedModel, options: ConvertOptions) -> Verification:
+    """Verify a model that stock's command has made of `source`."""
+    try:
+        availability.version()
+        source = SourceFile(*locate(source.path, source.kind), source.options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CtpadWarning)  # The conversion has already warned.
+            opened = _renamed(open_source(source, shapes=options.tf2onnx.shape_override), options)
+    except CtpadError as error:
+        return not_tried(error)
+    return _verify(opened, converted, options, source.options)
 
 
 def _load(source: Source, options: ConvertOptions) -> OpenedSource:
@@ -116,13 +140,17 @@ def _verify(
 ) -> Verification:
     from tf2onnx_ctpad_handlers import driver
 
+    target = recorded(converted.model).target
+
     def unfused() -> OnnxFile:
         """Convert again without folding, so that a diagnosis finds each of TensorFlow's tensors."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CtpadWarning)  # The first conversion has already warned.
-            draft = driver.translate(opened.frozen, options.tf2onnx, reading.state_as_io)
-            run_passes(draft.model, RewriteOptions(Goal.FIX), draft.weights.read, draft.weights.tensor)
-            driver.add_state_defaults(draft)
+            draft = driver.translate(opened.frozen, options.tf2onnx, reading.state_as_io, target)
+            run_passes(
+                draft.model, RewriteOptions(Goal.FIX, "crop", target=CPU), draft.weights.read, draft.weights.tensor
+            )
+            driver.record_state(draft)
         draft.weights.embed(draft.model)
         return OnnxFile(draft.model)
 
@@ -133,13 +161,6 @@ def _verify(
         if not options.tf2onnx.continue_on_error:
             raise
         return not_tried(error.__cause__)
-
-
-def _write(opened: OpenedSource, converted: ConvertedModel, options: ConvertOptions) -> None:
-    if options.output:
-        converted.save(options.output)
-    if options.output_frozen_graph and opened.frozen.graph_def is not None:
-        write_atomically(options.output_frozen_graph, opened.frozen.whole_graph_def().SerializeToString())
 
 
 def _renamed(opened: OpenedSource, options: ConvertOptions) -> OpenedSource:

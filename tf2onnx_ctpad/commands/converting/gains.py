@@ -6,7 +6,7 @@ from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.graph.nodes import all_nodes
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.passes.serving_record import recorded
-from tf2onnx_ctpad.passes.targets import TENSORRT
+from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.placement import probe
 
 
@@ -23,7 +23,7 @@ def gains(original: OnnxFile, repaired: OnnxFile, asks_the_provider: bool) -> st
         return "Nothing needed changing."
     models = (original, repaired)
     counts = {}
-    is_for_cuda = recorded(repaired.model).target is not TENSORRT
+    is_for_cuda = recorded(repaired.model).target.has(Feature.CUDA)
     if is_for_cuda:
         counts["layers off the GPU"] = [len(unsafe_layers(item.model)) for item in models]
     if is_for_cuda and asks_the_provider:

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx import ModelProto, numpy_helper
 
 from tf2onnx_ctpad.commands.converting.verification import MOST_WEIGHT_BYTES
-from tf2onnx_ctpad.errors import CtpadError, printable, warn, warn_no_effect
+from tf2onnx_ctpad.errors import CtpadError, printable, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import all_tensors, copied
 from tf2onnx_ctpad.graph.scope import ReadExternal
+from tf2onnx_ctpad.graph.state import state_of
+from tf2onnx_ctpad.measuring.arrays import ANY_INPUT
 from tf2onnx_ctpad.measuring.float16_limits import measure_vetoes
-from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions, by_input
+from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of
 from tf2onnx_ctpad.passes import float16
+from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.float16 import has_float16_convolution
+
+Ranges = tuple[float, float] | Mapping[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Float16Outcome:
     measured_on: str | None
 
     def lines(self) -> list[str]:
-        measured = f", as measured on {self.measured_on}" if self.measured_on else ""
+        measured = f", as measured on {self.measured_on}" if self.measured_on else ", by rule alone"
         kept = defaultdict(list)
         for node in self.kept:
             kept[node.reason].append(f"{node.name} ({node.op})")
@@ -37,15 +43,18 @@ class Float16Outcome:
         return [f"{self.float16_nodes} node(s) compute in float16{measured}.", *reasons]
 
 
-def float16_inputs(float16: bool, data: Data | None) -> InputOptions | None:
-    if data is not None and not float16:
-        warn_no_effect("float16_data", "without float16=True")
-    return InputOptions(data=data) if float16 else None
+def float16_inputs(float16: bool, data: Data | None, ranges: Ranges | None) -> InputOptions | None:
+    for name, value in (("float16_data", data), ("float16_range", ranges)):
+        if value is not None and not float16:
+            warn_no_effect(name, "without float16=True")
+    named = ranges if isinstance(ranges, Mapping) else {} if ranges is None else {ANY_INPUT: ranges}
+    return InputOptions(ranges=named, data=data) if float16 else None
 
 
 def to_float16(
     model: ModelProto,
     inputs: InputOptions,
+    must_measure: bool,
     read_external: ReadExternal,
     make_tensor: MakeTensor = numpy_helper.from_array,
 ) -> Float16Outcome:
@@ -53,15 +62,19 @@ def to_float16(
     if has_float16_convolution(model):  # Its float32 layers were left so for a reason.
         warn_no_effect("--float16", "on a model that already has float16 convolutions")
         return Float16Outcome(0, [], None)
+    _require_known_values(model, inputs)
     try:
-        vetoes = measure_vetoes(_with_weights(model, read_external), inputs)
-        measured_on: str | None = _description(inputs)
+        availability.version()
+        whole = _with_weights(model, read_external)
     except CtpadError as error:
-        if inputs.data is not None or inputs != InputOptions():  # The user has said what to measure on.
-            raise
-        warn(f"the model's values were not measured, so float16 may overflow. Run `check` on it. The cause: {error}")
-        vetoes = float16.Vetoes()
-        measured_on = None
+        if must_measure:
+            raise CtpadError(
+                f"--float16 must run the model to see where it would overflow, but {error}. "
+                "With --no-verify it goes by its rules alone"
+            ) from error
+        vetoes, measured_on = float16.Vetoes(), None
+    else:
+        vetoes, measured_on = measure_vetoes(whole, inputs), _description(inputs)
     editor = ModelEditor(model, read_external, make_tensor)
     edits = float16.compute_in_float16(editor.root, vetoes)
     editor.commit()
@@ -73,15 +86,28 @@ def to_float16(
     return outcome
 
 
+def _require_known_values(model: ModelProto, inputs: InputOptions) -> None:
+    """float16 ends at 65,504, and nothing in a model says whether it is fed 0 to 1, or 16-bit pixels."""
+    if inputs.data is not None or ANY_INPUT in inputs.ranges:
+        return
+    own = [item for item in inputs_of(model) if item.name not in state_of(model)]
+    known = {*by_input(inputs.ranges, own, "--range"), *by_input(inputs.values, own, "--value")}
+    if unknown := [
+        item.name for item in own if item.dtype.kind == "f" and not item.optional and item.name not in known
+    ]:
+        raise CtpadError(
+            f"--float16 must know how large the values of {', '.join(map(repr, unknown))} are, or it could overflow. "
+            "Give --data FILE or --range LOW,HIGH. In Python, give float16_data= or float16_range="
+        )
+
+
 def _description(inputs: InputOptions) -> str:
-    if inputs.data is not None:
-        return "your data"
-    return "inputs in your range" if inputs.ranges else "inputs between -1 and 1 (--data or --range gives your own)"
+    return "your data" if inputs.data is not None else "inputs in your range" if inputs.ranges else "generated inputs"
 
 
 def _with_weights(model: ModelProto, read_external: ReadExternal) -> ModelProto:
     if sum(map(external.byte_count, all_tensors(model))) > MOST_WEIGHT_BYTES:
-        raise CtpadError("it is too large")
+        raise CtpadError("it has too many weights for that")
     whole = copied(model)
     for tensor in external.external_tensors(whole):
         value = read_external(tensor)

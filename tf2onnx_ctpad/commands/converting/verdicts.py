@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import enum
-import logging
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.errors import ModelDiffers, printable
+from tf2onnx_ctpad.errors import ModelDiffers, warn
 from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.measuring.diagnosis import Diagnosis
 
@@ -26,11 +24,11 @@ class Verification:
     message: str
 
     def tell_python_caller(self) -> None:
-        """Warn if the model differs. An inconclusive model may well be right, so that verdict is only logged."""
+        """Raise if the model differs, and warn if that is not known."""
         if self.verdict is Verdict.DIFFERS:
-            warnings.warn(self.message, ModelDiffers, stacklevel=2)
-        elif self.verdict is Verdict.INCONCLUSIVE:
-            logging.getLogger("tf2onnx_ctpad").warning("%s", printable(self.message))
+            raise ModelDiffers(f"{self.message} It was not delivered. verify=False delivers it anyway")
+        if self.verdict is not Verdict.AGREES:
+            warn(self.message)
 
 
 def not_tried(reason: object) -> Verification:
@@ -47,7 +45,7 @@ def disagreement(engine: str, failure: Difference, diagnosis: Diagnosis) -> Veri
         how = f", whose element {list(failure.worst_index or ())} is far off for the size of its neighbours"
     sentences = [f"The model differs from {engine} in output {failure.output!r}{how}."]
     if diagnosis.passes_without_optimiser:
-        sentences.append("It agrees with onnxruntime's optimiser off, so switch that off in your sessions.")
+        sentences.append("It agrees only without onnxruntime's optimiser, which a plain session has on.")
     elif diagnosis.culprit:
         sentences.append(f"The first op to diverge is {diagnosis.culprit.name!r} ({diagnosis.culprit.op_type}).")
     elif diagnosis.obstacle:
@@ -55,16 +53,17 @@ def disagreement(engine: str, failure: Difference, diagnosis: Diagnosis) -> Veri
     return Verification(Verdict.DIFFERS, " ".join(sentences))
 
 
-def rounded_by_the_optimiser(engine: str, failure: Difference) -> Verification:
-    message = (
-        f"The verification against {engine} is inconclusive: output {failure.output!r} has {_error_text(failure)}. "
-        "It agrees with onnxruntime's optimiser off, which otherwise computes quantized layers in integers."
-    )
-    return Verification(Verdict.INCONCLUSIVE, message)
-
-
-def agreement(engine: str, differences: Sequence[Difference], outputs: Sequence[str], remark: str) -> Verification:
+def agreement(
+    engine: str, differences: Sequence[Difference], outputs: Sequence[str], constant: Sequence[str], remark: str
+) -> Verification:
     """Return the verdict on differences that all passed. It starts with "Verified" only if no doubt is left."""
+    if constant:
+        others = " The other outputs agree." if len(constant) < len(outputs) else ""
+        message = (
+            f"The model was not verified: {engine} gave a constant for {', '.join(map(repr, constant))} on every input "
+            f"that was tried, so a wrong model could agree too.{others} Run `check` with --data."
+        )
+        return Verification(Verdict.INCONCLUSIVE, message + remark)
     doubts = [item for item in differences if item.excuse and not item.excuse.is_conclusive]
     worst = max(doubts or differences, key=lambda item: (bool(item.excuse), item.max_error or 0))
     if doubts and worst.excuse:

@@ -15,22 +15,24 @@ from tf2onnx_ctpad.commands.converting.verdicts import (
     agreement,
     disagreement,
     not_tried,
-    rounded_by_the_optimiser,
 )
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.graph import external
+from tf2onnx_ctpad.graph.dependence import computed_from
+from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, all_tensors
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.alignment import align
-from tf2onnx_ctpad.measuring.comparison import Difference, is_nearly_constant
+from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.measuring.diagnosis import diagnose
 from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.fixed_noise import with_fixed_noise
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
-from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of, onnx_runnable
+from tf2onnx_ctpad.measuring.onnx_runnable import as_written, inputs_of, onnx_runnable
 from tf2onnx_ctpad.measuring.policies import CLEAR
-from tf2onnx_ctpad.measuring.trials import Effort, NoUsableInput, make_trials
+from tf2onnx_ctpad.measuring.trials import Effort, NoUsableInput, is_constant_in, make_trials
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
@@ -41,7 +43,8 @@ if TYPE_CHECKING:
 _EFFORT = Effort(seconds=3)
 _SETTINGS = sessions.SessionSettings("cpu", uses_library=False)
 MOST_WEIGHT_BYTES = 3 << 29
-_MOST_INPUT_ELEMENTS = 1 << 24
+_MOST_ELEMENTS = 1 << 26  # This limits an input or an output. A 4K picture has 25 million.
+_MOST_INNER_ELEMENTS = 1 << 29  # That is 64 channels at 4K.
 _BEYOND_THE_RUNTIME = re.compile(
     r"NOT_IMPLEMENTED|Unsupported model IR version|under development|[Uu]nknown model file format version"
     r"|Failed to allocate|bad_alloc"
@@ -71,9 +74,10 @@ def verify_rewrite(original: OnnxFile, label: str, rewritten: OnnxFile, inputs: 
     """Verify a model that was made from the ONNX model `original`, which the verdict calls `label`."""
     if too_large := _too_large(sum(map(external.byte_count, all_tensors(original.model)))):
         return too_large
+    original, rewritten = with_fixed_noise(original, rewritten)
     try:
-        _require_small_inputs(original)
-        reference = replace(onnx_runnable(original, _SETTINGS), engine=label)
+        _require_small_tensors(original)
+        reference = replace(as_written(original), engine=label)
     except (CtpadError, _CannotTry) as error:
         return not_tried(error)
     return _verify(lambda: reference, rewritten, [], None, inputs)
@@ -99,35 +103,37 @@ def _verify(
     except _CannotTry as reason:
         return not_tried(reason)
     if failure := next((item for item in differences if not item.passed), None):
-        diagnosis = diagnose(judge, failure, differences, unfused)
-        if diagnosis.passes_without_optimiser and judge.traits(failure.output).is_quantized and not failure.problem:
-            return rounded_by_the_optimiser(reference.engine, failure)
-        return disagreement(reference.engine, failure, diagnosis)
+        return disagreement(reference.engine, failure, diagnose(judge, failure, differences, unfused))
     if differences:
-        if all(is_nearly_constant(value) for trial in evidence.trials for value in trial.expected.values()):
-            remark += " The source's outputs were nearly constant on generated inputs, so run `check` with --data."
         if lists_sizes:
             sizes = dict.fromkeys(trial.describe() for trial in judge.evidence.trials)
             remark += f" It ran at {'; '.join(sizes)}."
-        return agreement(reference.engine, differences, model.outputs, remark)
+        constant = [name for name in model.outputs if is_constant_in(judge.evidence.trials, name, reference)]
+        return agreement(reference.engine, differences, model.outputs, constant, remark)
     if remark:
         return Verification(Verdict.INCONCLUSIVE, f"The verification is inconclusive.{remark}")
     return not_tried("the source gives NaN, Inf, an overflow or nothing on generated inputs. Run `check` with --data")
 
 
-def _require_small_inputs(loaded: OnnxFile) -> None:
+def _require_small_tensors(loaded: OnnxFile) -> None:
     try:
         availability.version()
-        inputs = inputs_of(loaded.model)
+        inputs_of(loaded.model)
     except CtpadError as error:
         raise _CannotTry(error) from error
-    for item in inputs:
-        if math.prod(size or 1 for size in item.shape or ()) > _MOST_INPUT_ELEMENTS:
-            raise _CannotTry(f"its input {item.describe()} is too large. Run `check` on it")
+    root = ModelEditor(loaded.model).root
+    ends = [*(name for name in root.inputs if not root.is_stored(name)), *root.outputs]
+    inner = [name for node in computed_from(root, root.inputs) for name in node.output]
+    for names, limit in ((ends, _MOST_ELEMENTS), (inner, _MOST_INNER_ELEMENTS)):
+        for name in names:
+            if (count := math.prod(size or 1 for size in root.shape(name) or ())) > limit:
+                raise _CannotTry(f"{name!r} is too large, with {count:,} elements. Run `check` on it")
 
 
 def _opened(loaded: OnnxFile) -> tuple[Runnable, sessions.SessionSettings]:
-    _require_small_inputs(loaded)  # This comes first, since onnxruntime folds what follows from fixed sizes on loading.
+    _require_small_tensors(
+        loaded
+    )  # This comes first, since onnxruntime folds what follows from fixed sizes on loading.
     try:
         return onnx_runnable(loaded, _SETTINGS), _SETTINGS
     except CtpadError as error:
