@@ -81,7 +81,7 @@ def test_rehearsal_on_the_cpu_passes_right_cases_and_fails_a_wrong_one(engine, c
         "wrong" in entry["name"] and "relative error" in entry["message"] for entry in failed
     )
     if engine == "onnxruntime":
-        assert len(report["entries"][engine]["figures"]["options_raced_on_a_gpu"]) == 8
+        assert len(report["entries"][engine]["figures"]["options_raced_on_a_gpu"]) == 6
         raced = report["entries"]["race of a U-Net in float16"]["figures"]["candidates"]
         assert {"stock", "grow", "kernel"} < {item["variant"] for item in raced if item["timing_ms"]}
 
@@ -91,7 +91,7 @@ def test_on_pretend_libraries_it_gets_to_its_end_and_gives_no_figure(cases, null
     assert process.returncode == 0 and report["finished"] and "no GPU result" in report["label"], process.stdout
     assert report["entries"]["state through Runner with CUDA graphs"]["status"] == "passed"
     raced = report["entries"]["race of a U-Net in float32"]["figures"]["candidates"]
-    assert len({tuple(item["options"]) for item in raced if item["agrees"]}) == 8
+    assert len({tuple(item["options"]) for item in raced if item["agrees"]}) == 6
     assert not any(item["timing_ms"] for item in raced)
 
 

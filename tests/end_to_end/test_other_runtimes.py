@@ -117,3 +117,21 @@ def test_tensorrt_builds_the_int8_recipe(tmp_path):
     for line in ("tf2onnx-ctpad demo --save .", f'python -c "{image}"', blocks(recipe, "sh")[0], "python quantize.py"):
         shell(line, tmp_path, **WITH_TENSORFLOW)
     assert tensorrt.built_shape(onnx.load(tmp_path / "int8.onnx"), [1, 64, 64, 1]) == (1, 64, 64, 2)
+
+
+@pytest.mark.parametrize(
+    "body, shape",
+    [
+        ("tf.abs(tf.signal.stft(x, 256, 64))", [2, 2000]),
+        ("tf.scatter_nd(tf.cast(x * 100, tf.int32)[:, None], x, [100])", [50_000]),  # TopK takes 3,840 at most.
+    ],
+)
+def test_tensorrt_builds_the_exact_forms(body, shape, tmp_path):
+    (tmp_path / "make.py").write_text(
+        "import tensorflow as tf, tf2onnx_ctpad\n"
+        f"function = tf.function(lambda x: {body}, input_signature=[tf.TensorSpec({shape})], autograph=False)\n"
+        "tf2onnx_ctpad.convert.from_function(function, target='tensorrt', output_path='m.onnx')\n"
+        "open('shape.txt', 'w').write(str(tuple(function.get_concrete_function().output_shapes)))"
+    )
+    shell("python make.py", tmp_path, **WITH_TENSORFLOW)
+    assert str(tensorrt.built_shape(onnx.load(tmp_path / "m.onnx"), shape)) == (tmp_path / "shape.txt").read_text()

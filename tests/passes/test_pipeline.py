@@ -52,7 +52,7 @@ def test_a_new_pass_takes_one_registration_and_needs_no_layer(monkeypatch):
 
     monkeypatch.setattr(pipeline, "PASSES", [*pipeline.PASSES, pipeline.Pass(negate_to_abs, Goal.FIX_AND_FOLD)])
     model = make_model([helper.make_node("Neg", ["x"], ["y"])], {"x": [2]}, {"y": 1}, {})
-    assert (ops(fix(model)), ops(fix(model, fold=True))) == (["Neg"], ["Abs"])
+    assert (ops(fix(model)), ops(fix(model, fold=True, verify=False))) == (["Neg"], ["Abs"])
 
 
 def test_a_conversion_without_a_layer_is_tidied_too():

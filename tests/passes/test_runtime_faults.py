@@ -59,7 +59,8 @@ def test_instance_normalisation_of_one_pixel_takes_the_path_for_one_image(inputs
 
 
 def test_all_normalisations_share_two_launches(null_libraries, tmp_path):
-    model = parsed_model(NORMALISED, w=W, s=SCALE, t=SHIFT)
+    body = NORMALISED.replace("y =", "d =") + " y = Relu(d)"  # A Reshape that gives an output would be a copy.
+    model = parsed_model(body, w=W, s=SCALE, t=SHIFT)
     for node in model.graph.node:
         node.name = node.output[0]  # The profiler tells them apart by name.
     onnx.save(model, tmp_path / "before.onnx")

@@ -21,7 +21,7 @@ def correct_stored_shapes(root: Scope, job: Job) -> None:
 def _has_stale_sizes(root: Scope) -> bool:
     """Return whether a size may be left from before an input's axis was freed. An optimiser would fold it in."""
     assert isinstance(root.body, GraphProto)
-    is_dynamic = any(None in (root.shape(name) or ()) for name in root.inputs)
+    is_dynamic = any(None in (shape_of(value.type) or ()) for value in root.body.input)
     return is_dynamic and any(_may_be_stale(root, value) for value in root.body.value_info)
 
 

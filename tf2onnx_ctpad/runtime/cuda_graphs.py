@@ -25,6 +25,11 @@ def obstacles_in_nodes(root: Scope, release: tuple[int, ...] | None = None) -> l
     return [f"{scope.name_of(node)!r} ({node.op_type}) {reason}" for scope, node, reason in found if reason]
 
 
+def release_faults(root: Scope, release: tuple[int, ...]) -> list[str]:
+    """Return the obstacles that only some releases have."""
+    return [reason for scope, node in root.walk() if (reason := _fault(scope, node, release))]
+
+
 def _obstacle(scope: Scope, node: NodeProto) -> str | None:
     if is_op(node, "If", "Loop", "Scan"):
         return "is control flow, which the host must steer"

@@ -25,7 +25,7 @@ from tf2onnx_ctpad.commands.benchmarking import candidates
 from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders
 from tf2onnx_ctpad.commands.converting.fixing import fix_options
 from tf2onnx_ctpad.common.constants import KERNEL_OP
-from tf2onnx_ctpad.common.options import CUDA_GRAPH, is_on
+from tf2onnx_ctpad.common.options import CUDA_GRAPH, SPOILS_LATER_RUNS, is_on
 from tf2onnx_ctpad.common.options import describe as describe_options
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
@@ -38,6 +38,7 @@ from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.passes.targets import CPU, TARGETS
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
+from tf2onnx_ctpad.runtime.cuda_graphs import release_faults
 
 GPU_STRATEGIES = [name for name in STRATEGIES if name != "explicit"]
 _LAYER_OPS = ("ConvTranspose", "Conv", KERNEL_OP)
@@ -111,7 +112,12 @@ def _counts_by_data(model: onnx.ModelProto) -> bool:
 def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
     """Run the case's calls through `Runner`, and judge their values, their shapes and the nodes' placement."""
     options = case.options if mode.device == "cuda" else {}
-    runner = Runner(model, mode.device, options=options)
+    try:
+        runner = Runner(model, mode.device, options=options)
+    except CtpadError as error:
+        if SPOILS_LATER_RUNS not in str(error):
+            raise
+        return Entry(name, Status.PASSED, f"refused, as this release needs: {error}")
     if mode is Mode.PRETEND and _counts_by_data(model):
         return Entry(name, Status.NOT_CHECKED, "pretend libraries would give its loop any number of iterations")
     results = [list(runner.run(feed).values()) for feed, _ in case.calls]
@@ -123,7 +129,8 @@ def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
     error = float(np.max(errors))
     faults = _placement_faults(case, OnnxFile(model), mode, results[0][0])
     if is_on(options, CUDA_GRAPH) and runner._model.graph_problem:
-        faults.append(f"no CUDA graph was used: {runner._model.graph_problem}")
+        if not release_faults(ModelEditor(model).root, availability.release()):
+            faults.append(f"no CUDA graph was used: {runner._model.graph_problem}")
     elif is_on(options, CUDA_GRAPH) and mode is Mode.GPU and not _equals_plain_runs(case, model, results):
         faults.append("the replays differ from runs without CUDA graphs")
     if mode is Mode.PRETEND:

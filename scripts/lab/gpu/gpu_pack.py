@@ -18,6 +18,7 @@ from lab.cases.layer_space import LIMITS, Array, draw
 from lab.cases.networks import Network, network
 from lab.cases.onnx_layers import random_array
 from lab.gpu.gpu_cases import Case, calls_as_arrays
+from lab.gpu.gpu_pack_traps import TRAPS
 from lab.gpu.seeded_weights import without_large_weights
 from tf2onnx_ctpad import convert, fix
 from tf2onnx_ctpad.commands.demo_networks import generator, unet
@@ -70,6 +71,7 @@ def default_cases() -> list[Case]:
         *graph_cases(),
         *average_pooling_cases(),
         instance_normalisation_case(),
+        *trap_cases(),
         *(race_case(name, make(), shape) for name, (make, shape) in RACES.items()),
         replace(race_case("a small U-Net", unet((64, 64), width=8), (1, 64, 64, 1)), kind="small race"),
         *map(layer_case, LAYER_SEEDS),
@@ -99,10 +101,17 @@ def decoder_cases(name: str) -> Iterator[Case]:
 
 
 def spectrogram_cases() -> Iterator[Case]:
-    """The error with TF32 on has no limit. It shows what the advice to turn TF32 off is worth."""
+    """Under TF32, a transform whose operands are not split is about a hundred times this limit off."""
     model = _converted(audio.log_mel, [None, None])
-    yield _model_case("STFT with TF32 off", model, audio.log_mel, [audio.tone()], 5e-3)
-    yield replace(_model_case("STFT with TF32 on", model, audio.log_mel, [audio.tone()], None), options={TF32: "1"})
+    for name, value in (("off", "0"), ("on", "1")):
+        case = _model_case(f"STFT with TF32 {name}", model, audio.log_mel, [audio.tone()], 5e-3)
+        yield replace(case, options={TF32: value})
+
+
+def trap_cases() -> Iterator[Case]:
+    for name, trap in TRAPS.items():
+        model = _converted(trap.body, trap.signature, opset=17, target=trap.target)
+        yield replace(_model_case(name, model, trap.body, trap.inputs(), _FLOAT32_LIMIT), options=dict(trap.options))
 
 
 def graph_cases() -> Iterator[Case]:

@@ -19,7 +19,6 @@ from tf2onnx_ctpad.measuring.alignment import align
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions, locate
-from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _LIMIT = 1e-3
 _MOST_STORED = 50_000  # elements of one output
@@ -29,7 +28,6 @@ _MOST_STORED = 50_000  # elements of one output
 class Published:
     shape: tuple[int, ...]  # of the first input
     source: SourceOptions = field(default_factory=SourceOptions)
-    tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)
     is_quantized: bool = False
 
 
@@ -40,11 +38,7 @@ PUBLISHED = {
     "mediapipe_selfie/selfie_segmentation.tflite": Published((1, 256, 256, 3)),
     "hifigan/hifigan_float16.tflite": Published((1, 80, 32)),
     "lyra/lyragan.tflite": Published((1, 1, 64), is_quantized=True),
-    "deepbrain/graph_v2.pb": Published(
-        (1, 128, 128, 128, 1),
-        SourceOptions(["img:0", "training:0"], ["prob:0"]),
-        Tf2onnxOptions(ignore_default=["img", "training"]),
-    ),
+    "deepbrain/graph_v2.pb": Published((1, 128, 128, 128, 1), SourceOptions(["img:0", "training:0"], ["prob:0"])),
 }
 
 
@@ -58,7 +52,7 @@ def published_cases(folder: Path) -> list[Case]:
 
 
 def _case(name: str, path: Path, model: Published) -> Case:
-    result = convert_source(SourceFile(*locate(path, None), model.source), ConvertOptions(model.tf2onnx, verify=False))
+    result = convert_source(SourceFile(*locate(path, None), model.source), ConvertOptions(verify=False))
     converted = result.converted.model
     ours = onnx_runnable(OnnxFile(converted), SessionSettings())
     reference = align(result.source.runnable(), ours.inputs, ours.outputs, (), [])

@@ -105,7 +105,7 @@ class Race:
         if candidate.variant != AS_IT_IS and uses_kernel(model.model):  # Without the library, this is `crop` again.
             availability.usable_kernel(settings.provider, may_build=False)
         if settings.provider == "cuda" and is_on(settings.options, FUSED_BIAS):
-            for problem in option_problems(ModelEditor(model.model).root, {FUSED_BIAS: "1"}, has_kernel_library=True):
+            for problem in option_problems(ModelEditor(model.model).root, settings.options, has_kernel_library=True):
                 raise CtpadError(problem.message)
         if settings.provider == "cuda" and is_on(settings.options, CHANNELS_LAST):
             for scope, node, fault in find_faults(ModelEditor(model.model).root, faults_under(Feature.CHANNELS_LAST)):
