@@ -55,7 +55,10 @@ def scatter(op: Op) -> None:
     targets = build.op("Expand", build.unsqueeze(places, [1]), build.op("Shape", updates))
     is_exact_on_cuda = dtype != TensorProto.INT64 or combination == "Add"
     if state.current().target.has(Feature.TENSORRT):  # It has no reductions, and sorts 3,840 elements at most.
-        result = scatter_in_rounds(build, combination, (data, targets, updates), 0, 2, dtype)
+        columns = build.count_to(build.reshape(rest, []))  # Its compiler fails on rows of one element, so all is flat.
+        targets = build.op("Add", build.op("Mul", build.unsqueeze(places, [1]), rest), columns)
+        data, targets, updates = (build.reshape(name, [-1]) for name in (data, targets, updates))
+        result = scatter_in_rounds(build, combination, (data, targets, updates), 0, 1, dtype)
     elif build.opset >= first_opset and is_exact_on_cuda:  # On the CPU, ScatterND's threads can lose an update.
         result = op.main("ScatterElements", data, targets, updates, axis=0, reduction=combination.lower())
     else:

@@ -149,10 +149,18 @@ class Scope:
     def _type(self, name: str) -> TypeProto | None:
         return self._home(name)._types.get(name)
 
+    def _weights(self, name: str) -> TensorProto | None:
+        """An initializer's type needs no inference, unless it is only an input's default."""
+        home = self._home(name)
+        return None if name in home.inputs else home._stored.get(name)
+
     def shape(self, name: str) -> Shape | None:
-        return shapes.shape_of(self._type(name))
+        weights = self._weights(name)
+        return shapes.shape_of(self._type(name)) if weights is None else tuple(weights.dims)
 
     def dtype(self, name: str) -> int:
+        if (weights := self._weights(name)) is not None:
+            return weights.data_type
         value_type = self._type(name)
         return value_type.tensor_type.elem_type if value_type else TensorProto.UNDEFINED
 
@@ -201,7 +209,9 @@ class Scope:
         """Give one consumer `value` in place of the constant `name`, which stays intact if anything else reads it."""
         if name not in self._stored or self.sole_consumer(name) is None:
             return build.constant(value, "weights")
-        if self.shape(name) != value.shape:  # Asking also makes sure that inference has seen the old tensor.
+        if (
+            shapes.shape_of(self._type(name)) != value.shape
+        ):  # Asking makes inference see the old tensor.
             if name in self.inputs:
                 return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes.
             self.forget_shape(name)

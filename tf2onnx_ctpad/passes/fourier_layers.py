@@ -64,6 +64,8 @@ def is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
     for name in node.input[:2]:
         if _is_computed_basis(scope, name):
             return True
+        if not scope.is_stored(name):
+            continue
         shape = [size or 0 for size in scope.shape(name) or ()]
         long_axes = [axis for axis, size in enumerate(shape) if size >= 8]
         # This spares us reading the large layers of a network. Of N and N + 2, only one is a multiple of 4.

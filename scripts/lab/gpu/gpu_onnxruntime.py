@@ -114,10 +114,10 @@ def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
     options = case.options if mode.device == "cuda" else {}
     try:
         runner = Runner(model, mode.device, options=options)
-    except CtpadError as error:
-        if SPOILS_LATER_RUNS not in str(error):
+    except CtpadError as refusal:
+        if SPOILS_LATER_RUNS not in str(refusal):
             raise
-        return Entry(name, Status.PASSED, f"refused, as this release needs: {error}")
+        return Entry(name, Status.PASSED, f"refused, as this release needs: {refusal}")
     if mode is Mode.PRETEND and _counts_by_data(model):
         return Entry(name, Status.NOT_CHECKED, "pretend libraries would give its loop any number of iterations")
     results = [list(runner.run(feed).values()) for feed, _ in case.calls]

@@ -58,7 +58,7 @@ UNNAMED_BIAS = Fault(
 TF32_FOURIER = Fault(
     "needs-tf32-off", Feature.GPU,
     "it computes a Fourier transform, whose quiet frequencies are lost under TF32, which is on by default",
-    lambda scope, node: tf32.can_split(scope, node) and is_fourier_layer(scope, node),
+    lambda scope, node: is_fourier_layer(scope, node) and tf32.can_split(scope, node),
     each(tf32.split_operands), undo=tf32.join_operands)
 SATURATING_INT8 = Fault(
     "int8-saturates", Feature.ONNXRUNTIME,

@@ -76,7 +76,10 @@ def scatter_in_rounds(
     pointed at a spare place behind the data.
     """
     data, indices, updates = operands
-    extended = build.op("Concat", data, build.slice(data, [0], [1], [axis]), axis=axis)
+    # TensorRT takes no more updates than there are places, so there are as many spare places as updates.
+    length, count = (build.slice(build.op("Shape", name), [axis], [axis + 1], [0]) for name in (data, indices))
+    zeros = build.op("Expand", build.number(0, _INT64), build.op("Add", count, build.integers([1])))
+    extended = build.op("Concat", data, build.op("Gather", data, zeros, axis=axis), axis=axis)
     # These are variables too, since tf2onnx does not see what a body reads from outside.
     unchanged = (
         updates,
@@ -87,7 +90,7 @@ def scatter_in_rounds(
     body = _round(build.inside("round"), combination, axis, rank, dtype)
     result = build.op("Loop", "", build.constant(np.array(True)), extended, indices, *unchanged, body=body)
     build.nodes[-1].output.extend(build.name("unread") for _ in (indices, *unchanged))
-    return build.slice(result, [0], [-1], [axis])
+    return build.op("Slice", result, build.integers([0]), length, build.integers([axis]))
 
 
 def _round(build: Builder, combination: str, axis: int, rank: int, dtype: int) -> GraphProto:
