@@ -50,7 +50,7 @@ class Axis:
         if not self.op.attribute("align_corners"):
             return step
         inner = self("Div", self("Sub", self.size, 1), self("Max", self("Sub", self.wanted, 1), 1))
-        return self("Where", self("Greater", self.wanted, 1), inner, step)
+        return self("Where", self("Greater", self("Min", self.size, self.wanted), 1), inner, step)
 
     def on_device(self, scalar: str) -> str:
         """A Range takes its operands from the host, so a range of one number gets it to the GPU without a copy."""

@@ -187,6 +187,7 @@ def main() -> int:
     parser.add_argument("--refusals", action="store_true", help="list those too")
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Where its convolution has no result, it returns its input.
     warnings.simplefilter("ignore")
     logging.disable()
     counts: Counter[str] = Counter()

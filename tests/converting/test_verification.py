@@ -15,7 +15,7 @@ from tf2onnx import handler
 
 import tf2onnx_ctpad
 from lab.cases.onnx_layers import random_array
-from support import assert_close, run
+from support import assert_close, parsed_model, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, check, convert
 from tf2onnx_ctpad.measuring import trials
 from tf_support import keras_of, up
@@ -445,3 +445,16 @@ def test_the_summary_names_the_random_ops(saved, cli):
     result = cli("convert", saved(lambda x: x + tf.random.normal([2], name="grain")))
     assert "random ops" in result.out and "grain" in result.out
     assert "random ops" not in cli("convert", saved(network)).out
+
+
+def test_a_flag_whose_default_is_true_is_also_tried_as_false():
+    """With the flag left out, the output is random, and its statistics would hide a shift."""
+    body = """y = If(training) <
+        then_branch = on () => (float[1,64] a) { n = RandomNormalLike<scale=9.0>(x) a = Add(x, n) },
+        else_branch = off () => (float[1,64] b) { b = OP(x) }>"""
+    right, wrong = (
+        parsed_model(body.replace("OP", op), "float[1,64] x, bool training", training=np.array(True))
+        for op in ("Relu", "Neg")
+    )
+    assert not check(wrong, right).passed
+    assert check(right, right).passed

@@ -139,3 +139,12 @@ def test_scatters_on_each_target(dtype, opset, target):
 
     model = agree(body, [None], [500], limit=1e-6, opset=opset, target=target)
     assert audit(model).ok and (target == "cuda" or "TopK" not in [node.op_type for node in nodes(model)])
+
+
+@pytest.mark.parametrize("shape", [[1, 1, 4, 2], [1, 4, 1, 2]])
+def test_an_area_resize_of_one_row_with_aligned_corners(shape):
+    def body(x):
+        return tf.raw_ops.ResizeArea(images=x, size=tf.shape(x)[1:3] + 2, align_corners=True)
+
+    x = random_array(shape)
+    assert_close(run(converted(body, [None, None, None, 2]), x), np.nan_to_num(body(x)))

@@ -221,3 +221,10 @@ def test_int8_weights_of_an_integer_op():
     model = parsed_model("a = MatMulInteger(x, w) y = Cast<to=1>(a)", "uint8[N,16] x", w=weights)
     x = np.full([3, 16], 255, np.uint8)
     assert np.array_equal(run(repaired(model, "int8-saturates"), x), x.astype(int) @ weights)
+
+
+def test_a_resize_behind_a_transpose_to_channels_last():
+    body = 'a = Transpose<perm=[0,2,3,1]>(x) b = Resize<mode="linear">(a, , f) y = Transpose<perm=[0,3,1,2]>(b)'
+    model, x = parsed_model(body, f=np.float32([1, 1, 2, 2])), random_array([2, 2, 5, 6])
+    assert_close(run(repaired(model, "transposed-resize"), x), as_written(model, x=x))
+    assert kinds(parsed_model(body, f=np.float32([1, 2, 2, 1]))) == []

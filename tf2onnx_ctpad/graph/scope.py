@@ -209,9 +209,7 @@ class Scope:
         """Give one consumer `value` in place of the constant `name`, which stays intact if anything else reads it."""
         if name not in self._stored or self.sole_consumer(name) is None:
             return build.constant(value, "weights")
-        if (
-            shapes.shape_of(self._type(name)) != value.shape
-        ):  # Asking makes inference see the old tensor.
+        if shapes.shape_of(self._type(name)) != value.shape:  # Asking makes inference see the old tensor.
             if name in self.inputs:
                 return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes.
             self.forget_shape(name)

@@ -179,7 +179,7 @@ class FeedMaker:
     @property
     def _random_inputs(self) -> list[InputSpec]:
         given = {*self._data, *self._fittings, *self._values}
-        return [item for item in self._inputs if item.name not in given and not item.optional]
+        return [item for item in self._inputs if item.name not in given and (item.is_flag or not item.optional)]
 
     @property
     def chooses_sizes(self) -> bool:
@@ -233,7 +233,7 @@ class FeedMaker:
         for item in self._inputs:
             if (given_shape := self._given_shape(item, sizing)) is not None:
                 shapes[item.name] = given_shape
-            elif not item.optional or item.name in self._values:
+            elif not item.optional or item.is_flag or item.name in self._values:
                 shapes[item.name] = self._choose_shape(item, sizing, symbols)
         return shapes
 

@@ -193,10 +193,15 @@ class _OutputComparison:
         if excuse is None and difference.ties and (errors > (difference.atol or 0)).mean() < _MOST_FLIPS:
             return Excuse("decisions at ties", float(errors.max()), is_conclusive=False)
         largest = max(errors.max(), np.abs(self._expected).max(initial=0, where=is_finite))
-        if excuse is None and largest <= negligible and np.unique(self._expected).size <= _FEWEST_STEPS:
-            # Large values have cancelled, and left only a few units of their last place.
+        if excuse is None and largest <= negligible and self._may_be_mere_rounding():
             return Excuse("rounding", float(self._noise().max()), is_conclusive=False)
         return excuse
+
+    def _may_be_mere_rounding(self) -> bool:
+        """Large values may have cancelled but for a few units of their last place, or a Sigmoid may be saturated."""
+        is_approximated = any(is_op(node, "Sigmoid", "Tanh") for node in upstream(self._judge.scope, self._name))
+        is_tiny = np.abs(self._expected).max() < onnx_outputs.APPROXIMATION
+        return bool(np.unique(self._expected).size <= _FEWEST_STEPS or (is_approximated and is_tiny))
 
     def _is_behind_instance_normalization(self) -> bool:
         """In `check`, only that op is allowed the reference's drift, since it sums more exactly than TensorFlow."""

@@ -13,7 +13,7 @@ from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, SELECTING
 
 _AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool", "AveragePool", "ReduceMean", "Clip")
 _SMALL_INTEGERS = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
-_APPROXIMATION = 1e-6  # Runtimes compute Sigmoid and Tanh with about this error, however small the result.
+APPROXIMATION = 1e-6  # Runtimes compute Sigmoid and Tanh with about this error, however small the result.
 
 
 def output_traits(scope: Scope, output: str) -> OutputTraits:
@@ -68,7 +68,7 @@ def approximation(scope: Scope, output: str, depth: int = 6) -> float:
     if node is None or not depth:
         return 0.0
     if is_op(node, "Sigmoid", "Tanh"):
-        return _APPROXIMATION
+        return APPROXIMATION
     if not is_op(node, *_AVERAGING, "Add", "Sub", "Mul", "Div"):
         return 0.0
     inherited = max(approximation(scope, name, depth - 1) for name in node.input)

@@ -109,7 +109,7 @@ def _trials_on(reference: Runnable, sample: Sample, notes: list[str], effort: Ef
     elif not effort.is_single:
         trials += maker.further(base, first, min(effort.further_sizes, 1))
     if not effort.is_single:
-        trials += maker.on_raw_values(trials)
+        trials += [*maker.on_raw_values(trials), *maker.with_default_flags(first)]
     trials = [
         replace(
             trial, overflowing=_overflowing(reference, trial), has_chosen_sizes=feeds.chooses_sizes, file=sample.name
@@ -224,9 +224,9 @@ class _TrialMaker:
             if (index >= count and trials) or is_too_large or not self._is_worth_trying(sizing):
                 continue
             trial = self._on_signed_values(sizing) or self._on_plain_values(sizing)
-            if trial:
+            if trial and any(value.size for value in trial.expected.values()):
                 trials.append(trial)
-            else:
+            elif not trial:
                 self._notes.append(f"not tried at {self._described(sizing)}, which the reference refuses")
         return trials
 
@@ -281,11 +281,16 @@ class _TrialMaker:
     def flagged(self, base: Trial) -> list[Trial]:
         trials = []
         for name in self._feeds.free_flags:
-            value = not base.feed.get(name, False)
-            trial = self._run(base.feed | {name: np.array(value)})
+            trial = self._run(base.feed | {name: np.array(True)})
             trials += [trial] if trial else []
-            self._notes.append(f"{'also' if trial else 'not'} tried with {name}={str(value).lower()}")
+            self._notes.append(f"{'also' if trial else 'not'} tried with {name}=true")
         return trials
+
+    def with_default_flags(self, base: Trial) -> list[Trial]:
+        """A flag such as `training` is fed as false, though its default may be true. Most callers leave it out."""
+        defaults = {item.name for item in self._reference.inputs if item.optional} & {*self._feeds.free_flags}
+        trial = defaults and self._run({name: value for name, value in base.feed.items() if name not in defaults})
+        return [trial] if trial else []
 
 
 def is_constant_in(trials: Sequence[Trial], output: str, reference: Runnable) -> bool:

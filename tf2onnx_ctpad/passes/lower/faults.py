@@ -14,7 +14,7 @@ from onnx import NodeProto
 from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad.graph.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import is_fourier_layer
-from tf2onnx_ctpad.passes.lower import cuda, instance_norm, int8, pooling, recurrent, scatter, tf32
+from tf2onnx_ctpad.passes.lower import cuda, instance_norm, int8, pooling, recurrent, resize, scatter, tf32
 from tf2onnx_ctpad.passes.targets import Feature
 
 Rewrite = Callable[[Scope, Sequence[NodeProto]], None]  # It queues the edits for all of a scope's faulty nodes.
@@ -92,6 +92,9 @@ FAULTS = [
     Fault("padded-pooling", Feature.CUDA,
           f"{_OLD_CUDA} drops the end pad of an AveragePool that counts asymmetric pads",
           pooling.counts_asymmetric_pads, each(pooling.pad_apart)),
+    Fault("transposed-resize", Feature.ONNXRUNTIME,
+          "onnxruntime's optimiser moves the Transpose before this Resize behind it, and the run then fails",
+          resize.follows_a_transpose, each(resize.keep_apart), undo=resize.drop_reshape),
     Fault("integer-scatter", Feature.CUDA, _AS_FLOATS,
           scatter.can_combine_as_doubles, each(scatter.combine_as_doubles)),
     Fault("integer-scatter", Feature.CUDA, _AS_FLOATS, scatter.combines_integers, None, "scatter int32 or floats"),

@@ -1,0 +1,38 @@
+"""onnxruntime's optimiser moves a Transpose to channels last behind a Resize, which then cannot interpolate.
+
+This Reshape only renames memory, and stops it.
+
+    Resize(Transpose(x, [0, 2, 3, 1]))  ->  Resize(Reshape(Transpose(x, [0, 2, 3, 1]), [0, 0, 0, 0]))
+"""
+
+from __future__ import annotations
+
+from onnx import NodeProto
+
+from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.graph.nodes import attribute, channels_last, edited, is_op
+from tf2onnx_ctpad.graph.operands import integers
+from tf2onnx_ctpad.graph.scope import Scope
+
+_SAME_SHAPE = [0, 0, 0, 0]
+
+
+def follows_a_transpose(scope: Scope, node: NodeProto) -> bool:
+    before = scope.producer(node.input[0]) if is_op(node, "Resize") else None
+    if before is None or not is_op(before, "Transpose") or attribute(before, "perm") != channels_last(4):
+        return False
+    keeps_last_axis = scope.sizes.dimension(node.input[0], 3) == scope.sizes.dimension(node.output[0], 3)
+    return attribute(node, "mode", b"nearest") != b"nearest" and not keeps_last_axis
+
+
+def keep_apart(scope: Scope, node: NodeProto, build: Builder) -> None:
+    build.like(node, [build.reshape(node.input[0], _SAME_SHAPE), *node.input[1:]])
+    build.nodes[-1].name = scope.name_of(node)
+
+
+def drop_reshape(scope: Scope, node: NodeProto) -> None:
+    view = scope.producer(node.input[0]) if is_op(node, "Resize") else None
+    if view is None or not is_op(view, "Reshape") or attribute(view, "allowzero"):
+        return
+    if integers(scope, view, "shape", 1) == _SAME_SHAPE and len(scope.shape(view.input[0]) or ()) == len(_SAME_SHAPE):
+        scope.replace(node, [edited(node, [view.input[0], *node.input[1:]])])
