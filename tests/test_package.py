@@ -21,7 +21,7 @@ LEVELS = [
     {"conv_transpose"},
     {"passes"},
     {"handlers", "runtime"},
-    {"placement", "sources"},
+    {"data", "placement", "sources"},
     {"measuring"},
     {"commands"},
     {"convert"},

@@ -9,9 +9,9 @@ from typing import Any
 from tf2onnx_ctpad.commands.checking.flow import CheckOptions
 from tf2onnx_ctpad.commands.checking.references import locate_reference, needs_tensorflow
 from tf2onnx_ctpad.common.files import read_head
+from tf2onnx_ctpad.data.files import data_files_at, files_at
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.measuring.comparison import Tolerance
-from tf2onnx_ctpad.measuring.data_files import data_files_at, files_at
 from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions
 from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.data.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
+from tf2onnx_ctpad.data.files import files_at
+from tf2onnx_ctpad.data.fitting import Fitting
+from tf2onnx_ctpad.data.reading import read_recording
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.measuring.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
-from tf2onnx_ctpad.measuring.data_files import files_at
-from tf2onnx_ctpad.measuring.fitting import Fitting
-from tf2onnx_ctpad.measuring.media import read_recording
 from tf2onnx_ctpad.measuring.sizings import Sizing
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tf2onnx_ctpad.data.arrays import ANY_INPUT
+from tf2onnx_ctpad.data.files import data_files_at, is_collection, paired_by_name
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.measuring.arrays import ANY_INPUT
-from tf2onnx_ctpad.measuring.data_files import data_files_at, is_collection, paired_by_name
 from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions, by_input, sole_input
 from tf2onnx_ctpad.runtime.runnable import InputSpec
 

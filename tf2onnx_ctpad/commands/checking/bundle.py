@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
+from tf2onnx_ctpad.data.arrays import open_arrays
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.alignment import pair
-from tf2onnx_ctpad.measuring.arrays import open_arrays
 from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.measuring.evidence import Evidence, is_from_tensorflow
 from tf2onnx_ctpad.measuring.inputs import conform

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from onnx import ModelProto, numpy_helper
 
 from tf2onnx_ctpad.commands.converting.verification import MOST_WEIGHT_BYTES
+from tf2onnx_ctpad.data.arrays import ANY_INPUT
 from tf2onnx_ctpad.errors import CtpadError, printable, warn_no_effect
 from tf2onnx_ctpad.graph import external
 from tf2onnx_ctpad.graph.build import MakeTensor
@@ -17,7 +18,6 @@ from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import all_tensors, copied
 from tf2onnx_ctpad.graph.scope import ReadExternal
 from tf2onnx_ctpad.graph.state import state_of
-from tf2onnx_ctpad.measuring.arrays import ANY_INPUT
 from tf2onnx_ctpad.measuring.float16_limits import measure_vetoes
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions, by_input
 from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tf2onnx_ctpad.data.arrays import require_room
+from tf2onnx_ctpad.data.media import Recording, own_range
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.measuring.arrays import require_room
-from tf2onnx_ctpad.measuring.recording import Recording, own_range
 
 # These are tifffile's letters for axes. I and Q stand for pages or axes of which the file says nothing.
 _CHANNELS = "CS"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tf2onnx_ctpad.data.arrays import require_room
+from tf2onnx_ctpad.data.media import Recording
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.nodes import Array, Shape
-from tf2onnx_ctpad.measuring.arrays import require_room
-from tf2onnx_ctpad.measuring.recording import Recording
 from tf2onnx_ctpad.runtime.runnable import InputSpec
 
 _LUMA = (0.299, 0.587, 0.114)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike, read_head
+from tf2onnx_ctpad.data.arrays import require_room
+from tf2onnx_ctpad.data.media import Recording, own_range
+from tf2onnx_ctpad.data.tiff import read_tiff
 from tf2onnx_ctpad.errors import CtpadError, require, summary
-from tf2onnx_ctpad.measuring.arrays import require_room
-from tf2onnx_ctpad.measuring.recording import Recording, own_range
-from tf2onnx_ctpad.measuring.tiff import read_tiff
 
 _PICTURES = (b"\x89PNG", b"\xff\xd8\xff")
 _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

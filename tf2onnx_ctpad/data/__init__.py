@@ -1,0 +1,1 @@
+"""Finding, reading and scaling the user's images, volumes and sounds."""
