@@ -15,8 +15,8 @@ from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 
-def carry(loop: Node, position: int, source: Node, chain: list[Node]) -> None:
-    """Rewrite the loop's variable at `position`, which `source` makes and the nodes of `chain` write and pass on."""
+def carry(loop: Node, position: int, source: Node, earlier: list[Node], chain: list[Node]) -> None:
+    """Rewrite the loop's variable at `position`, which `source` makes, `earlier` write, and `chain` passes on."""
     graph = loop.graph
     body, condition = (tf_loader.find_function(loop.get_attr_str(name)) for name in ("body", "cond"))
     writes = [node for node in chain if node.type == "TensorListSetItem"]
@@ -27,13 +27,14 @@ def carry(loop: Node, position: int, source: Node, chain: list[Node]) -> None:
     dtype = body.get_dtype(writes[0].input[2])
     inner = [body.input_names[position], *(node.output[0] for node in chain)]
     outer = [source.output[0], loop.input[position], loop.output[position]]
+    outer += [name for write in earlier for name in (write.input[0], write.output[0])]
     for owner, names in ((body, inner), (condition, [condition.input_names[position]]), (graph, outer)):
         for name in names:
             owner.set_dtype(name, dtype)
             owner.set_shape(name, [-1] * (len(element) + 1))
     body.ta_reads[:] = [name for name in body.ta_reads if name not in inner]  # Stock takes those for constants.
-    for write in writes:
-        _scatter(Op(body, write, {}), len(element))
+    for write in (*earlier, *writes):
+        _scatter(Op(write.graph, write, {}), len(element))
     if source.type == "TensorListFromTensor":
         graphs.become(source, "Identity", source.input[:1])
         return

@@ -37,11 +37,16 @@ def _pattern(context: Context, loop: Node) -> None:
     for position, name in enumerate(body.input_names):
         chain = _list_chain(body, name)
         writes = [node for node in chain if node.type == "TensorListSetItem"]
-        source = context.producer(loop.input[position], "TensorListReserve", "TensorListFromTensor")
+        first = loop.input[position]
+        earlier: list[Node] = []
+        while write := context.producer(first, "TensorListSetItem"):
+            first, earlier = write.input[0], [*earlier, write]
+        source = context.producer(first, "TensorListReserve", "TensorListFromTensor")
         if not writes or source is None or any(node.inputs[2].type == "RaggedTensorToVariant" for node in writes):
             continue  # Stock refuses such a list, or takes it as a sequence.
         readers = _final_readers(context, loop.output[position])
-        is_plain = len(writes) == 1 and source.type == "TensorListReserve" and _is_only_written(body, name, chain)
+        is_empty = source.type == "TensorListReserve" and not earlier
+        is_plain = len(writes) == 1 and is_empty and _is_only_written(body, name, chain)
         stacking = _stacking(context, loop, body, source, writes[0], readers) if is_plain else None
         if stacking == _Stacking(False, False, False):
             continue
@@ -49,7 +54,7 @@ def _pattern(context: Context, loop: Node) -> None:
             for stack in readers:
                 context.replace(stack, [stack.input[0], source.input[1]], stacking)
         else:
-            context.edit(functools.partial(carry, loop, position, source, chain))
+            context.edit(functools.partial(carry, loop, position, source, earlier, chain))
 
 
 def _list_chain(body: Graph, name: str) -> list[Node]:

@@ -9,7 +9,9 @@ integers always have their full range, so a narrower one is clipped.
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto, helper
 
+from tf2onnx_ctpad.graph.build import Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 
@@ -57,3 +59,64 @@ def fake_quant(op: Op) -> None:
     op.finish(
         op.main("DequantizeLinear", build.op("QuantizeLinear", value, *operands, axis=axis), *operands, axis=axis)
     )
+
+
+def quantize_and_dequantize(op: Op) -> None:
+    """The symmetric kind. Up to 8 bits it ends in a QuantizeLinear too, which tells TensorRT the scale."""
+    build, dtype, is_third = op.build, op.dtype(), op.type.endswith("V3")
+    bits = op.constant(3) if is_third else op.attribute("num_bits", 8)
+    axis, rank, is_signed = op.attribute("axis", -1), len(op.shape() or ()), bool(op.attribute("signed_input", True))
+    if bits is None or (axis != -1 and not rank):
+        op.refuse("has a number of bits, or a rank, that is known only at run time")
+    if build.opset < (10 if bits <= 8 else 11):
+        op.refuse(f"needs opset {10 if bits <= 8 else 11} or later")
+    last = 2 ** (int(bits) - is_signed) - 1
+    first = (bool(op.attribute("narrow_range")) - last - 1) * is_signed
+    others = [other for other in range(rank) if other != axis]
+    value, *limits = op.inputs[:3]
+    has_range = op.attribute("range_given", is_third)
+    if not has_range:
+        names = ("ReduceMin", "ReduceMax")
+        if axis == -1:
+            limits = [build.op(name, value, keepdims=0) for name in names]
+        else:
+            limits = [build.reduce(name, value, others, keepdims=False) if others else value for name in names]
+    scale, step = _scale_and_step(build, dtype, limits, (first, last))
+
+    def number(value: float) -> str:
+        return build.number(value, dtype)
+
+    def spread(vector: str) -> str:
+        return vector if axis == -1 else build.unsqueeze(vector, others)
+
+    value = build.op("Mul", value, spread(scale))
+    if has_range:
+        value = build.op("Min", build.op("Max", value, number(first)), number(last))
+    if op.attribute("round_mode") == "HALF_UP":
+        value = build.op("Floor", build.op("Add", value, number(0.5)))
+    elif build.opset >= 11:  # Before that, the QuantizeLinear rounds.
+        value = build.op("Round", value)
+    value = build.op("Mul", value, spread(step))
+    if bits <= 8 and dtype == TensorProto.FLOAT and (axis == -1 or build.opset >= 13):
+        zero = build.constant(np.zeros((), np.int8 if is_signed else np.uint8))
+        zero = zero if axis == -1 else build.op("Expand", zero, build.op("Shape", step))
+        operands = build.op("Where", build.op("Greater", step, number(0)), step, number(1)), zero
+        along = None if axis == -1 else axis
+        value = op.main(
+            "DequantizeLinear", build.op("QuantizeLinear", value, *operands, axis=along), *operands, axis=along
+        )
+    elif build.opset < 11:
+        op.refuse("needs opset 11 or later")
+    op.finish(value)
+
+
+def _scale_and_step(build: Builder, dtype: int, limits: list[str], ends: tuple[int, int]) -> tuple[str, str]:
+    """Of the range's two ends, the one that needs the larger step decides."""
+    largest = build.number(float(np.finfo(helper.tensor_dtype_to_np_dtype(dtype)).max), dtype)
+    scales, steps = [], []
+    for limit, end in zip(limits, (build.number(end, dtype) for end in ends), strict=True):
+        counts = build.op("Greater", build.op("Mul", end, limit), build.number(0, dtype))
+        scales.append(build.op("Where", counts, build.op("Div", end, limit), largest))
+        steps.append(build.op("Div", limit, end))
+    is_by_the_lower = build.op("Less", *scales)
+    return build.op("Where", is_by_the_lower, *scales), build.op("Where", is_by_the_lower, *steps)

@@ -71,6 +71,7 @@ _FAMILIES: list[tuple[Callable[[Op], None], list[str]]] = [
         fake_quant.fake_quant,
         ["FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"],
     ),
+    (fake_quant.quantize_and_dequantize, [f"QuantizeAndDequantizeV{version}" for version in (2, 3, 4)]),
     (flips.reverse, ["ReverseV2"]),
     (warps.projective_transform, ["ImageProjectiveTransformV2", "ImageProjectiveTransformV3"]),
     (integers.floor_mod, ["FloorMod"]),

@@ -58,6 +58,7 @@ PATCHES = [
     _switched_off("rewrite_flatten", "It does not check whose batch size the Reshape takes"),
     _switched_off("rewrite_gru_tf2", "It checks neither the loop's condition nor which step it reads"),
     _switched_off("rewriter_lstm_tf2", "It does the same, and takes activations that cuDNN lacks"),
+    _switched_off("rewrite_quantize_and_dequantize", "It ignores the bits, a narrow range and the way of rounding"),
     _switched_off("rewrite_random_normal", "It gives every random op the seed 0, so that two are equal"),
     _switched_off("rewrite_random_uniform", "It does not check what is added to the random values"),
     _switched_off("rewrite_random_uniform_fold_const", "It takes a constant of any shape for the range's limit"),

@@ -458,3 +458,10 @@ def test_a_flag_whose_default_is_true_is_also_tried_as_false():
     )
     assert not check(wrong, right).passed
     assert check(right, right).passed
+
+
+def test_a_mask_that_noise_leaves_empty_is_not_blamed_on_the_model():
+    function = tf.function(lambda x: tf.sigmoid(x - 11) * x, input_signature=[tf.TensorSpec([1, 64])], autograph=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CtpadWarning)
+        convert.from_function(function)

@@ -80,3 +80,13 @@ def test_a_computed_zero_in_a_reshape_keeps_the_size():
 
 def test_a_big_endian_input():
     assert Runner(parsed_model("y = Neg(x)", "float[N] x"), "cpu")(np.array([1, 2], ">f4"))["y"].tolist() == [-1, -2]
+
+
+def test_a_cycle_is_refused_and_not_followed():
+    with pytest.raises(CtpadError, match="depends on its own result"):
+        fix(parsed_model("a = Relu(y) y = Transpose(a)"), fold=True)
+
+
+@pytest.mark.parametrize("target", ["cuda", "tensorrt", "cpu"])
+def test_audit_finds_a_missing_value_by_rule(target):
+    assert not audit(parsed_model("y = Add(x, lost)"), target=target).ok

@@ -148,3 +148,39 @@ def test_an_area_resize_of_one_row_with_aligned_corners(shape):
 
     x = random_array(shape)
     assert_close(run(converted(body, [None, None, None, 2]), x), np.nan_to_num(body(x)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_bits": 16},
+        {"num_bits": 7},
+        {"narrow_range": True},
+        {"round_mode": "HALF_UP"},
+        {"signed_input": False},
+        {"range_given": False},
+        {"axis": 1, "range_given": False, "num_bits": 4},
+    ],
+    ids=str,
+)
+def test_quantize_and_dequantize(options):
+    low, high = ([-1.0, -3.0], [127 / 128, 2.0]) if "axis" in options else (-1.0, 127 / 128)
+
+    def body(x):
+        return tf.raw_ops.QuantizeAndDequantizeV2(
+            input=x, input_min=low, input_max=high, **{"range_given": True} | options
+        )
+
+    x = np.concatenate([np.arange(-600, 600) / 256, random_array([1000])], dtype=np.float32).reshape(-1, 2)
+    assert np.array_equal(run(converted(body, [None, 2]), x), body(x))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_whose_first_item_is_written_before_its_loop(reverse):
+    def body(x):
+        return tf.scan(lambda total, item: total * 0.5 + item, x, reverse=reverse)
+
+    model = converted(body, [None, 3])
+    for x in (random_array([5, 3]), random_array([1, 3])):
+        assert_close(run(model, x), body(x))

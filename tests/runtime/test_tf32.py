@@ -24,9 +24,11 @@ def inverse(x):
     return tf.signal.inverse_stft(tf.complex(x, x * x), 64, 16)
 
 
+CENTRED = (np.fft.rfft(np.eye(512)).real * np.pad(np.hanning(40), 236)[:, None]).astype(np.float32)
 TRANSFORMS = {
     "stft": (audio.log_mel, [None, None]),
     "short window": (lambda x: tf.abs(tf.signal.stft(x, 100, 40, 512)), [1, 800]),
+    "centred short window": (lambda x: tf.matmul(x, CENTRED), [None, 512]),
     "rfft": (lambda x: tf.abs(tf.signal.rfft(x)), [None, 16]),
     "odd rfft": (lambda x: tf.abs(tf.signal.rfft(x)), [None, 3, 75]),
     "irfft": (lambda x: tf.signal.irfft(tf.complex(x, x * x)), [None, 17]),
@@ -69,6 +71,13 @@ OTHER_PRODUCERS = {
     "Einsum": ('y = Einsum<equation="...n,nk->...k">(x, w)', [2, 3, 32], {"w": BASIS}),
     "groups": ("y = Conv<group=2, strides=[8]>(x, w)", [1, 2, 64], {"w": np.tile(BASIS.T[:, None], (2, 1, 1))}),
     "inverse in groups": ("y = ConvTranspose<group=2>(x, w)", [1, 34, 5], {"w": np.tile(BASIS.T[:, None], (2, 1, 1))}),
+    "a window apart": (
+        "v = Mul(w, h) y = MatMul(x, v)",
+        [3, 32],
+        {"w": BASIS, "h": np.hanning(32).astype("f")[:, None]},
+    ),
+    "float64, transposed": ("c = Cast<to=1>(w) v = Transpose(c) y = MatMul(x, v)", [3, 32], {"w": BASIS.T.astype("d")}),
+    "once float16": ("y = MatMul(x, w)", [3, 128], {"w": np.fft.rfft(np.eye(128)).real.astype("e").astype("f")}),
     "2D": ("y = Conv(x, w)", [1, 1, 2, 40], {"w": BASIS.T[:, None, None]}),
 }
 

@@ -6,8 +6,10 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows, flat
-from tf2onnx_ctpad.conv_transpose.layer import Layer
+from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.errors import LayerError
+from tf2onnx_ctpad.graph.damage import blaming_damage
+from tf2onnx_ctpad.graph.editor import ModelEditor
 
 
 def made_from_tensorflow(model: ModelProto) -> bool:
@@ -76,3 +78,11 @@ def tensorflow_disagreement(layer: Layer) -> str | None:
     if odd_comes_off_end(layer, "ort") and not any(layer.output_padding):
         return None
     return f"its {spelling} may crop the other side from TensorFlow, depending on the input size"
+
+
+def wrong_side_layers(model: ModelProto) -> list[str]:
+    if not made_from_tensorflow(model):
+        return []
+    with blaming_damage(model):
+        validate(model)
+        return [layer.name for layer in read_layers(ModelEditor(model).root) if tensorflow_disagreement(layer)]

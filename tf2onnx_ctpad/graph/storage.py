@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from tf2onnx_ctpad.common.constants import MAX_NESTING
 from tf2onnx_ctpad.common.files import PathLike, read_head, refuse_overwrites, scratch_beside, write_atomically
 from tf2onnx_ctpad.common.formats import tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied
+from tf2onnx_ctpad.graph.nodes import Array, all_bodies, all_tensors, copied, in_running_order, label
 
 ModelLike = ModelProto | PathLike
 _INLINE_BYTES = 1024
@@ -88,6 +88,18 @@ def _require_complete(model: ModelProto, name: str) -> None:
     for missing, present in (("graph", model.graph.output), ("opset", model.opset_import)):
         if not present:
             raise CtpadError(f"{name} has no {missing}: it is cut off, or not an ONNX model")
+    for body in all_bodies(model):
+        if _reads_ahead(body.node) and (node := _reads_ahead(in_running_order(body.node))):
+            raise CtpadError(f"{name} is damaged: its node {label(node)!r} depends on its own result")
+
+
+def _reads_ahead(nodes: Sequence[NodeProto]) -> NodeProto | None:
+    pending = {name for node in nodes for name in node.output if name}
+    for node in nodes:
+        if not pending.isdisjoint(node.input):
+            return node
+        pending.difference_update(node.output)
+    return None
 
 
 def save(loaded: OnnxFile, path: PathLike) -> None:

@@ -93,6 +93,8 @@ _OPERATIONS: dict[str, Any] = {
     "Mul": _plain(np.multiply),
     "Div": _divide,
     "Neg": _plain(np.negative),
+    "Floor": _plain(np.floor),
+    "Round": _plain(np.rint),
     "Sqrt": _plain(np.sqrt),
     "Reciprocal": _plain(np.reciprocal),
     "Equal": _plain(np.equal),

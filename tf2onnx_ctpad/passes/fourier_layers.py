@@ -15,9 +15,11 @@ from onnx import NodeProto, TensorProto
 from tf2onnx_ctpad.graph.dependence import upstream
 from tf2onnx_ctpad.graph.nodes import Array, is_kind, is_op, reads
 from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.passes.evaluation import can_evaluate, evaluate
 from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, SELECTING, Kind
 
 _SAMPLED_ROWS = 48
+_FEWEST_ROUNDED = 32  # A shorter row with so few digits could be a sinusoid by chance.
 _ALWAYS_READ = 1 << 22  # elements
 
 
@@ -64,7 +66,7 @@ def is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
     for name in node.input[:2]:
         if _is_computed_basis(scope, name):
             return True
-        if not scope.is_stored(name):
+        if not _is_from_weights(scope, name):
             continue
         shape = [size or 0 for size in scope.shape(name) or ()]
         long_axes = [axis for axis, size in enumerate(shape) if size >= 8]
@@ -73,10 +75,29 @@ def is_fourier_layer(scope: Scope, node: NodeProto) -> bool:
         is_worth_reading = math.prod(shape) <= _ALWAYS_READ or any(size % 4 for size in shape) or is_square
         has_one_spatial_axis = sum(size > 1 for size in shape[2:]) <= 1
         if len(shape) > 1 and has_one_spatial_axis and is_worth_reading and scope.dtype(name) == TensorProto.FLOAT:
-            weights = scope.constant(name)
+            weights = _weights(scope, name)
             if weights is not None and weights.size and any(_holds_sinusoids(weights, axis) for axis in long_axes):
                 return True
     return False
+
+
+def _is_from_weights(scope: Scope, name: str, depth: int = 6) -> bool:
+    """Some exporters leave the window, a Transpose or a Cast of the basis in the graph."""
+    node = scope.producer(name)
+    if scope.is_stored(name) or node is None:
+        return scope.is_stored(name)
+    is_simple = depth > 0 and (can_evaluate(node) or is_op(node, "Identity"))
+    return is_simple and all(_is_from_weights(scope, item, depth - 1) for item in node.input if item)
+
+
+def _weights(scope: Scope, name: str) -> Array | None:
+    node = scope.producer(name)
+    if node is None or scope.is_stored(name):
+        return scope.constant(name)
+    values = [_weights(scope, item) if item else None for item in node.input]
+    if any(item and value is None for item, value in zip(node.input, values, strict=True)):
+        return None
+    return values[0] if is_op(node, "Identity") else evaluate(node, values)
 
 
 def _has_a_twin(scope: Scope, node: NodeProto) -> bool:
@@ -105,18 +126,16 @@ def _is_from_sizes(scope: Scope, name: str) -> bool:
 def _holds_sinusoids(weights: Array, axis: int) -> bool:
     """Return whether the rows along `axis` are sinusoids of many frequencies. A window only scales each row."""
     rows = np.moveaxis(weights, axis, -1)
-    count = math.prod(rows.shape[:-1])
-    cosines: list[float] = []
+    used = np.flatnonzero(rows.any(axis=-1))  # A short window is padded with zeros.
+    angles: list[float] = []
     misses = 0
-    for index in np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False):
-        row = rows[np.unravel_index(index, rows.shape[:-1])].astype(np.float64)
-        if not row.any():
-            continue
-        if (cosine := _cosine_of_step(row)) is not None:
-            cosines.append(cosine)
-        elif (misses := misses + 1) > 2 + len(cosines):
+    for index in np.random.default_rng(0).choice(used, min(len(used), _SAMPLED_ROWS), replace=False):
+        if (cosine := _cosine_of_step(rows[np.unravel_index(index, rows.shape[:-1])])) is not None:
+            angles.append(math.acos(np.clip(cosine, -1, 1)))
+        elif (misses := misses + 1) > 2 + len(angles):
             return False
-    return len(cosines) >= misses and len(set(np.round(cosines, 1))) >= 4
+    # The samples of a transform lie 2 pi / N apart in this angle, and a row has at least N / 2 elements.
+    return len(angles) >= misses and len(set(np.round(np.multiply(angles, min(rows.shape[-1], 300) / 3)))) >= 4
 
 
 def _cosine_of_step(row: Array) -> float | None:
@@ -124,7 +143,10 @@ def _cosine_of_step(row: Array) -> float | None:
     is_large = np.abs(row[1:-1]) > 0.1 * np.abs(row).max()
     if not is_large.any() or not np.isfinite(row).all():
         return None
+    with np.errstate(over="ignore"):
+        was_float16 = len(row) >= _FEWEST_ROUNDED and (row == row.astype(np.float16)).all()
+    row = row.astype(np.float64)
     estimates = (row[:-2] + row[2:])[is_large] / (2 * row[1:-1][is_large])
     cosine = float(np.sort(estimates)[len(estimates) // 2])
-    agreeing = (np.abs(estimates - cosine) < 1e-4).sum()
+    agreeing = (np.abs(estimates - cosine) < (2e-3 if was_float16 else 1e-4)).sum()
     return cosine if abs(cosine) < 1.001 and agreeing >= max(3, 0.6 * len(estimates)) else None

@@ -36,7 +36,7 @@ from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.passes import tensorrt_rules
 from tf2onnx_ctpad.passes.lower.faults import TF32_FOURIER, find_faults
 from tf2onnx_ctpad.passes.serving_record import ServingRecord, recorded, write_record
-from tf2onnx_ctpad.passes.targets import CUDA, TENSORRT, Feature, Target, named_target
+from tf2onnx_ctpad.passes.targets import CPU, CUDA, TENSORRT, Feature, Target, named_target
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
 from tf2onnx_ctpad.placement.loading import LoadProblem, problem_by_rule, problem_on_the_cpu, refused
@@ -128,10 +128,10 @@ def _audited(loaded: OnnxFile, placement: bool, target: str | None, options: Giv
     if chosen is TENSORRT:
         findings = [item for item in findings if item.kind != "release-dependent"]
         findings += _tensorrt_findings(root, command)
-        return replace(report, findings=tuple(findings), placement_problem=_NO_PLACEMENT if placement else None)
     if not chosen.has(Feature.CUDA):
         report = replace(report, findings=tuple(findings))
-        return _tried_on_the_cpu(report, loaded, f"the target is {chosen.name}") if placement else report
+        reason = _NO_PLACEMENT if chosen is TENSORRT else f"the target is {chosen.name}"
+        return _tried_on_the_cpu(report, loaded, reason) if placement else report
     report = replace(report, findings=(*findings, *_option_findings(root, served)), options=served)
     report = _with_placement(report, loaded, command) if placement else report
     obstacles = report.placement.cuda_graph_obstacles if report.placement else obstacles_in_nodes(root)
@@ -172,7 +172,7 @@ def _without_placement(report: AuditReport, reason: str, problem: LoadProblem | 
 
 
 def _tried_on_the_cpu(report: AuditReport, loaded: OnnxFile, reason: str) -> AuditReport:
-    return _without_placement(report, reason, problem_on_the_cpu(loaded))
+    return _without_placement(report, reason, problem_on_the_cpu(loaded, report.target == CPU.name))
 
 
 def _tensorrt_findings(root: Scope, command: str) -> Iterator[Finding]:

@@ -9,7 +9,8 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
+from tf2onnx_ctpad.graph import external
+from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, names_defined_in, nodes_in, standard_opset
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, sessions
 
@@ -30,6 +31,16 @@ class LoadProblem:
 
 
 def problem_by_rule(model: ModelProto) -> LoadProblem | None:
+    defined = {"", *names_defined_in(model.graph), *(item.values.name for item in model.graph.sparse_initializer)}
+    if missing := [name for node in nodes_in(model.graph) for name in node.input if name not in defined]:
+        return refused(model, f"the model cannot load, since nothing defines {missing[0]!r}")
+    for tensor in model.graph.initializer:
+        if tensor.HasField("raw_data") and len(tensor.raw_data) < external.byte_count(tensor):
+            return refused(model, f"the model cannot load, since the weights {tensor.name!r} are cut off")
+    return _unknown_ops(model)
+
+
+def _unknown_ops(model: ModelProto) -> LoadProblem | None:
     """Find the ops that claim to be standard and are not, as a converter leaves those that it does not know."""
     opset = standard_opset(model)
     if opset > onnx.defs.onnx_opset_version():
@@ -51,7 +62,7 @@ def _exists(op_type: str, opset: int) -> bool:
     return True
 
 
-def problem_on_the_cpu(loaded: OnnxFile) -> LoadProblem | None:
+def problem_on_the_cpu(loaded: OnnxFile, is_for_the_cpu: bool) -> LoadProblem | None:
     try:
         availability.version()
     except CtpadError:
@@ -59,7 +70,8 @@ def problem_on_the_cpu(loaded: OnnxFile) -> LoadProblem | None:
     try:
         sessions.open_session(loaded, sessions.SessionSettings("cpu", uses_library=False))
     except CtpadError as error:
-        return None if "NOT_IMPLEMENTED" in str(error) else refused(loaded.model, str(error))  # CUDA may have that op.
+        may_load_elsewhere = not is_for_the_cpu and any(text in str(error) for text in ("NOT_IMPLEMENTED", "_TRT"))
+        return None if may_load_elsewhere else refused(loaded.model, str(error))
     return None
 
 

@@ -18,6 +18,7 @@ from tf2onnx_ctpad.common.options import (
 )
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.conv_transpose.windows import wrong_side_layers
 from tf2onnx_ctpad.errors import CtpadError, LayerError, require, require_choice, warn, warn_no_effect
 from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.editor import ModelEditor
@@ -68,6 +69,8 @@ def ready_to_serve(
     target = recorded(loaded.model).target
     is_for_the_cpu = provider == "auto" and not target.has(Feature.GPU)
     settings = choose_settings("cpu" if is_for_the_cpu else provider, reproducible, tf32, options)
+    if shifted := wrong_side_layers(loaded.model):
+        warn(f"these layers may crop the other side from TensorFlow: {', '.join(shifted)}. Run: tf2onnx-ctpad fix")
     if settings.why_cpu and availability.gpu_name():
         warn(f"there is a GPU, but this session runs on the CPU: {settings.why_cpu}")
     if settings.provider == "cpu":

@@ -27,14 +27,15 @@ from tf2onnx_ctpad.measuring.alignment import align
 from tf2onnx_ctpad.measuring.comparison import Difference
 from tf2onnx_ctpad.measuring.diagnosis import diagnose
 from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.exact_sigmoids import with_exact_sigmoids
 from tf2onnx_ctpad.measuring.fixed_noise import with_fixed_noise
 from tf2onnx_ctpad.measuring.inputs import InputOptions
 from tf2onnx_ctpad.measuring.judge import Judge
-from tf2onnx_ctpad.measuring.onnx_runnable import as_written, inputs_of, onnx_runnable
+from tf2onnx_ctpad.measuring.onnx_runnable import as_written, onnx_runnable
 from tf2onnx_ctpad.measuring.policies import CLEAR
 from tf2onnx_ctpad.measuring.trials import Effort, NoUsableInput, is_constant_in, make_trials
 from tf2onnx_ctpad.runtime import availability, sessions
-from tf2onnx_ctpad.runtime.runnable import Runnable
+from tf2onnx_ctpad.runtime.runnable import Runnable, inputs_of
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad.sources.opened import OpenedSource
@@ -102,6 +103,11 @@ def _verify(
         judge, differences, remark = _judged(Judge(loaded, model, settings, evidence, CLEAR), reference, inputs)
     except _CannotTry as reason:
         return not_tried(reason)
+    if not all(item.passed for item in differences) and (exact := with_exact_sigmoids(loaded)):
+        again = replace(judge, loaded=exact, model=onnx_runnable(exact, settings)).differences()
+        if all(item.passed for item in again):
+            differences = again
+            remark += " That is with each Sigmoid written out, since onnxruntime's own is off by 1e-7 near 0."
     if failure := next((item for item in differences if not item.passed), None):
         return disagreement(reference.engine, failure, diagnose(judge, failure, differences, unfused))
     if differences:

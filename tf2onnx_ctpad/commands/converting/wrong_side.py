@@ -8,19 +8,8 @@ from pathlib import Path
 from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike, unused_stem, write_atomically
-from tf2onnx_ctpad.conv_transpose.layer import read_layers, validate
-from tf2onnx_ctpad.conv_transpose.windows import made_from_tensorflow, tensorflow_disagreement
-from tf2onnx_ctpad.graph.damage import blaming_damage
-from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.conv_transpose.windows import wrong_side_layers
 from tf2onnx_ctpad.graph.storage import OnnxFile
-
-
-def wrong_side_layers(model: ModelProto) -> list[str]:
-    if not made_from_tensorflow(model):
-        return []
-    with blaming_damage(model):
-        validate(model)
-        return [layer.name for layer in read_layers(ModelEditor(model).root) if tensorflow_disagreement(layer)]
 
 
 def restored_notice(original: ModelProto, match: str) -> str | None:
