@@ -6,6 +6,7 @@ the ModelProto, and the external tensor storage of a `large_model` (otherwise No
 
 `target` also takes "cuda" (the default), "cuda-nhwc", "tensorrt" and "cpu". It picks the `strategy`, unless that is
 given. `float16` needs `float16_data` or `float16_range`. `state_as_io=False` freezes a streaming model's state.
+`normalize` records how files are scaled for the model, as in "percentile:1,99.8".
 
 Unless `verify` is false, each runs its result beside the source. A model that differs, or does not load or run, gives a
 `CtpadError` and is not written. One that cannot be verified gives a `CtpadWarning`.
@@ -13,6 +14,7 @@ Unless `verify` is false, each runs its result beside the source. A model that d
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,13 +25,14 @@ from tf2onnx_ctpad.commands.converting.half_precision import Ranges, float16_inp
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
 from tf2onnx_ctpad.errors import CtpadError, tell
-from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions, parsed_normalizations
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]
 
 _Names = list[str] | None
+_Normalize = str | Mapping[str, str] | None
 _Result = tuple[ModelProto, Any]
 
 
@@ -42,7 +45,7 @@ def from_keras(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *,
     strategy: str = BY_TARGET, verify: bool = True, float16: bool = False, float16_data: Data | None = None,
-    float16_range: Ranges | None = None, state_as_io: bool = True, any_size: bool = False,
+    float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True, any_size: bool = False,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names.
 
@@ -55,7 +58,7 @@ def from_keras(
     choice = SourceOptions(state_as_io=state_as_io, any_size=any_size)
     source = SourceObject("keras object", model, choice, input_signature)
     options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
 
 
 def from_function(
@@ -64,7 +67,7 @@ def from_function(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
-    float16_range: Ranges | None = None, state_as_io: bool = True,
+    float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
 ) -> _Result:
     """Convert a `tf.function`."""
     stock = Tf2onnxOptions(
@@ -73,7 +76,7 @@ def from_function(
     )
     source = SourceObject("function", function, SourceOptions(state_as_io=state_as_io), input_signature)
     options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
 
 
 def from_graph_def(
@@ -83,7 +86,7 @@ def from_graph_def(
     target: Any = None, large_model: bool = False, tensors_to_rename: dict[str, str] | None = None,
     output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
-    float16_range: Ranges | None = None,
+    float16_range: Ranges | None = None, normalize: _Normalize = None,
 ) -> _Result:
     """Convert a frozen GraphDef."""
     stock = Tf2onnxOptions(
@@ -95,7 +98,7 @@ def from_graph_def(
     source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
     renames = tensors_to_rename or {}
     options = ConvertOptions(stock, strategy, output_path, renames=renames, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
 
 
 def from_tflite(
@@ -104,7 +107,7 @@ def from_tflite(
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
-    float16_range: Ranges | None = None, state_as_io: bool = True,
+    float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
 ) -> _Result:
     """Convert a `.tflite` file."""
     stock = Tf2onnxOptions(
@@ -114,7 +117,7 @@ def from_tflite(
     choice = SourceOptions(input_names, output_names, state_as_io=state_as_io)
     source = SourceFile(*locate(tflite_path, "tflite"), choice)
     options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
 
 
 def from_saved_model(
@@ -124,7 +127,7 @@ def from_saved_model(
     large_model: bool = False, output_path: PathLike | None = None, *, tag: str | None = None,
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str = BY_TARGET,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
-    float16_range: Ranges | None = None, state_as_io: bool = True,
+    float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
     stock = Tf2onnxOptions(
@@ -134,14 +137,15 @@ def from_saved_model(
     choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
     options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range))
+    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
 
 
 # fmt: on
 
 
-def _convert(source: Source, options: ConvertOptions, float16: InputOptions | None) -> _Result:
-    result = convert_source(source, replace(options, float16_inputs=float16))
+def _convert(source: Source, options: ConvertOptions, float16: InputOptions | None, normalize: _Normalize) -> _Result:
+    options = replace(options, float16_inputs=float16, normalize=parsed_normalizations(normalize))
+    result = convert_source(source, options)
     if result.verification:
         result.verification.tell_python_caller()
     result.write(options)

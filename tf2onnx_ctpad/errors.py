@@ -17,6 +17,7 @@ _INSTALL_COMMANDS = {
     "PIL": "pip install pillow (it is in our `data` extra)",
     "scipy": "pip install scipy (it is in our `data` extra)",
     "tifffile": "pip install tifffile imagecodecs (they are in our `data` extra)",
+    "imagecodecs": "pip install imagecodecs (it is in our `data` extra)",
     "soundfile": "pip install soundfile (it is in our `data` extra)",
     "nibabel": "pip install nibabel (it is in our `data` extra)",
 }

@@ -16,7 +16,7 @@ from lab.cases.onnx_layers import layer_model, make_model, random_array
 from support import assert_close, ops, run
 from tf2onnx_ctpad import CtpadError, check, fix, session
 from tf2onnx_ctpad.commands.checking import flow
-from tf2onnx_ctpad.measuring.comparison import Tolerance, compare, is_nearly_constant
+from tf2onnx_ctpad.measuring.comparison import Tolerance, compare
 from tf2onnx_ctpad.runtime import availability, sessions
 
 W = random_array([2, 2, 3, 3], 1)
@@ -50,8 +50,8 @@ def test_a_right_model_passes_at_several_sizes():
     report = check(fix(decoder()), decoder(), provider="cpu", repeat=3)
     assert report.passed and report.after.bits_repeat and not report.warnings and report.gpu is None
     assert [trial["x"] for trial in report.trials] == [[1, 2, 32, 32], [2, 2, 64, 32], [1, 2, 33, 35]]
-    assert (report.before.layers_off_gpu, report.after.layers_off_gpu, report.after.layers) == (2, 0, 2)
-    assert report.after.latency_ms > 0 and report.before.latency_ms > 0
+    assert (report.before, report.after.layers_off_gpu, report.after.layers) == (None, 0, 2)
+    assert report.after.latency_ms > 0
 
 
 @pytest.mark.parametrize("scale", [1, 1e-6, 1e4])
@@ -97,11 +97,14 @@ def test_integers_are_compared_in_steps_without_wrapping():
     assert not compare("class", 0, np.int64([3]), np.int64([4]), Tolerance()).passed
 
 
-def test_nearly_constant_outputs_get_a_warning():
-    empty_mask = decoder(second_weights=W * 1e-6, last="Sigmoid")
-    assert "nearly constant" in check(empty_mask, empty_mask).warnings[0]
-    assert is_nearly_constant(np.zeros((1, 16, 16, 1)) + np.array([0, 1]))
-    assert not is_nearly_constant(random_array([1, 16, 16, 2]))
+def test_a_constant_reference_is_no_pass_and_a_nearly_constant_one_gets_a_warning():
+    empty_mask = decoder(second_weights=W * 1e-9, last="Sigmoid")
+    with pytest.raises(CtpadError, match=r"nothing was tested.*constant for 'y'.*give real --data"):
+        check(empty_mask, empty_mask)
+    assert not check(decoder(last="Sigmoid"), empty_mask).passed
+    x = np.zeros((1, 2, 40, 40), np.float32)
+    x[0, 0, 0, 0] = 1
+    assert "nearly constant" in check(decoder(), decoder(), data=x).warnings[0]
 
 
 def test_repeat_notices_changing_bits():
@@ -235,7 +238,7 @@ def test_html_shows_a_wrong_border_and_escapes_names(files, cli):
         width, height = struct.unpack(">2I", png[16:24])
         rows = np.frombuffer(zlib.decompress(png[41:-16]), np.uint8).reshape(height, -1)
         pictures.append(rows[:, 1:].reshape(height, width, 3)[..., 0] > 150)
-    assert not pictures[0].any() and pictures[1][:, 0].all() and not pictures[1][:, 1:].any()
+    assert pictures[0][:, 0].all() and not pictures[0][:, 1:].any()
 
 
 @pytest.mark.parametrize("name", ["old.onnx", "good.onnx"])

@@ -69,7 +69,8 @@ def test_class_scores(ending, axis):
     values, spread = ("0, 0.2, 0, 0, 0", "5" if axis == -1 else "5,1,1")
     body = f"b = Constant<value = float[{spread}] {{{values}}}>() s = Add(x, b) y = {ending}(s)"
     ours, theirs = (model(text, f"float{shape} x", f"float{shape} y") for text in (body, f"y = {ending}(x)"))
-    (result,) = check(ours, theirs, data=np.moveaxis(x, -1, axis)).files
+    reading = "scores:-1" if ending == "Identity" else None
+    (result,) = check(ours, theirs, data=np.moveaxis(x, -1, axis), reading=reading).files
     assert result.measures["agreement"] == (actual == expected).mean() < 1
     assert result.classes[1]["dice"] == 2 * (expected == 1).sum() / ((actual == 1).sum() + (expected == 1).sum())
 
@@ -108,11 +109,11 @@ def test_a_folder_is_reported_worst_first(cli):
     onnx.save(mask_above(0.5), "theirs.onnx")
     flags = ["--min", "dice=0.9", "--json", "r.json", "--html", "r.html"]
     result = cli("check", "ours.onnx", "theirs.onnx", "--data", "run[1]", *flags, "--save-reference", "r.npz")
-    assert result.code == 1 and "1 of 3 fall below dice=0.9. The lowest is 0.7500, on run[1]/55.npy" in result.out
-    assert "1 file(s) of run[1], such as notes.txt" in result.err
-    order = [f"run[1]/{count}.npy" for count in (55, 70, 100)]
-    assert re.findall(r"^run\S+", result.out, re.MULTILINE) == order
-    shell_made = ["--data", *order]
+    assert result.code == 1 and "1 of 3 fall below dice=0.9. The lowest is 0.7500, on 55.npy" in result.out
+    assert "3 file(s) were checked, and 1 passed over, which are no data: notes.txt" in result.out
+    order = [f"{count}.npy" for count in (55, 70, 100)]
+    assert re.findall(r"^\d+\.npy", result.out, re.MULTILINE) == order
+    shell_made = ["--data", *(f"run[1]/{name}" for name in order)]
     for source in (["r.npz"], ["theirs.onnx", "--data", "run[1]/*.npy"], ["theirs.onnx", *shell_made]):
         assert cli("check", "ours.onnx", *source, *flags).code == 1
         files = json.loads(Path("r.json").read_text())["after"]["files"]
@@ -138,12 +139,13 @@ PAIR = model("y = Sub(a, b)", "float[N] a, float[N] b", "float[N] y")
 )
 def test_files_for_several_inputs_pair_by_name(first, second):
     for number in (1, 2, 10):
-        save(first.format(number), np.float32([number]))
-        save(second.format(number), np.float32([number]))
+        save(first.format(number), np.float32([number, number + 1]))
+        save(second.format(number), np.float32([number, number]))
     data = {"a": first.format("*"), "b": second.format("*")}
     report = check(PAIR, PAIR, data=data, save_reference="r.npz")
-    assert {result.file for result in report.files} == {f"{first.format(n)}, {second.format(n)}" for n in (1, 2, 10)}
-    assert not any(np.load("r.npz")[f"trial{number}_output0"] for number in range(3))
+    names = {f"{first.format(n).removeprefix('a/')}, {second.format(n).removeprefix('b/')}" for n in (1, 2, 10)}
+    assert {result.file for result in report.files} == names
+    assert [np.load("r.npz")[f"trial{number}_output0"].tolist() for number in range(3)] == [[0, 1]] * 3
     Path(second.format(10)).parent.joinpath("x").mkdir()
     Path(second.format(10)).unlink()
     save(second.format(11), np.float32([11]))
@@ -242,8 +244,8 @@ def test_a_mask_that_overshoots_is_still_cut_at_a_half():
         return f"{constant('c', 0.05)} {constant('s', scale)} d = Sub(x, c) y = Mul(d, s)"
 
     report = verdict(overshooting, {"dice": 0.9}, 1, 0.3)
-    assert report.files[0].classes[1]["dice"] == 0 and "cut at half" in report.notes[-1]
-    assert "cut at 0" in verdict(lambda bias: head("y", [bias]), {"dice": 0.9}, 0, 0.01).notes[-1]
+    assert report.files[0].classes[1]["dice"] == 0 and report.files[0].reading == "probabilities, each cut at 0.5"
+    assert "logits, each cut at 0" in verdict(lambda bias: head("y", [bias]), {"dice": 0.9}, 0, 0.01).notes[-1]
 
 
 def test_more_classes_than_rows_behind_a_reshape():
@@ -271,8 +273,8 @@ def test_a_guess_among_several_outputs_excuses_none(cli):
         verdict(two, {"lost:dice": 0.9}, 0, 0, outputs)
 
 
-@pytest.mark.parametrize("bias, activation", [([-4.5], "Sigmoid"), ([1, 0], "Identity")])
-def test_a_reference_with_one_class_gets_a_warning(bias, activation):
-    report = verdict(lambda _: head("y", bias, activation), {"dice": 0.9}, 0, 0)
-    assert "a wrong model could pass" in report.warnings[0]
+@pytest.mark.parametrize("bias, activation", [([-4.5], "Sigmoid"), ([1, 0], "Softmax"), ([-4.5], "Identity")])
+def test_a_reference_with_no_foreground_is_no_pass(bias, activation):
+    with pytest.raises(CtpadError, match=r"no foreground in 'y'.*from 0.005 to 0.995.*--normalize"):
+        verdict(lambda _: head("y", bias, activation), {"dice": 0.9}, 0, 0)
     assert not verdict(lambda _: head("y", [0], "Sigmoid"), {"dice": 0.9}, 0, 0).warnings

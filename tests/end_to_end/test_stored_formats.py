@@ -71,12 +71,14 @@ def paths(value, prefix=""):
 
 
 @pytest.mark.parametrize(
-    "command, arguments", [("audit", []), ("check", ["--onnx", V1 / "kernel.onnx"]), ("bench", ["--runs", 1])]
+    "name, command",
+    [("audit", ["audit"]), ("check", ["fix", "--check", "-o", "o.onnx"]), ("bench", ["bench", "--runs", 1])],
 )
-def test_json_reports_keep_every_field(command, arguments, cli, tmp_path):
+def test_json_reports_keep_every_field(name, command, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     onnx.save(fix(V1 / "kernel.onnx", strategy="explicit"), tmp_path / "m.onnx")
-    today = json.loads(cli(command, tmp_path / "m.onnx", *arguments, "--json").out)
-    stored = json.loads((V1 / f"{command}.json").read_text())
+    today = json.loads(cli(*command, "m.onnx", "--json").out)
+    stored = json.loads((V1 / f"{name}.json").read_text())
     assert (today["format"], today["version"]) == (stored["format"], stored["version"])
     assert paths(stored) <= paths(today)
 

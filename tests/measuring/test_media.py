@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from lab.cases.onnx_layers import make_model
 
 Image, nibabel, soundfile, tifffile = map(pytest.importorskip, ("PIL.Image", "nibabel", "soundfile", "tifffile"))
+imagecodecs = pytest.importorskip("imagecodecs")
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 SAMPLES = np.random.default_rng(1).integers(-30000, 30000, (50, 2), np.int16)
 
@@ -29,6 +30,11 @@ def fed(cli, tmp_path, monkeypatch):
         return (np.load("r.npz")["trial0_input0"], result.out) if result.code == 0 else (result.code, result.err)
 
     return run
+
+
+def every_piece():
+    bundle = np.load("r.npz")
+    return np.stack([bundle[f"trial{number}_input0"] for number in range(sum("_input0" in key for key in bundle))])
 
 
 @pytest.mark.parametrize("name", ["a=b.png", "é.TIF"])
@@ -128,9 +134,9 @@ def test_volumes(fed, name):
     volume = np.arange(-60, 60, dtype=np.int16).reshape(4, 5, 6)
     nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), name)
     np.testing.assert_allclose(fed([1, "d", "h", "w", 1], name)[0][0, ..., 0], (volume + 60) / 119, atol=1e-6)
-    x, said = fed([1, 4, 5, 1], name)
-    np.testing.assert_allclose(x[0, ..., 0], (volume[..., 3] + 60) / 119, atol=1e-6)
-    assert "slice 3" in said
+    _, said = fed([1, 4, 5, 1], name)
+    np.testing.assert_allclose(every_piece()[:, 0, ..., 0], (np.moveaxis(volume, 2, 0) + 60) / 119, atol=1e-6)
+    assert "each slice along axis 2" in said
 
 
 def test_bad_media(fed, tmp_path, monkeypatch):
@@ -148,3 +154,82 @@ def test_bad_media(fed, tmp_path, monkeypatch):
         assert code == 2 and text in message
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     assert "pip install pillow" in fed([1, 6, 8, 3], "a.png")[1]
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.aiff"])
+def test_a_whole_recording_is_fed(fed, name):
+    soundfile.write(name, SAMPLES[:, 0], 16000)
+    fed([1, 16], name)
+    np.testing.assert_allclose(every_piece().ravel(), np.pad(SAMPLES[:, 0] / 32768, (0, 14)), atol=1e-6)
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "webp", "ppm", "tga", "jp2", "jxl", "png"])
+def test_other_picture_formats_in_a_subfolder(fed, suffix, tmp_path):
+    path = tmp_path / "data" / "inner" / f"a.{suffix}"
+    path.parent.mkdir(parents=True)
+    if suffix == "jxl":
+        path.write_bytes(imagecodecs.jpegxl_encode(PIXELS, lossless=True))
+    else:
+        Image.fromarray(PIXELS).save(path, lossless=True)
+    x, said = fed([1, "h", "w", 3], "data")
+    np.testing.assert_allclose(x[0], PIXELS / 255, atol=1e-6)
+    assert f"inner/a.{suffix}" in said
+
+
+def test_each_frame_and_each_point_in_time_is_fed(fed):
+    frames = [Image.fromarray(PIXELS[..., index]) for index in range(3)]
+    frames[0].save("a.png", save_all=True, append_images=frames[1:])
+    fed([1, 6, 8, 1], "a.png")
+    np.testing.assert_allclose(every_piece()[:, 0, ..., 0], np.moveaxis(PIXELS, -1, 0) / 255, atol=1e-6)
+    film = np.random.default_rng(0).integers(0, 256, (2, 5, 6, 8), np.uint8)
+    tifffile.imwrite("film.tif", film, imagej=True, metadata={"axes": "TZYX"})
+    for shape in ([1, 5, 6, 8, 1], [1, 6, 8, 1]):
+        fed(shape, "film.tif")
+        np.testing.assert_allclose(every_piece().ravel(), film.ravel() / 255, atol=1e-6)
+    nibabel.save(nibabel.Nifti1Image(np.moveaxis(film, 0, -1), np.eye(4)), "film.nii")
+    fed([1, 5, 6, 8, 1], "film.nii", "--normalize", "none")
+    assert np.array_equal(every_piece().ravel(), film.ravel())
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_png_keeps_16_bits_of_colour(fed, channels, tmp_path):
+    deep = np.random.default_rng(0).integers(0, 1024, (6, 8, channels), np.uint16)
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(deep))
+    colours = 1 if channels == 2 else 3
+    assert np.array_equal(fed([1, 6, 8, colours], "a.png", "--normalize", "none")[0][0], deep[..., :colours])
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "jpeg"])
+def test_a_ycbcr_tiff_is_fed_as_rgb(fed, compression):
+    colours = np.repeat(np.repeat(PIXELS[:2, :2], 32, 0), 32, 1)
+    if compression == "jpeg":
+        tifffile.imwrite("a.tif", colours, compression="jpeg")
+    else:
+        stored = np.asarray(Image.fromarray(colours).convert("YCbCr"))
+        tifffile.imwrite("a.tif", stored, photometric="ycbcr", subsampling=(1, 1), compression=compression)
+    x = fed([1, "h", "w", 3], "a.tif")[0][0]
+    np.testing.assert_allclose(x[8::32, 8::32], PIXELS[:2, :2] / 255, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype, no_data", [("f4", -3.4028234663852886e38), ("i2", -9999), ("f4", np.nan)])
+def test_a_geotiffs_no_data_value_is_left_out_of_its_scale(fed, dtype, no_data):
+    heights = (PIXELS[..., 0].astype(dtype) + 300).astype(dtype)
+    valid, heights[0, 0] = heights.ravel()[1:].astype(float), no_data
+    tifffile.imwrite("a.tif", heights, extratags=[(42113, "s", 0, repr(no_data), True)])
+    np.testing.assert_allclose(
+        fed([1, 6, 8, 1], "a.tif")[0].ravel()[1:], (valid - valid.min()) / np.ptp(valid), atol=1e-6
+    )
+    x = fed([1, 6, 8, 1], "a.tif", "--normalize", "zscore")[0].ravel()
+    np.testing.assert_allclose(x, (np.append(valid.min(), valid) - valid.mean()) / valid.std(), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["dangling.png", "dangling", "scan.dcm", "cut.npy"])
+def test_data_that_cannot_be_read_is_not_passed_over(fed, name, tmp_path):
+    (tmp_path / "data").mkdir()
+    Image.fromarray(PIXELS).save("data/a.png")
+    if "dangling" in name:
+        (tmp_path / "data" / name).symlink_to("gone")
+    else:
+        (tmp_path / "data" / name).write_bytes(b"\x93NUMPY\x01\x00\x08\x00{'descr'" if "npy" in name else b"other")
+    code, message = fed([1, 6, 8, 3], "data")
+    assert code == 2 and name in message

@@ -9,10 +9,11 @@ from typing import Any
 from tf2onnx_ctpad.commands.checking.flow import CheckOptions
 from tf2onnx_ctpad.commands.checking.references import locate_reference, needs_tensorflow
 from tf2onnx_ctpad.common.files import read_head
-from tf2onnx_ctpad.data.files import data_files_at, files_at
+from tf2onnx_ctpad.data.files import data_files, listing
+from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.measuring.comparison import Tolerance
-from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions
+from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions, parsed_normalizations
 from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu, refuse_early
@@ -87,7 +88,14 @@ def graph_options(args: argparse.Namespace) -> Tf2onnxOptions:
 
 
 def input_options(args: argparse.Namespace) -> InputOptions:
-    return InputOptions(dict(args.shape), dict(args.range), dict(args.value), _data(args.data or []), args.seed or 0)
+    data = _data(args.data or [])
+    return InputOptions(
+        dict(args.shape), dict(args.range), dict(args.value), data, args.seed or 0, normalizations(args)
+    )
+
+
+def normalizations(args: argparse.Namespace) -> dict[str, Normalization]:
+    return parsed_normalizations(dict(args.normalize))
 
 
 def float16_inputs(args: argparse.Namespace) -> InputOptions | None:
@@ -98,9 +106,9 @@ def _data(given: list[str]) -> DataFiles | None:
     named_paths = []
     for text in given:
         name, separator, path = text.partition("=")
-        is_named = separator and not any(item.exists() for item in files_at(text))  # A path may contain "=".
+        is_named = separator and not any(item.exists() for item in listing(text).files)  # A path may contain "=".
         named_paths.append((name, path) if is_named else ("", text))
-        for file in data_files_at(named_paths[-1][1]):
+        for file in data_files(named_paths[-1][1]):
             read_head(file)  # A missing or empty file stops the command before any work is done.
     return DataFiles(tuple(named_paths)) if named_paths else None
 
@@ -125,6 +133,8 @@ def check_options(args: argparse.Namespace) -> CheckOptions:
         save_reference=args.save_reference,
         reports=report_files(args),
         minimum=dict(pair for pairs in args.min or () for pair in pairs),
+        reading=dict(args.reading or ()),
+        is_provider_named=args.provider not in (None, "auto"),
         html=args.html,
     )
 
@@ -134,7 +144,7 @@ def optional_check(args: argparse.Namespace) -> CheckOptions | None:
     if args.check:
         return check_options(args)
     inputs = () if args.float16 else ("--data", "--shape", "--range", "--value")
-    for flag in ("--html", "--json", "--save-reference", *inputs, "--atol", "--rtol", "--min"):
+    for flag in ("--html", "--json", "--save-reference", *inputs, "--atol", "--rtol", "--min", "--reading"):
         if _value_of(args, flag):
             raise CtpadError(f"{flag} needs --check")
     # Released scripts may pass these, or a tolerance of 0, so they are no error.

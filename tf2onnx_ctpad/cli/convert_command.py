@@ -48,6 +48,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         rename_outputs=args.rename_outputs or (),
         verify=not args.no_verify,
         float16_inputs=arguments.float16_inputs(args),
+        normalize=arguments.normalizations(args),
     )
     check_options = arguments.optional_check(args)
     refuse_overwrites(options.outputs, source.files())

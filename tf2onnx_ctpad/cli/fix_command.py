@@ -41,7 +41,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     options = fix_options(loaded.model, args.target, args.strategy, args.match, args.fold)
     reference = _reference(args, original, options.match, check_options) if check_options else None
 
-    result = repair(loaded, options, float16_inputs, verify=not args.no_verify)
+    result = repair(loaded, options, float16_inputs, not args.no_verify, arguments.normalizations(args))
     report = None
     if reference and check_options:
         report = run_check(loaded, reference, replace(check_options, label=Path(args.output).name), terminal.step)

@@ -210,7 +210,7 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="[NAME=]PATH",
         action="append",
-        help="your own inputs: a file, folder or pattern of PNG, JPEG, TIFF, WAV, NIfTI, .npy or .npz",
+        help="your own inputs: a file, folder or pattern of pictures, sounds, NIfTI, .npy or .npz",
     )
     group.add_argument(
         "--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[], help="the size to run at"
@@ -222,6 +222,15 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="the range of the inputs' values (default: 0,1 and then -1,1)",
+    )
+    group.add_argument(
+        "--normalize",
+        metavar="[NAME=]HOW",
+        type=_named,
+        action="append",
+        default=[],
+        help="how the model wants a file's values scaled: none, unit, zscore or percentile:LOW,HIGH; "
+        "convert and fix record it in the model",
     )
     group.add_argument(
         "--value", metavar="NAME=VALUE", type=_value, action="append", default=[], help="as in training=false"
@@ -247,6 +256,14 @@ def add_checking(parser: argparse.ArgumentParser) -> None:
         type=_minimum,
         action="append",
         help=f"judge by a measure and not the tolerance, as in dice=0.98; there are {', '.join(MEASURES)}",
+    )
+    group.add_argument(
+        "--reading",
+        metavar="[OUTPUT=]KIND",
+        type=_named,
+        action="append",
+        help="what an output holds, where the source's ops do not show it: labels, scores[:AXIS], logits, "
+        "probabilities[:TOP] or values[:PEAK]",
     )
     group.add_argument("--repeat", metavar="N", type=int, help="run N times and say if the bits are equal")
     group.add_argument("--html", metavar="FILE", help="write a page with pictures of the worst files")

@@ -20,7 +20,7 @@ from tf2onnx_ctpad.errors import CtpadError, printable, summary
 from tf2onnx_ctpad.passes.targets import STOCK_TARGETS
 
 # An abbreviation keeps the meaning that it had before one of these flags came to share its first letters.
-_LATER_EVERYWHERE = ["--import", "--weights", "--any-size", "--min"]
+_LATER_EVERYWHERE = ["--import", "--weights", "--any-size", "--min", "--normalize", "--reading"]
 _LATER_FLAGS = {"fix": ["--target"]}
 # Each command's help leads with an example, and with the flags that most people need.
 _EXAMPLES = {
@@ -42,7 +42,7 @@ _LEADING_FLAGS = {
     ],
     "audit": ["--max-copies", "--target", "--json"],
     "fix": ["--output", "--fold", "--match", "--target", "--float16"],
-    "check": ["--data", "--min", "--html", "--json", "--range", "--any-size", "--import", "--save-reference"],
+    "check": ["--data", "--min", "--html", "--json", "--normalize", "--any-size", "--import", "--save-reference"],
     "bench": ["--output", "--provider", "--shape", "--runs"],
 }
 

@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.commands.checking.files import file_table
-from tf2onnx_ctpad.commands.checking.report import COLUMNS, CheckReport
+from tf2onnx_ctpad.commands.checking.report import CheckReport
 from tf2onnx_ctpad.commands.converting import interface
 from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome
 from tf2onnx_ctpad.commands.converting.verdicts import Verdict, Verification
@@ -62,7 +62,7 @@ def show_result(terminal: Terminal, float16: Float16Outcome | None, verification
 def show_check(terminal: Terminal, report: CheckReport) -> None:
     for line in (*report.setting(), *(f"Note: {note}." for note in report.notes)):
         terminal.say(line, "dim")
-    terminal.table(COLUMNS, (row.cells() for row in report.rows))
+    terminal.table(*report.table())
     shown = report.worst_files(None if terminal.is_verbose else _MOST_FILES)
     if shown:
         terminal.say()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -63,7 +62,7 @@ def _reading(path: PathLike) -> Iterator[None]:
         yield
     except CtpadError:
         raise
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # NumPy parses a header as Python, and passes on whatever that raises.
         if "pickle" in str(error):
             raise CtpadError(
                 f"{path} holds pickled arrays, which are refused, since loading one can run code"

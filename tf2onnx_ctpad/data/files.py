@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tf2onnx_ctpad.common.files import PathLike
-from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.data import pictures
+from tf2onnx_ctpad.data.reading import FORMATS, SOUND_SUFFIXES
+from tf2onnx_ctpad.errors import CtpadError
 
-_SUFFIX = re.compile(r"(?i)\.(npy|npz|png|jpe?g|(ome\.)?(tiff?|btf)|wav|nii|nii\.gz)$")
-_FORMATS = ".npy, .npz, PNG, JPEG, TIFF, WAV or NIfTI"
+_SUFFIX = re.compile(r"(?i)(\.ome|\.nii)?\.\w+$")
+_READ = (".npy", ".npz", ".tif", ".tiff", ".btf", ".svs", ".nii", *SOUND_SUFFIXES)
+# These are data too. They are refused by name, since passing over them would shrink the test in silence.
+_NOT_READ = (".dcm", ".nrrd", ".mha", ".mhd", ".czi", ".nd2", ".lif", ".heic", ".exr", ".m4a", ".aac", ".mp4")
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"RIFF", b"\x93NUMPY")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a path stands for. Names are relative to the folder that was given, so that a report holds no other path."""
+
+    files: dict[Path, str]
+    passed_over: list[str]  # The other files, which are no data. Hidden ones do not count.
 
 
 def is_collection(location: PathLike) -> bool:
@@ -21,31 +36,56 @@ def is_collection(location: PathLike) -> bool:
     return os.path.isdir(text) if os.path.lexists(text) else bool(re.search(r"[*?[]", text))  # noqa: PTH112
 
 
-def files_at(location: PathLike) -> list[Path]:
-    """Return every file that `location` stands for, whatever its format. Hidden ones are left out."""
-    if not is_collection(location):
-        return [Path(location)]
+def listing(location: PathLike) -> Listing:
     path = Path(location)
+    if not is_collection(location):
+        return Listing({path: path.name}, [])
     # A folder that exists is meant as it is written, even if it is called `run[1]`.
     folder = next(item for item in (path, *path.parents) if item.is_dir())
-    pattern = "*" if folder == path else str(path.relative_to(folder))
-    found = (folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207
-    return sorted(item for item in found if item.is_file())
+    names = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+    seen: set[str] = set()
+    found = sorted({file for name in names for file in _files_in(folder / name, seen)})
+    named = {file: Path(os.path.relpath(file, folder)).as_posix() for file in found}
+    files = {file: name for file, name in named.items() if _should_be_data(file)}
+    return Listing(files, [name for file, name in named.items() if file not in files])
 
 
-def data_files_at(location: PathLike) -> list[Path]:
-    """Return the data files that `location` stands for. Raise if there are none, and warn of any others."""
-    found = files_at(location)
-    if not is_collection(location):
-        return found
-    files = [path for path in found if _SUFFIX.search(path.name)]
-    if not files and Path(location).is_dir():
-        raise CtpadError(f'{location} holds no {_FORMATS} file. For its subfolders, give "{Path(location, "**", "*")}"')
-    if not files:
-        raise CtpadError(f"no {_FORMATS} file matches {location}")
-    if others := [path for path in found if not _SUFFIX.search(path.name)]:
-        warn(f"{len(others)} file(s) of {location}, such as {others[0].name}, were left out: they are not {_FORMATS}")
-    return files
+def data_files(location: PathLike) -> dict[Path, str]:
+    """Return the data files that `location` stands for, with their names. Raise if there are none."""
+    if files := listing(location).files:
+        return files
+    raise CtpadError(f"no file that is {FORMATS} {'is in' if Path(location).is_dir() else 'matches'} {location}")
+
+
+def _files_in(path: Path, seen: set[str]) -> Iterator[Path]:
+    """Go through subfolders, and follow links. A folder that several lead to is taken once."""
+    if not path.is_dir():
+        yield path
+    elif (real := os.path.realpath(path)) not in seen:
+        seen.add(real)
+        try:
+            children = sorted(item for item in path.iterdir() if not item.name.startswith("."))
+        except OSError as error:
+            raise CtpadError(f"cannot read {path}: {error.strerror}") from error
+        for child in children:
+            yield from _files_in(child, seen)
+
+
+@functools.cache
+def _suffixes() -> tuple[str, ...]:
+    return (*_READ, ".nii.gz", *_NOT_READ, *pictures.suffixes())
+
+
+def _should_be_data(path: Path) -> bool:
+    if not path.exists():  # It is a dangling link, which may stand for a whole folder.
+        return True
+    if not path.is_file():
+        return False
+    if path.suffix[1:2].isalpha() or not os.access(path, os.R_OK):
+        return path.name.lower().endswith(_suffixes())
+    with path.open("rb") as stream:
+        head = stream.read(132)
+    return head.startswith(_SIGNATURES) or head[128:] == b"DICM"
 
 
 def paired_by_name(files: Mapping[str, Sequence[Path]]) -> dict[str, list[Path]]:

@@ -1,161 +1,231 @@
-"""Fitting a picture, sound or volume to a model's input, and saying how."""
+"""Fitting all that a file holds to a model's input, piece by piece, and saying how."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from tf2onnx_ctpad.data import statistics
 from tf2onnx_ctpad.data.arrays import require_room
-from tf2onnx_ctpad.data.media import Recording
+from tf2onnx_ctpad.data.axes import channel_axes
+from tf2onnx_ctpad.data.blocks import blocks
+from tf2onnx_ctpad.data.media import Media, Range, range_of
+from tf2onnx_ctpad.data.normalization import Normalization
+from tf2onnx_ctpad.data.reading import read_media
 from tf2onnx_ctpad.errors import CtpadError, require
-from tf2onnx_ctpad.graph.nodes import Array, Shape
+from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import InputSpec
 
 _LUMA = (0.299, 0.587, 0.114)
 _MOST_BANDS = 16
+Scaling = Normalization | Range | None  # A range is what the file's own is put onto.
 
 
 class Fitting:
-    def __init__(self, recording: Recording, item: InputSpec, shape: Shape | None) -> None:
-        """Choose a layout for `recording`. `shape` is the input's, as far as it is fixed."""
-        self._recording = recording
+    """A piece is one slice of a volume for a 2D model, one image of several, or one stretch of a sound."""
+
+    def __init__(self, path: Path, item: InputSpec, scaling: Scaling) -> None:
+        self._name = path.name
         self._item = item
-        self._values = recording.values
-        self._steps = list(recording.steps)
-        rank = self._values.ndim - 1
-        shape = (None,) * (rank + 2) if shape is None else shape
+        self._steps: list[str] = []
+        images = read_media(path)
+        self._described = f"{path.name} ({' x '.join(map(str, images[0].values.shape))})"
+        self._shape = (None,) * (images[0].values.ndim + 1) if item.shape is None else item.shape
         if item.dtype.kind not in "fiu":
             raise self._misfit()
-        if rank == 3 and len(shape) == 4:
-            self._make_flat(shape)
-        elif rank == 2 and len(shape) == 5 and 1 in (shape[1], shape[-1]) and self._values.shape[-1] > 4:
-            # tifffile labels the slices of an ImageJ stack as channels, unless it is told their axis.
-            self._steps.append(f"its {self._values.shape[-1]} channels taken for the depth")
-            self._values = np.moveaxis(self._values, -1, 0)[..., None]
-        if not np.isfinite(self._values).all():
-            self._values = np.where(np.isfinite(self._values), self._values, recording.full_scale[0])
-            self._steps.append("NaN and Inf set to its lowest value")
-        self._roles = self._roles_of(shape)
-        self._shape = shape
-
-    def _make_flat(self, shape: Shape) -> None:
-        """Make a picture of a volume, if the input is for pictures."""
-        own = self._values.shape
-        channels = min(filter(None, (shape[1], shape[-1])), default=0)
-        axes = [axis for axis in ((2, 0) if shape[-1] == channels else (0, 2)) if own[axis] == channels > 1]
-        axes += [2] * (own[2] <= _MOST_BANDS < min(own[:2]))  # No picture is that narrow.
-        if self._recording.is_unlabelled and axes:
-            self._values = np.moveaxis(self._values[..., 0], axes[0], -1)
-            self._steps.append(f"its axis {axes[0]} taken for the channels")
-        elif self._could_be_channels(shape[-1]) or self._could_be_channels(shape[1]):
-            axis = self._recording.depth_axis
-            middle = self._values.shape[axis] // 2
-            self._values = self._values.take(middle, axis)
-            self._steps.append(f"slice {middle} of axis {axis} taken")
+        self._images = [part for image in images for part in self._for_this_rank(image)]
+        first = self._images[0]
+        if any(image.values.ndim != first.values.ndim for image in self._images):
+            raise self._misfit()
+        self._roles = self._roles_for(first)
+        self._channels = dict(zip(self._roles, self._shape, strict=True)).get("c", 1) or first.values.shape[-1]
+        if first.is_series and self._channels == 1:
+            self._images = [part for image in self._images for part in _split(image, -1)]
+        self._own_range = statistics.value_range(self._blocks)
+        self._source, self._target = self._intervals(scaling)
 
     def _misfit(self) -> CtpadError:
-        sizes = " x ".join(map(str, self._recording.values.shape))
-        return CtpadError(f"{self._recording.name} ({sizes}) does not suit the input {self._item.describe()}")
+        return CtpadError(f"{self._described} does not suit the input {self._item.describe()}")
 
-    def _could_be_channels(self, size: int | None) -> bool:
-        return size is not None and (size <= 4 or size == self._values.shape[-1])
+    def _for_this_rank(self, image: Media) -> list[Media]:
+        """Make pictures of a volume if the input is for pictures, and the other way round."""
+        own, shape = image.values.shape, self._shape
+        count = shape[channel_axes(shape, self._item.channel_axis)[0]] if len(shape) > 3 else None
+        if len(own) == 3 and len(shape) == 5 and count == 1 and own[-1] > 4:
+            # tifffile labels the slices of an ImageJ stack as channels, unless it is told their axis.
+            self._steps.append(f"its {own[-1]} channels taken for the depth")
+            return [replace(image, values=np.moveaxis(image.values, -1, 0)[..., None])]
+        if len(own) != 4 or len(shape) != 4:
+            return [image]
+        axes = [axis for axis in ((2, 0) if shape[-1] == count else (0, 2)) if own[axis] == count != 1]
+        axes += [2] * (own[2] <= _MOST_BANDS < min(own[:2]))  # No picture is that narrow.
+        if image.is_unlabelled and axes:
+            self._steps.append(f"its axis {axes[0]} taken for the channels")
+            return [replace(image, values=np.moveaxis(image.values[..., 0], axes[0], -1))]
+        if self._item.channel_axis is None and not _could_be_channels(count, image):
+            return [image]
+        self._steps.append(f"each slice along axis {image.depth_axis} taken")
+        return [replace(image, values=values) for values in np.moveaxis(image.values, image.depth_axis, 0)]
 
-    def _roles_of(self, shape: Shape) -> str:
-        """Return a letter for each axis: b for batch, c for channels and s for spatial."""
-        spatial = "s" * (self._values.ndim - 1)
-        candidates = [f"b{spatial}c", f"bc{spatial}", f"{spatial}c", f"c{spatial}", f"b{spatial}", spatial]
-        candidates = [roles for roles in candidates if len(roles) == len(shape)]
-        is_column = spatial == "s" and len(shape) == 2 and self._could_be_channels(shape[1])  # As [samples, 1] is.
+    def _roles_for(self, image: Media) -> str:
+        """Return a letter for each axis of the input: b for batch, c for channels and s for spatial."""
+        shape, spatial = self._shape, "s" * (image.values.ndim - 1)
+        if len(shape) == len(spatial) + 2:
+            axes = channel_axes(shape, self._item.channel_axis)
+            axis = next((axis for axis in axes if _could_be_channels(shape[axis], image)), axes[0])
+            return f"bc{spatial}" if axis == 1 else f"b{spatial}c"
+        candidates = [
+            roles for roles in (f"{spatial}c", f"c{spatial}", f"b{spatial}", spatial) if len(roles) == len(shape)
+        ]
+        is_column = spatial == "s" and len(shape) == 2 and _could_be_channels(shape[1], image)  # As [samples, 1] is.
         is_batched = shape[:1] == (1,) or (shape[:1] == (None,) and None not in shape[1:] and len(shape) > 1)
         if is_batched and not is_column:
             candidates = [roles for roles in candidates if roles[0] != "s"]
         for roles in candidates:
-            if "c" not in roles or self._could_be_channels(shape[roles.index("c")]):
+            if "c" not in roles or _could_be_channels(shape[roles.index("c")], image):
                 return roles
-        if candidates and shape[-1] is None:
-            return candidates[0]
         raise self._misfit()
 
-    def shape(self, multiple: int) -> tuple[int, ...]:
-        """Return the input's shape, taking dynamic sizes from the recording and rounding them to a `multiple`."""
-        own = iter(self._values.shape[:-1])
+    def _blocks(self) -> Iterator[Array]:
+        for image in self._images:
+            yield from (self._floats(image, image.values[block]) for block in blocks(image.values.shape, -1))
+
+    def _floats(self, image: Media, stored: Array) -> Array:
+        """Return part of an image as float32, with the input's channels, and NaN where it has no data."""
+        with np.errstate(over="ignore"):
+            values = stored.astype(np.float32)
+            if image.no_data is not None:
+                values[values == np.float32(image.no_data)] = np.nan
+        if image.has_alpha and values.shape[-1] != self._channels:
+            values = values[..., :-1]
+            self._note("alpha dropped")
+        count = values.shape[-1]
+        if count == self._channels:
+            return values
+        if count == 1:
+            self._note(f"its one channel repeated {self._channels} times")
+            return values.repeat(self._channels, -1)
+        if self._channels != 1:
+            raise self._misfit()
+        is_colour = image.is_colour and count == 3
+        self._note("made grey" if is_colour else f"its {count} channels averaged")
+        return np.asarray(np.average(values, -1, _LUMA if is_colour else None), np.float32)[..., None]
+
+    def _note(self, step: str) -> None:
+        if step not in self._steps:
+            self._steps.append(step)
+
+    def _intervals(self, scaling: Scaling) -> tuple[Range, Range]:
+        """Return two values of the file, and the two that they become."""
+        first, dtype = self._images[0], self._item.dtype
+        if isinstance(scaling, Normalization):
+            return scaling.interval(self._blocks, first.type_range, self._name), (0, 1)
+        source = first.type_range if first.is_display_range and first.type_range else self._own_range
+        if scaling is not None:
+            return source, scaling
+        if dtype.kind == "f":
+            return source, (-1, 1) if first.sample_rate else (0, 1)
+        if dtype.itemsize <= 2:
+            return source, range_of(dtype) or source
+        return source, (-32768, 32767) if first.sample_rate else source
+
+    @property
+    def is_sound(self) -> bool:
+        return bool(self._images[0].sample_rate)
+
+    def shape(self, multiple: int, piece: int = 0) -> tuple[int, ...]:
+        """Return the input's shape, taking dynamic sizes from the file and rounding them to a `multiple`."""
+        own = iter(self._images[piece % len(self._images)].values.shape)
+        rounded = math.ceil if self.is_sound else round  # A sound is padded, and a picture is resized.
         sizes = []
         for role, size in zip(self._roles, self._shape, strict=True):
-            if role == "s":
-                free = max(round(next(own) / multiple), 1) * multiple
-            else:
-                free = self._values.shape[-1] if role == "c" else 1
+            free = (
+                max(rounded(next(own) / multiple), 1) * multiple if role == "s" else {"b": 1, "c": self._channels}[role]
+            )
             sizes.append(free if size is None else size)
         return tuple(sizes)
 
-    def pieces(self, multiple: int) -> int:
-        """Return how many times a sound fills the input."""
-        length = self.shape(multiple)[self._roles.index("s")]
-        return max(len(self._values) // length, 1) if self._recording.sample_rate else 1
+    def _sizes(self, multiple: int, piece: int = 0) -> list[int]:
+        return [size for role, size in zip(self._roles, self.shape(multiple, piece), strict=True) if role == "s"]
 
-    def fitted(self, multiple: int, bounds: tuple[float, float] | None, piece: int = 0) -> tuple[Array, str]:
-        """Return the array, with its values scaled to `bounds`, and a note on what was done."""
-        shape = self.shape(multiple)
-        require_room(shape, self._recording.name)
-        steps = list(self._steps)
-        by_role = list(zip(self._roles, shape, strict=True))
-        sizes = [size for role, size in by_role if role == "s"]
-        values = self._values[piece * sizes[0] :].astype(np.float32)
-        values = self._with_sizes(self._with_channels(values, dict(by_role).get("c", 1), steps), sizes, steps)
-        values = self._scaled(values, bounds, steps)
+    def pieces(self, multiple: int) -> int:
+        return math.ceil(len(self._images[0].values) / self._sizes(multiple)[0]) if self.is_sound else len(self._images)
+
+    def fitted(self, multiple: int, piece: int) -> Array:
+        shape, sizes = self.shape(multiple, piece), self._sizes(multiple, piece)
+        require_room(shape, self._name)
+        image = self._images[piece % len(self._images)]
+        stored = image.values
+        if self.is_sound:
+            stored = stored[piece * sizes[0] :][: sizes[0]]
+            stored = np.pad(stored, [(0, sizes[0] - len(stored)), (0, 0)])
+        values = np.empty((*stored.shape[:-1], self._channels), np.float32)
+        for block in blocks(stored.shape, -1):
+            values[block[:-1]] = self._scaled(self._floats(image, stored[block]))
+        values = _resized(values, sizes)
+        if self._item.dtype.kind != "f":
+            values = values.round().clip(*range_of(self._item.dtype) or ())
         if "c" not in self._roles:
             values = values[..., 0]
         elif not self._roles.endswith("c"):
             values = np.moveaxis(values, -1, 0)
-        note = f"{self._recording.name} for {self._item.name}: {'; '.join(steps)}"
-        return np.ascontiguousarray(np.broadcast_to(values, shape)), note
+        return np.ascontiguousarray(np.broadcast_to(values, shape), self._item.dtype)
 
-    def _with_channels(self, values: Array, wanted: int, steps: list[str]) -> Array:
-        if self._recording.has_alpha and values.shape[-1] != wanted:
-            values = values[..., :-1]
-            steps.append("alpha dropped")
-        count = values.shape[-1]
-        if count == wanted:
-            return values
-        if count == 1:
-            steps.append(f"its one channel repeated {wanted} times")
-            return values.repeat(wanted, -1)
-        if wanted != 1:
-            raise self._misfit()
-        is_colour = self._recording.is_colour and count == 3
-        steps.append("made grey" if is_colour else f"its {count} channels averaged")
-        return np.asarray(np.average(values, -1, _LUMA if is_colour else None))[..., None]
+    def _scaled(self, values: Array) -> Array:
+        if not (is_finite := np.isfinite(values)).all():
+            values = np.where(is_finite, values, np.float32(0 if self.is_sound else self._own_range[0]))
+        return scaled(values, self._source, self._target)
 
-    def _with_sizes(self, values: Array, wanted: Sequence[int], steps: list[str]) -> Array:
-        own = values.shape[:-1]
-        if self._recording.sample_rate:
-            steps.append(f"{self._recording.sample_rate} Hz, not resampled")
-            if own[0] != wanted[0]:
-                steps.append(
-                    f"{'cut' if own[0] > wanted[0] else 'padded with silence'} from {own[0]} to {wanted[0]} samples"
-                )
-            return np.pad(values[: wanted[0]], [(0, max(wanted[0] - own[0], 0)), (0, 0)])
-        if list(own) == list(wanted):
-            return values
-        steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, wanted))}")
-        factors = [*np.divide(wanted, own), 1]
-        return np.asarray(require("scipy.ndimage").zoom(values, factors, order=1, mode="nearest", grid_mode=True))
-
-    def _scaled(self, values: Array, bounds: tuple[float, float] | None, steps: list[str]) -> Array:
-        dtype = self._item.dtype
-        low, high = self._recording.full_scale
-        if bounds is None and dtype.kind == "f":
-            bounds = (-1, 1) if self._recording.sample_rate else (0, 1)
-        elif bounds is None and dtype.itemsize <= 2:
-            bounds = np.iinfo(dtype).min, np.iinfo(dtype).max
-        elif bounds is None:
-            bounds = (-32768, 32767) if self._recording.sample_rate else (low, high)
-        if (low, high) == bounds:
-            steps.append(f"values left as they are, in {low:g} to {high:g}")
+    def note(self, multiple: int) -> str:
+        first, steps = self._images[0], list(self._steps)
+        own, sizes = first.values.shape[:-1], self._sizes(multiple)
+        if self.is_sound:
+            steps.append(f"{first.sample_rate} Hz, not resampled")
+            steps += [f"padded with silence from {own[0]} to a multiple of {sizes[0]} samples"] * bool(
+                own[0] % sizes[0]
+            )
+        elif list(own) != sizes:
+            steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, sizes))}")
+        steps += [f"fed in {self.pieces(multiple)} pieces"] * (self.pieces(multiple) > 1)
+        steps += ["pixels with no data set to its lowest value"] * (first.no_data is not None)
+        if self._source == self._target:
+            steps.append("values left as they are, in {:g} to {:g}".format(*self._own_range))
         else:
-            steps.append(f"values scaled from {low:g} to {high:g} onto {bounds[0]:g} to {bounds[1]:g} (see --range)")
-            values = (values - low) * ((bounds[1] - bounds[0]) / (high - low or 1)) + bounds[0]
-        if dtype.kind != "f":
-            values = values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return values.astype(dtype)
+            steps.append("values scaled from {:g} to {:g} onto {:g} to {:g}".format(*self._source, *self._target))
+        return f"{self._name} for {self._item.name}: {'; '.join(steps)}"
+
+
+def scaled(values: Array, source: Range, target: Range) -> Array:
+    if source == target:
+        return values
+    factor = (target[1] - target[0]) / (source[1] - source[0] or 1)
+    return np.asarray((values.astype(np.float64) - source[0]) * factor + target[0], values.dtype)
+
+
+def normalized(array: Array, normalization: Normalization, name: str) -> Array:
+    """Scale an array that is already in a model's layout."""
+
+    def parts() -> Iterator[Array]:
+        return (np.asarray(array[block], np.float32) for block in blocks(array.shape))
+
+    source = normalization.interval(parts, range_of(array.dtype), name)
+    return scaled(array.astype(np.result_type(array.dtype, np.float32)), source, (0, 1))
+
+
+def _could_be_channels(size: int | None, image: Media) -> bool:
+    return size is not None and (size <= 4 or size == image.values.shape[-1])
+
+
+def _split(image: Media, axis: int) -> list[Media]:
+    return [replace(image, values=values) for values in np.split(image.values, image.values.shape[axis], axis)]
+
+
+def _resized(values: Array, sizes: Sequence[int]) -> Array:
+    if list(values.shape[:-1]) == list(sizes):
+        return values
+    factors = [*np.divide(sizes, values.shape[:-1]), 1]
+    return np.asarray(require("scipy.ndimage").zoom(values, factors, order=1, mode="nearest", grid_mode=True))

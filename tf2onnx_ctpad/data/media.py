@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tf2onnx_ctpad.graph.nodes import Array
 
+Range = tuple[float, float]
+
 
 @dataclass(frozen=True)
-class Recording:
-    name: str
+class Media:
     values: Array  # Its axes are the spatial ones, then the channels.
-    full_scale: tuple[float, float]  # The range of its format, or of its own values if the format has none.
+    type_range: Range | None  # What its type can hold. Floats have none.
+    is_display_range: bool = False  # A viewer shows that range from black to white, as it does for a photo.
     sample_rate: int | None = None  # Only a sound has one.
     is_colour: bool = False  # Its first three channels are red, green and blue.
     has_alpha: bool = False  # That is its last channel.
     depth_axis: int = 0  # A volume is sliced along this for a 2D model.
     is_unlabelled: bool = False  # The file does not say whether its axes are spatial or channels.
-    steps: tuple[str, ...] = ()  # What was left out as it was read.
+    is_series: bool = False  # Its channels may be points in time.
+    no_data: float | None = None  # The value of a pixel that was not measured.
 
 
-def own_range(values: Array) -> tuple[float, float]:
-    finite = values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+def range_of(dtype: np.dtype[Any]) -> Range | None:
+    if dtype.kind == "b":
+        return 0, 1
+    return (float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)) if dtype.kind in "iu" else None
+
+
+def upright(values: Array, orientation: int) -> Array:
+    """Turn a picture, whose channels are last, as the orientation tag of Exif and TIFF says."""
+    flipped = {2: [-2], 3: [-3, -2], 4: [-3], 6: [-3], 7: [-3, -2], 8: [-2]}.get(orientation, [])
+    values = np.flip(values, tuple(flipped))
+    return values.swapaxes(-3, -2) if orientation in (5, 6, 7, 8) else values

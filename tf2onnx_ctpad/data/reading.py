@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gzip
-import warnings
 import zlib
 from pathlib import Path
 
@@ -11,70 +10,60 @@ import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.data.arrays import require_room
-from tf2onnx_ctpad.data.media import Recording, own_range
+from tf2onnx_ctpad.data.media import Media, range_of
+from tf2onnx_ctpad.data.pictures import read_pictures
 from tf2onnx_ctpad.data.tiff import read_tiff
 from tf2onnx_ctpad.errors import CtpadError, require, summary
 
-_PICTURES = (b"\x89PNG", b"\xff\xd8\xff")
+FORMATS = ".npy, .npz, a picture, a sound or NIfTI"
+SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".w64", ".sph")
 _TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GZIP = b"\x1f\x8b"
+_SOUNDS = (b"fLaC", b"OggS", b"ID3", b"FORM")
 
 
-def read_recording(path: PathLike) -> Recording:
-    head = read_head(path)
+def read_media(location: PathLike) -> list[Media]:
+    """Return all that a file holds, such as each frame of an animation or each point in time of a microscope's."""
+    path, head = Path(location), read_head(location)
     try:
-        if head.startswith(_PICTURES):
-            return _picture(Path(path))
         if head.startswith(_TIFFS):
-            return read_tiff(Path(path))
-        if head[:4] in (b"RIFF", b"RIFX", b"RF64") and head[8:12] == b"WAVE":
-            return _sound(Path(path))
+            return read_tiff(path)
         start = zlib.decompressobj(31).decompress(head, 400) if head.startswith(_GZIP) else head
         if start[344:347] == b"n+1" or start[4:7] == b"n+2":
-            return _volume(Path(path), is_second_version=start[4:7] == b"n+2", is_packed=head.startswith(_GZIP))
+            return [_volume(path, is_second_version=start[4:7] == b"n+2", is_packed=head.startswith(_GZIP))]
+        is_sound = head[8:12] == b"WAVE" or head.startswith(_SOUNDS)
+        if not is_sound and (pictures := read_pictures(path, head)):
+            return pictures
+        if is_sound or path.suffix.lower() in SOUND_SUFFIXES:
+            return [_sound(path)]
     except CtpadError:
         raise
     except Exception as error:  # Each library raises its own kinds of error.
         raise CtpadError(f"{path} is cut off or damaged: {summary(error)}") from error
     raise CtpadError(
-        f"{path} is not .npy, .npz, PNG, JPEG, TIFF, WAV or NIfTI. Pickles are refused, since loading one can run code"
+        f"{path} is damaged, or is not {FORMATS} in a format that we read. "
+        "Pickles are refused, since loading one can run code"
     )
 
 
-def _picture(path: Path) -> Recording:
-    pillow = require("PIL.Image")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pillow.DecompressionBombWarning)  # Our own limit is checked below.
-            image = pillow.open(path)
-    except pillow.DecompressionBombError as error:
-        raise CtpadError(f"{path} is too large: {summary(error)}") from error
-    with image:
-        require_room([image.height, image.width, len(image.getbands())], str(path))
-        upright = require("PIL.ImageOps").exif_transpose(image)
-        if not upright.mode.startswith("I") and upright.mode not in ("L", "RGB", "RGBA"):
-            upright = upright.convert("L" if upright.mode in ("1", "LA") else "RGB")
-        values = np.atleast_3d(np.asarray(upright))
-    full_scale = (0, 255 if values.dtype.itemsize == 1 else 65535)
-    return Recording(path.name, values, full_scale, is_colour=values.shape[-1] > 1, has_alpha=values.shape[-1] == 4)
-
-
-def _sound(path: Path) -> Recording:
+def _sound(path: Path) -> Media:
     with require("soundfile").SoundFile(str(path)) as sound:
         require_room([sound.frames, sound.channels], str(path))
         values = sound.read(dtype="float32", always_2d=True)
         if not values.size:
             raise CtpadError(f"{path} holds no samples")
-        return Recording(path.name, values, (-1, 1), sound.samplerate)
+        return Media(values, (-1, 1), is_display_range=True, sample_rate=sound.samplerate)
 
 
-def _volume(path: Path, is_second_version: bool, is_packed: bool) -> Recording:
+def _volume(path: Path, is_second_version: bool, is_packed: bool) -> Media:
     nibabel = require("nibabel")
     kind = nibabel.Nifti2Image if is_second_version else nibabel.Nifti1Image
     with gzip.open(path) if is_packed else path.open("rb") as stream:  # nibabel.load would go by the name.
         holder = nibabel.FileHolder(fileobj=stream)
         image = kind.from_file_map({"header": holder, "image": holder}, mmap=False)
         require_room(image.shape, str(path))
-        values = image.get_fdata(dtype=np.float32)
-    spatial = values.shape[:3]
-    return Recording(path.name, values.reshape(*spatial, -1), own_range(values), depth_axis=2)
+        is_stored_as_meant = (image.dataobj.slope, image.dataobj.inter) == (1, 0)
+        values = np.asarray(image.dataobj) if is_stored_as_meant else image.get_fdata(dtype=np.float32)
+    if values.dtype.kind not in "iuf":
+        raise CtpadError(f"{path} holds values of type {values.dtype}, which no model takes as a volume")
+    return Media(values.reshape(*values.shape[:3], -1), range_of(values.dtype), depth_axis=2, is_series=True)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tf2onnx_ctpad.data.arrays import require_room
-from tf2onnx_ctpad.data.media import Recording, own_range
+from tf2onnx_ctpad.data.media import Media, Range, range_of, upright
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.graph.nodes import Array
 
@@ -16,74 +18,80 @@ from tf2onnx_ctpad.graph.nodes import Array
 _CHANNELS = "CS"
 _DEPTHS = "ZIQT"
 _ALPHAS = (1, 2)  # These values of the tag ExtraSamples mean transparency.
+_NO_DATA = 42113  # GDAL's tag
+_PREVIEWS = ("Thumbnail", "Label", "Macro")  # A slide scanner stores these beside the slide.
 
 
-def read_tiff(path: Path) -> Recording:
+def read_tiff(path: Path) -> list[Media]:
     with require("tifffile").TiffFile(path) as file:
-        series = file.series[0]  # The others are usually thumbnails, or further images.
-        page = series.keyframe
-        # A stack that was written page by page has a series for each.
-        planes = {(other.shape, other.dtype, len(other.pages)) for other in file.series}
-        is_stack = len(file.series) > 1 and planes == {(series.shape, series.dtype, 1)} and not file.is_ome
-        require_room([len(file.series) if is_stack else 1, *series.shape], str(path))
-        if series.dtype.kind not in "buif":
-            raise CtpadError(f"{path} holds values of type {series.dtype}, which no model takes as a picture")
-        try:
-            stored = np.stack([other.asarray() for other in file.series]) if is_stack else series.asarray()
-        except (ValueError, ImportError) as error:
-            if "imagecodecs" in str(error):
-                raise CtpadError(f"{path} needs a decoder ({error}). Run: pip install imagecodecs") from error
-            raise
-        values, depth, steps = _arranged(stored, "I" * is_stack + series.axes)
-        if len(file.series) > 1 and not is_stack:
-            steps.append(f"the first of its {len(file.series)} images taken")
-        # ImageJ's palette only colours intensities for display.
-        kind = "MINISBLACK" if file.is_imagej and page.photometric.name == "PALETTE" else page.photometric.name
-        values, full_scale = _as_seen(_upright(values, page.tags.valueof("Orientation", 1)), page, kind)
-        is_colour = kind not in ("MINISBLACK", "MINISWHITE") and values.shape[-1] in (3, 4)
-        has_alpha = values.shape[-1] == page.samplesperpixel and any(kind in _ALPHAS for kind in page.extrasamples[-1:])
-    return Recording(
-        path.name,
-        values,
-        full_scale,
-        is_colour=is_colour,
-        has_alpha=has_alpha,
-        is_unlabelled=depth in ("I", "Q") and values.shape[-1] == 1,
-        steps=tuple(steps),
-    )
+        first, *others = file.series
+        found = [first, *(item for item in others if not item.keyframe.is_reduced and item.name not in _PREVIEWS)]
+        require_room([sum(math.prod(series.shape) for series in found)], str(path))
+        if odd := [series.dtype for series in found if series.dtype.kind not in "buif"]:
+            raise CtpadError(f"{path} holds values of type {odd[0]}, which no model takes as a picture")
+        planes = {(series.shape, series.dtype, len(series.pages)) for series in found}
+        if len(found) > 1 and planes == {(first.shape, first.dtype, 1)} and not file.is_ome:
+            # A stack that was written page by page has a series for each.
+            return list(_images(file, first, np.stack([_decoded(path, series) for series in found]), "I" + first.axes))
+        return [item for series in found for item in _images(file, series, _decoded(path, series), series.axes)]
 
 
-def _arranged(values: Array, axes: str) -> tuple[Array, str | None, list[str]]:
-    """Return the values as [depth,] height, width and channels, the letter of the depth, and what was left out."""
+def _decoded(path: Path, series: Any) -> Array:
+    page = series.keyframe
+    if page.photometric.name in ("YCBCR", "CIELAB") and "JPEG" not in page.compression.name:  # libtiff makes it RGB.
+        decode = require("imagecodecs").tiff_decode
+        pages = np.stack([decode(path.read_bytes(), item.index, asrgb=True)[..., :3] for item in series.pages])
+        return (pages if series.axes[-1] == "S" else np.moveaxis(pages, -1, 1)).reshape(series.shape)
+    try:
+        return np.asarray(series.asarray())
+    except (ValueError, ImportError) as error:
+        if "imagecodecs" in str(error):
+            raise CtpadError(f"{path} needs a decoder ({error}). Run: pip install imagecodecs") from error
+        raise
+
+
+def _images(file: Any, series: Any, stored: Array, axes: str) -> Iterator[Media]:
+    page = series.keyframe
+    # ImageJ's palette only colours intensities for display.
+    kind = "MINISBLACK" if file.is_imagej and page.photometric.name == "PALETTE" else page.photometric.name
+    no_data = page.tags.valueof(_NO_DATA)
+    images, depth = _arranged(stored, axes)
+    for image in images:
+        values, type_range = _as_seen(upright(image, page.tags.valueof("Orientation", 1)), page, kind)
+        channels = values.shape[-1]
+        yield Media(
+            values,
+            type_range,
+            is_display_range=image.dtype.kind in "bu" and image.itemsize <= 2,
+            is_colour=kind not in ("MINISBLACK", "MINISWHITE") and channels in (3, 4),
+            has_alpha=channels == page.samplesperpixel and any(extra in _ALPHAS for extra in page.extrasamples[-1:]),
+            is_unlabelled=depth in ("I", "Q") and channels == 1,
+            no_data=float(no_data.replace(",", ".")) if no_data else None,
+        )
+
+
+def _arranged(values: Array, axes: str) -> tuple[list[Array], str | None]:
+    """Return a [depth,] height, width, channels image for each index of any other axes, and the depth's letter."""
     long = [axis for axis, letter in enumerate(axes) if values.shape[axis] > 1 and letter not in f"{_CHANNELS}YX"]
     channels = [axis for axis, letter in enumerate(axes) if letter in _CHANNELS]
     long.sort(key=lambda axis: (_DEPTHS + axes[axis]).index(axes[axis]))
-    if not channels and [axes[axis] for axis in long] == ["Q", "Q"]:  # A bare array is a volume with channels.
-        order = [1, 2, 3, 0] if values.shape[0] < values.shape[-1] else [0, 1, 2, 3]
-        if values.shape[1] < min(values.shape[0], values.shape[-1]):
-            order = [0, 2, 3, 1]
-        if values.ndim == 4:
-            return values.transpose(order), "Z", []
+    if not channels and [axes[axis] for axis in long] == ["Q", "Q"] and values.ndim == 4:
+        shortest = min((3, 0, 1), key=values.shape.__getitem__)  # A bare array is a volume with channels.
+        return [np.moveaxis(values, shortest, -1)], "Z"
     spatial = [*long[:1], *(axes.index(letter) for letter in "YX" if letter in axes)]
     others = [axis for axis in range(values.ndim) if axis not in (*spatial, *channels)]
-    steps = [f"the first of {values.shape[axis]} along its axis {axes[axis]} taken" for axis in long[1:]]
-    kept = values.transpose(*others, *spatial, *channels)[(0,) * len(others)]
-    return kept.reshape(*kept.shape[: len(spatial)], -1), axes[long[0]] if long else None, steps
+    values = values.transpose(*others, *spatial, *channels)
+    images = (values[index] for index in np.ndindex(values.shape[: len(others)]))
+    return [image.reshape(*image.shape[: len(spatial)], -1) for image in images], axes[long[0]] if long else None
 
 
-def _upright(values: Array, orientation: int) -> Array:
-    flipped = {2: [-2], 3: [-3, -2], 4: [-3], 6: [-3], 7: [-3, -2], 8: [-2]}.get(orientation, [])
-    values = np.flip(values, tuple(flipped))
-    return values.swapaxes(-3, -2) if orientation > 4 else values
-
-
-def _as_seen(values: Array, page: Any, kind: str) -> tuple[Array, tuple[float, float]]:
-    """Return the values as brightness or colours, and their full scale."""
+def _as_seen(values: Array, page: Any, kind: str) -> tuple[Array, Range | None]:
+    """Return the values as brightness or colours, and the range of their type."""
     if kind == "PALETTE" and values.shape[-1] == 1:
         return page.colormap.T[values[..., 0].astype(int)], (0, 255 if page.colormap.max() < 256 else 65535)
     if values.dtype.kind not in "bu" or values.dtype.itemsize > 2:
-        return values, own_range(values)
-    top = 2 ** int(np.max(page.bitspersample)) - 1
+        return values, range_of(values.dtype)
+    top = min(2 ** int(np.max(page.bitspersample)), 256**values.itemsize) - 1
     values = values.astype(np.uint8) if values.dtype == bool else values
     if kind == "SEPARATED" and values.shape[-1] == 4:  # These are the four inks of a print.
         return (top - values[..., :3]) * (1 - values[..., 3:] / np.float32(top)), (0, top)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from tf2onnx_ctpad.data.axes import channel_axes
 from tf2onnx_ctpad.errors import CtpadError, warn
 from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
 from tf2onnx_ctpad.measuring.inputs import plain
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, OutputTraits, Runnable
 
 
 def pair(
@@ -48,12 +49,32 @@ def align(
     shared = [
         _common(item, theirs[input_pairs[item.name]], item.name in moved) for item in inputs if item.name in input_pairs
     ]
-    return other.translated(
+    aligned = other.translated(
         shared,
         {name: output_pairs[name] for name in outputs},
         to_own,
         lambda name, value: _permuted(value, channels_first, name in moved),
     )
+    traits = {name: _channels_first(own) if name in moved else own for name, own in aligned.traits.items()}
+    return replace(aligned, traits=traits)
+
+
+def _channels_first(traits: OutputTraits) -> OutputTraits:
+    ending = traits.ending
+    return replace(traits, ending=replace(ending, axis=None if ending.axis is None else 1))
+
+
+def narrower_inputs(ours: Sequence[InputSpec], aligned: Sequence[InputSpec]) -> list[InputSpec]:
+    """Return the aligned inputs that fix a height, width or length which the model leaves open."""
+    shapes = {item.name: item.shape or () for item in ours}
+
+    def is_narrower(item: InputSpec) -> bool:
+        shape = item.shape or ()
+        channels = channel_axes(shape, item.channel_axis)[:1] if len(shape) > 2 else []
+        pairs = enumerate(zip(shapes[item.name], shape, strict=False))
+        return any(own is None and size is not None for axis, (own, size) in pairs if axis not in (0, *channels))
+
+    return list(filter(is_narrower, aligned))
 
 
 def warn_of_unmatched_names(as_nchw: Collection[str], ours: Sequence[str], theirs: Sequence[str]) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tf2onnx_ctpad.data.blocks import Block, blocks
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.measuring.error_map import ErrorMap, error_map
+from tf2onnx_ctpad.measuring.error_map import ErrorMap
 from tf2onnx_ctpad.measuring.policies import Excuse
 
 # This maps bytes per element to the default rtol, which times the reference's largest value is the default atol. A
@@ -97,68 +99,165 @@ def compare(
         same = bool((actual.astype(str) == expected.astype(str)).all())
         return Difference(output, trial, same, None if same else "its values differ")
 
-    finite = np.isfinite(actual) & np.isfinite(expected)
-    clashes = ~finite & (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
-    if clashes.any():
-        problem = f"NaN or Inf differs in {clashes.sum()} element(s), first at {list(_index(clashes))}"
-    values = np.where(finite, expected, 0).astype(np.float64)
-    magnitude = np.abs(values)
-    masked = is_masked(values)
-    value_range = float(np.ptp(values[finite & ~masked])) if finite.any() else 0.0
     is_float = expected.dtype.kind == "f"
-    if is_float:
-        errors = np.abs(np.where(finite, actual, 0) - values)
-        rtol = relative = tolerance.relative(expected, float16_layers)
-        atol = relative * float(magnitude.max(initial=0)) + step
-    else:
-        # Rounding may move a quantized value by a step, but an index or a flag must be exact.
-        errors = np.abs(actual.astype(np.int64) - expected.astype(np.int64)).astype(np.float64)
-        rtol = relative = 0.0
-        atol = float(step > 0 and expected.dtype.kind != "b")
-    share = tolerance.share_of_range
+    relative = tolerance.relative(expected, float16_layers) if is_float else 0.0
+    rtol = relative if tolerance.rtol is None else tolerance.rtol
+    found = _Errors.of(actual, expected, rtol)
+    # Rounding may move a quantized value by a step, but an index or a flag must be exact.
+    atol = relative * found.largest + step if is_float else float(step > 0 and expected.dtype.kind != "b")
     # A single value, such as a mean or a score, has no range, so its magnitude is used instead.
-    span = float(np.ptp(values[finite]) or magnitude.max() * is_float) if finite.any() else 0.0
-    atol = atol + share * span if tolerance.atol is None else tolerance.atol
-    rtol = rtol if tolerance.rtol is None else tolerance.rtol
-    unit = "value" if is_float else "steps"
-    if not errors.size:
-        return Difference(output, trial, True, None, 0.0, 0.0, None, unit, atol, rtol, 0.0)
-
-    excess = errors - rtol * magnitude
-    needed = max(float(excess.max()), 0.0)
-    worst = _index(errors)
-    passed = problem is None and needed <= atol
-    is_small_channel = False
-    if passed and is_float and noise and tolerance.atol is None:
-        step = max(step, _HALF_UNDERFLOW) if float16_layers else step
-        sizes = np.where(masked, 0, magnitude)
-        limits = np.where(
-            masked, np.inf, _channel_limits(sizes, relative + 2 * share, step, np.zeros(sizes.shape), by_channel)
-        )
-        if (excess > limits).any():
-            moved = beside_mask(noise(), masked)
-            limits = np.where(masked, np.inf, _channel_limits(sizes, relative + 2 * share, step, moved, by_channel))
-        if (excess > limits).any():
-            passed = False
-            is_small_channel = True
-            worst = _index(np.where(excess > limits, excess, 0))
-            atol = float(np.broadcast_to(limits, errors.shape)[worst])
-    return Difference(
-        output,
-        trial,
-        passed=passed,
-        problem=problem,
-        max_error=None if problem else float(errors.max()),  # The error at a NaN is no number.
-        mean_error=None if problem else float(errors.mean()),
-        worst_index=_index(clashes) if problem else worst,
-        unit=unit,
-        atol=atol,
-        rtol=rtol,
-        passing_atol=None if problem else _rounded_up(needed),
-        value_range=value_range,
-        is_small_channel=is_small_channel,
-        picture=error_map(errors, np.where(finite, actual, 0), values),
+    span = found.span or found.largest * is_float
+    atol = atol + tolerance.share_of_range * span if tolerance.atol is None else tolerance.atol
+    result = Difference(output, trial, True, unit="value" if is_float else "steps", atol=atol, rtol=rtol)
+    if not expected.size:
+        return replace(result, max_error=0.0, mean_error=0.0, passing_atol=0.0)
+    result = replace(result, value_range=found.unmasked_span)
+    if found.clashes:  # The error at a NaN is no number.
+        problem = f"NaN or Inf differs in {found.clashes} element(s), first at {list(found.first_clash)}"
+        return replace(result, passed=False, problem=problem, worst_index=found.first_clash)
+    result = replace(
+        result,
+        passed=found.excess <= atol,
+        max_error=found.worst,
+        mean_error=found.total / expected.size,
+        worst_index=found.worst_index,
+        passing_atol=_rounded_up(found.excess),
     )
+    if not (result.passed and is_float and noise and tolerance.atol is None and found.excess):
+        return result
+    step = max(step, _HALF_UNDERFLOW) if float16_layers else step
+    channels = _Channels(actual, expected, rtol, found.mask, by_channel)
+    share = relative + 2 * tolerance.share_of_range
+    if channels.worst_beyond(share, step, None) and (beyond := channels.worst_beyond(share, step, noise())):
+        return replace(result, passed=False, is_small_channel=True, worst_index=beyond[0], atol=beyond[1])
+    return result
+
+
+def errors_in(actual: Array, expected: Array) -> tuple[Array, Array, Array]:
+    """Return the errors and the reference's values in float64, which are 0 unless both sides are finite, and that."""
+    if expected.dtype.kind != "f":
+        errors = np.abs(actual.astype(np.int64) - expected.astype(np.int64))
+        return np.asarray(errors, np.float64), expected.astype(np.float64), np.ones(expected.shape, bool)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    values = np.where(finite, expected, 0).astype(np.float64)
+    return np.asarray(np.abs(np.where(finite, actual, 0) - values)), values, np.asarray(finite)
+
+
+@dataclass
+class _Errors:
+    """What one pass over an output finds, block by block."""
+
+    worst: float = -1.0
+    worst_index: tuple[int, ...] = ()
+    total: float = 0.0
+    excess: float = 0.0  # The most by which an error passes rtol times its element.
+    clashes: int = 0
+    first_clash: tuple[int, ...] = ()
+    limits: tuple[float, float] = (math.inf, -math.inf)  # of the reference
+    usual_limits: tuple[float, float] = (math.inf, -math.inf)  # of those of its values that are not huge
+    least_huge: float = math.inf
+    has_usual: bool = False
+
+    @staticmethod
+    def of(actual: Array, expected: Array, rtol: float) -> _Errors:
+        found = _Errors()
+        for block in blocks(expected.shape):
+            found._add(block, np.asarray(actual[block]), np.asarray(expected[block]), rtol)
+        return found
+
+    def _add(self, block: Block, actual: Array, expected: Array, rtol: float) -> None:
+        errors, values, finite = errors_in(actual, expected)
+        magnitude = np.abs(values)
+        if (
+            not finite.all()
+            and (clashes := ~finite & (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))).any()
+        ):
+            self.first_clash = self.first_clash if self.clashes else _index(clashes, block)
+            self.clashes += int(clashes.sum())
+        if errors.max() > self.worst:
+            self.worst, self.worst_index = float(errors.max()), _index(errors, block)
+        self.total += float(errors.sum())
+        self.excess = max(self.excess, float((errors - rtol * magnitude).max()))
+        huge = magnitude >= _SMALLEST_MASK
+        self.limits = _widened(self.limits, values[finite])
+        self.usual_limits = _widened(self.usual_limits, values[finite & ~huge])
+        self.least_huge = min(self.least_huge, float(magnitude[huge].min(initial=math.inf)))
+        self.has_usual |= not huge.all()
+
+    @property
+    def largest(self) -> float:
+        return max(-self.limits[0], self.limits[1], 0)
+
+    @property
+    def span(self) -> float:
+        return max(self.limits[1] - self.limits[0], 0)
+
+    @property
+    def mask(self) -> float:
+        """The magnitude from which a value is a mask's, as `is_masked` has it."""
+        usual = max(-self.usual_limits[0], self.usual_limits[1], 0)
+        return self.least_huge if self.has_usual and self.least_huge > _MASK_GAP * usual else math.inf
+
+    @property
+    def unmasked_span(self) -> float:
+        return self.span if math.isinf(self.mask) else max(self.usual_limits[1] - self.usual_limits[0], 0)
+
+
+def _widened(limits: tuple[float, float], values: Array) -> tuple[float, float]:
+    return float(values.min(initial=limits[0])), float(values.max(initial=limits[1]))
+
+
+@dataclass(frozen=True)
+class _Channels:
+    """Holds the elements beside a mask to their own size. The layout is not assumed: axis 1 and the last both count."""
+
+    actual: Array
+    expected: Array
+    rtol: float
+    mask: float
+    by_channel: bool
+
+    def worst_beyond(self, share: float, step: float, noise: Array | None) -> tuple[tuple[int, ...], float] | None:
+        """Return the element that is furthest beyond its channel's atol, and that atol."""
+        shape = self.expected.shape
+        atols = [share * size + _NOISE_MARGIN * moved + max(step, _UNDERFLOW) for size, moved in self._peaks(noise)]
+        worst, found = 0.0, None
+        for block in blocks(shape):
+            errors, values, _ = errors_in(np.asarray(self.actual[block]), np.asarray(self.expected[block]))
+            limits = functools.reduce(np.minimum, (np.broadcast_to(atol, shape)[block] for atol in atols))
+            excess = errors - self.rtol * np.abs(values)
+            excess = np.where((excess > limits) & (np.abs(values) < self.mask), excess, 0)
+            if excess.max() > worst:
+                worst = float(excess.max())
+                found = _index(excess, block), float(np.broadcast_to(limits, excess.shape).flat[excess.argmax()])
+        return found
+
+    def _peaks(self, noise: Array | None) -> list[tuple[Array, Array]]:
+        """Return the largest value and the largest noise of all elements, and then of each channel along each axis."""
+        shape = self.expected.shape
+        axes = [None, *(_axes_held_apart(shape) if self.by_channel else ())]
+        kept = [[size if index == axis else 1 for index, size in enumerate(shape)] for axis in axes]
+        peaks = [(np.zeros(sizes), np.zeros(sizes)) for sizes in kept]
+        for block in blocks(shape):
+            magnitude = np.abs(errors_in(np.asarray(self.actual[block]), np.asarray(self.expected[block]))[1])
+            masked = magnitude >= self.mask
+            parts = [np.where(masked, 0, magnitude)]
+            if noise is not None:
+                moved = np.asarray(noise[block])
+                parts.append(moved if math.isinf(self.mask) else np.where(masked | (moved >= _SMALLEST_MASK), 0, moved))
+            for axis, pair in zip(axes, peaks, strict=True):
+                others = tuple(index for index in range(len(shape)) if index != axis)
+                place = tuple(cut if index == axis else slice(None) for index, cut in enumerate(block))
+                for peak, part in zip(pair, parts, strict=False):
+                    peak[place] = np.maximum(peak[place], part.max(others, keepdims=True))
+        return peaks
+
+
+def _axes_held_apart(shape: Sequence[int]) -> list[int]:
+    axes = {1, len(shape) - 1} if len(shape) > 1 else {0} if shape and shape[0] <= _MOST_NUMBERS else set()
+    # Any other is the time axis of a signal, whose quiet samples carry the rounding of its loud ones.
+    size = math.prod(shape)
+    return [axis for axis in axes if shape[axis] <= _MOST_CHANNELS_OF_A_VECTOR or size >= _MOST_NUMBERS * shape[axis]]
 
 
 def is_huge(values: Array) -> Array:
@@ -182,63 +281,13 @@ def beside_mask(moved: Array, masked: Array) -> Array:
     return np.where(masked | (moved >= _SMALLEST_MASK), 0, moved) if masked.any() else moved
 
 
-def _channel_limits(magnitude: Array, relative: float, step: float, noise: Array, by_channel: bool) -> Array:
-    """Return an atol for each element. The layout is unknown, so both axis 1 and the last count as channels."""
-    limits = np.array(relative * magnitude.max() + _NOISE_MARGIN * noise.max() + max(step, _UNDERFLOW))
-    if not by_channel:
-        return limits
-    axes = {1, magnitude.ndim - 1} if magnitude.ndim > 1 else set()
-    if magnitude.ndim == 1 and magnitude.size <= _MOST_NUMBERS:
-        axes = {0}
-    for axis in axes:
-        if (
-            magnitude.shape[axis] > _MOST_CHANNELS_OF_A_VECTOR
-            and magnitude.size < _MOST_NUMBERS * magnitude.shape[axis]
-        ):
-            continue  # It is the time axis of a signal, whose quiet samples carry the rounding of its loud ones.
-        others = tuple(other for other in range(magnitude.ndim) if other != axis)
-        own = relative * magnitude.max(others, keepdims=True) + _NOISE_MARGIN * noise.max(others, keepdims=True)
-        limits = np.minimum(limits, own + max(step, _UNDERFLOW))
-    return limits
-
-
-def _index(values: Array) -> tuple[int, ...]:
-    return tuple(int(index) for index in np.unravel_index(np.argmax(values), values.shape))
+def _index(values: Array, block: Block) -> tuple[int, ...]:
+    """Return where the largest of a block's `values` lies in the whole array."""
+    place = np.unravel_index(np.argmax(values), values.shape)
+    return tuple(int(cut.start + index) for cut, index in zip(block, place, strict=True))
 
 
 def _rounded_up(value: float) -> float:
     """Round up to three digits, so that the tolerance that we print really passes."""
     rounded = float(f"{value:.3g}")
     return rounded if rounded >= value else float(f"{rounded + 10 ** (math.floor(math.log10(value)) - 2):.3g}")
-
-
-def is_constant(runs: Sequence[Array], is_saturating: bool = False) -> bool:
-    """Return whether one number for each channel would pass for all these runs of an output."""
-    runs = [run for run in runs if run.size and run.dtype.kind in "fiub" and np.isfinite(run).any()]
-    if len({run.ndim for run in runs}) != 1:
-        return False
-    rank = runs[0].ndim
-    for channel_axes in dict.fromkeys([(), (rank - 1,), (1,)] if rank > 1 else [()]):
-        others = tuple(axis for axis in range(rank) if axis not in channel_axes)
-        lows, highs = ([limit.reduce(run, others).astype(np.float64) for run in runs] for limit in (np.fmin, np.fmax))
-        if len({low.shape for low in lows}) > 1 or sum(run.size // lows[0].size for run in runs) < 2:
-            continue
-        low, high = np.min(lows, 0), np.max(highs, 0)
-        scale = 1 if is_saturating else np.maximum(np.abs(low), np.abs(high))
-        rounding = _RELATIVE[4] * scale if runs[0].dtype.kind == "f" else 0
-        if np.isfinite([low, high]).all() and (high - low <= rounding).all():
-            return True
-    return False
-
-
-def is_nearly_constant(values: Array) -> bool:
-    """Return whether almost every element equals its channel's median, as in an empty mask."""
-    if values.size < 2 or values.dtype.kind not in "fiub":
-        return False
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    margin = 1e-3 * max(1.0, float(np.abs(values).max()))
-    columns = [values.reshape(-1, 1)]
-    if values.ndim > 2:
-        columns += [np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis]) for axis in (1, -1)]
-    candidates = [columns[0], *(column for column in columns[1:] if len(column) >= 16 * column.shape[1])]
-    return any((np.abs(column - np.median(column, axis=0)) <= margin).mean() > 0.99 for column in candidates)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tf2onnx_ctpad.data.blocks import Block, blocks
 from tf2onnx_ctpad.graph.nodes import Array
 
 _LIMIT = 384
-_MOST_CHANNELS = 16  # The most channels that an output with one spatial axis is taken to have.
 
 
 @dataclass(frozen=True)
@@ -20,36 +20,46 @@ class ErrorMap:
     expected: Array
 
 
-def error_map(errors: Array, actual: Array, expected: Array) -> ErrorMap:
-    """Keep the worst batch item, the worst channel at each position, and in 3D the slice with the worst element."""
+def strides(sizes: tuple[int, ...]) -> list[int]:
+    """Return the step along each axis that makes a picture small enough to draw."""
+    return [-(-size // _LIMIT) for size in sizes]
+
+
+def shrink_into(small: Array, steps: list[int], block: Block, values: Array) -> None:
+    """Shrink one block of a picture by the maximum, so that a border of one pixel survives."""
+    places = []
+    for axis, (cut, step) in enumerate(zip(block, steps, strict=False)):
+        cells = np.arange(cut.start, cut.start + values.shape[axis]) // step
+        values = np.maximum.reduceat(values, np.flatnonzero(np.diff(cells, prepend=-1)), axis)
+        places.append(slice(cells[0], cells[-1] + 1))
+    small[tuple(places)] = np.maximum(small[tuple(places)], values)
+
+
+def error_map(actual: Array, expected: Array, worst: tuple[int, ...], axis: int | None) -> ErrorMap:
+    """Keep the batch item and the slice of the `worst` element, and the worst channel at each position."""
     notes = []
-    stacked = np.stack([errors, actual, expected], dtype=np.float32, casting="unsafe")
-    if errors.ndim < 3:
-        stacked = stacked.reshape(3, -1, 1)
+    if expected.ndim < 3:
+        pair, channel = [own.reshape(-1, 1) for own in (actual, expected)], 0
     else:
-        item = _worst(stacked[0])
-        stacked = stacked[:, item]
-        # Outputs do not say their layout. Channels are nearly always the shorter of the two candidates.
-        if errors.ndim == 3 and min(errors.shape[1:]) > _MOST_CHANNELS:
-            stacked = stacked[..., None]  # It is a label map or a spectrogram.
-        elif errors.shape[1] < errors.shape[-1]:
-            stacked = np.moveaxis(stacked, 1, -1)
-        notes.append(f"batch item {item}, worst channel")
-    while stacked.ndim > 4:
-        index = _worst(stacked[0])
-        notes.append(f"slice {index} of {stacked.shape[1]}")
-        stacked = stacked[:, index]
-    worst = stacked[0].max(axis=-1)
-    is_colour = stacked.ndim == 4 and stacked.shape[-1] == 3
-    shown = stacked[1:] if is_colour else stacked[1:, ..., [_worst(np.moveaxis(stacked[0], -1, 0))]]
-    notes.append(" x ".join(map(str, worst.shape)))
-    for axis, size in enumerate(worst.shape):  # Shrink by the maximum, so that a one-pixel border survives.
-        starts = np.arange(0, size, -(-size // _LIMIT))
-        worst = np.maximum.reduceat(worst, starts, axis=axis)
-        shown = shown.take(starts, axis + 1)
-    return ErrorMap(worst, ", ".join(notes), shown[0], shown[1])
+        pair = [own[..., None] if axis is None else np.moveaxis(own, axis, -1) for own in (actual, expected)]
+        place = [index for own, index in enumerate(worst) if own != axis]
+        channel, count = 0 if axis is None else worst[axis], max(pair[0].ndim - 3, 1)
+        notes = [f"batch item {place[0]}, worst channel"]
+        notes += [f"slice {index} of {size}" for index, size in zip(place[1:count], pair[0].shape[1:], strict=False)]
+        pair = [own[tuple(place[:count])] for own in pair]
+    sizes = pair[0].shape[:-1]
+    steps = strides(sizes)
+    shown = [_drawable(own[tuple(slice(None, None, step) for step in steps)]) for own in pair]
+    errors = np.zeros(shown[0].shape[:-1], np.float32)
+    for block in blocks(pair[0].shape, -1):
+        with np.errstate(all="ignore"):
+            gaps = _drawable(np.abs(pair[0][block].astype(np.float64) - pair[1][block]))
+        shrink_into(errors, steps, block, gaps.max(axis=-1))
+    if shown[0].shape[2:] != (3,):
+        shown = [own[..., [channel]] for own in shown]
+    return ErrorMap(errors, ", ".join([*notes, " x ".join(map(str, sizes))]), *shown)
 
 
-def _worst(errors: Array) -> int:
-    """Return the index along the first axis that holds the largest error."""
-    return int(np.argmax(errors.reshape(len(errors), -1).max(axis=1)))
+def _drawable(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from tf2onnx_ctpad.data.axes import channel_axes
+from tf2onnx_ctpad.data.blocks import blocks
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.tracing import inner_values
@@ -22,6 +24,8 @@ _PERTURBED_INTEGERS = 0.05  # The share of a quantized input's elements that mov
 _DRIFT_FOR_EACH_POSITION = 2**-28
 _MOST_DRIFT = 2e-3
 _DRIFT_MARGIN = 4
+Step = tuple[int, float]  # The seed and the relative size of a perturbation.
+Gather = Callable[[Array, Array, Array], Array]  # It takes what is gathered so far, a result, and the unperturbed one.
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,7 @@ class Evidence:
     traits: Mapping[str, OutputTraits]
     reference: Runnable | None = None  # None for a bundle, which cannot run again.
     is_tensorflow: bool = False
-    _perturbed: dict[tuple[object, ...], list[list[list[Array]]]] = field(
-        default_factory=dict, init=False, compare=False
-    )
+    _moved: dict[tuple[object, ...], list[list[Array]]] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def of(reference: Runnable, trials: Sequence[Trial]) -> Evidence:
@@ -52,16 +54,14 @@ class Evidence:
     def noise(self, number: int, name: str, amount: float) -> Array:
         """Return how far each element of the reference moves when its inputs are perturbed by a relative `amount`."""
         trial = self.trials[number]
-        values = _finite(trial.expected[name])
         is_quantized = self.traits.get(name, OutputTraits()).is_quantized
-        if self.reference is None or not any(_is_rounded(value, is_quantized) for value in trial.feed.values()):
-            return trial.noise.get(
-                name, np.full(values.shape, _ROUNDING_OF_THE_LARGEST * np.abs(values).max(initial=0))
-            )
-        moved = np.zeros(values.shape)
-        for result in self._perturbed_results(number, name, [(seed, amount) for seed in range(_PERTURBED_RUNS)]):
-            moved = np.fmax(moved, _distance(result, values))
-        return moved
+        if self.reference and any(_is_rounded(value, is_quantized) for value in trial.feed.values()):
+            return self._movement(number, name, [(seed, amount) for seed in range(_PERTURBED_RUNS)], _add_distance)
+        if name in trial.noise:
+            return trial.noise[name]
+        values = trial.expected[name]
+        largest = max((np.abs(_finite(values[block])).max() for block in blocks(values.shape)), default=0)
+        return np.broadcast_to(_ROUNDING_OF_THE_LARGEST * largest, values.shape)
 
     def roughness(self, number: int, name: str) -> Array:
         """Return the reference's own rounding error in each element, also where large inner values cancel.
@@ -69,27 +69,22 @@ class Evidence:
         The inputs take a step forwards and the same step back, large enough to change every rounding. The response to
         the step cancels in the sum of the two results.
         """
-        values = _finite(self.trials[number].expected[name])
-        results = self._perturbed_results(number, name, [(0, _STEP), (0, -_STEP)])
-        if len(results) < 2 or results[0].shape != results[1].shape:
-            return np.zeros(values.shape)
-        return _distance((_finite(results[0]) + _finite(results[1])) / 2, values)
+        return np.asarray(np.abs(self._movement(number, name, [(0, _STEP), (0, -_STEP)], _add_half, needs_all=True)))
 
-    def _perturbed_results(self, number: int, name: str, steps: list[tuple[int, float]]) -> list[Array]:
-        """Return the output under each seed and amount of perturbation that the reference takes."""
+    def _movement(self, number: int, name: str, steps: list[Step], add: Gather, needs_all: bool = False) -> Array:
+        """Gather how the outputs move under each perturbation. Only one perturbed run is held at a time."""
         if self.reference is None:
-            return []
+            return np.zeros(self.trials[number].expected[name].shape)
         is_quantized = self.traits.get(name, OutputTraits()).is_quantized
         # Calls in a row are perturbed together and once, or each would have to repeat all those before it.
         numbers = range(len(self.trials)) if self.reference.is_stateful else range(number, number + 1)
-        if any(earlier != numbers for earlier, *_ in self._perturbed):
-            self._perturbed.clear()
+        if any(earlier != numbers for earlier, *_ in self._moved):
+            self._moved.clear()
         key = (numbers, is_quantized, *steps)
-        if key not in self._perturbed:
-            feeds = [self.trials[own].feed for own in numbers]
-            self._perturbed[key] = list(_perturbed_runs(self.reference, feeds, steps, is_quantized))
-        position = list(self.reference.outputs).index(name)
-        return [np.asarray(calls[numbers.index(number)][position]) for calls in self._perturbed[key]]
+        if key not in self._moved:
+            trials = [self.trials[own] for own in numbers]
+            self._moved[key] = _gathered(self.reference, trials, steps, is_quantized, add, needs_all)
+        return self._moved[key][numbers.index(number)][list(self.reference.outputs).index(name)]
 
     def kernel_gap(self, number: int, name: str) -> Array:
         """Return how far the reference's own other kernels are from it. Only TFLite has a second set."""
@@ -107,7 +102,7 @@ class Evidence:
         """
         trial = self.trials[number]
         images = [value for value in (*trial.feed.values(), trial.expected[name]) if value.ndim > 2 and value.size]
-        positions = max((value[0].size / min(value.shape[1], value.shape[-1]) for value in images), default=0)
+        positions = max((value[0].size / value.shape[channel_axes(value.shape)[0]] for value in images), default=0)
         bound = float(min(positions * _DRIFT_FOR_EACH_POSITION, _MOST_DRIFT)) if self.is_tensorflow else 0.0
         if not bound or self.reference is None:
             return bound
@@ -139,34 +134,59 @@ def is_from_tensorflow(engine: str) -> bool:
 def _is_rounded(value: Array, is_quantized: bool) -> bool:
     """Return whether an input may carry rounding. A mask's 0 and 1 are exact, and any change alters what it hides."""
     if value.dtype.kind == "f":
-        return not np.isin(value, (0, 1)).all()
+        return any(not np.isin(value[block], (0, 1)).all() for block in blocks(value.shape))
     return is_quantized and value.dtype.kind in "iu" and value.dtype.itemsize <= 2
 
 
-def _perturbed_runs(
-    reference: Runnable, feeds: Sequence[Feed], steps: list[tuple[int, float]], is_quantized: bool
-) -> Iterator[list[list[Array]]]:
+def _gathered(
+    reference: Runnable, trials: list[Trial], steps: list[Step], is_quantized: bool, add: Gather, needs_all: bool
+) -> list[list[Array]]:
+    """Return an array for each output of each trial. With `needs_all`, a run that is missing makes it zero."""
+    expected = [np.asarray(trial.expected[name]) for trial in trials for name in reference.outputs]
+    found = [np.zeros(value.shape, np.float64 if value.itemsize > 4 else np.float32) for value in expected]
+    counts = [0] * len(found)
+
     def moved(feed: Feed, amount: float, random: np.random.Generator) -> Feed:
         rounded = {name: value for name, value in feed.items() if _is_rounded(value, is_quantized)}
         return feed | {name: _perturbed(value, amount, random) for name, value in rounded.items()}
 
+    def gather(calls: list[list[Array]]) -> None:
+        for index, result in enumerate(map(np.asarray, itertools.chain(*calls))):
+            if result.shape == expected[index].shape and result.dtype.kind in "fiub":
+                counts[index] += 1
+                for block in blocks(result.shape):
+                    found[index][block] = add(found[index][block], result[block], _finite(expected[index][block]))
+
     for seed, amount in steps:
         random = np.random.default_rng(seed)
         with suppress(Exception):  # A perturbed input may leave the range that the reference takes.
-            yield reference.run_calls([moved(feed, amount, random) for feed in feeds])
+            gather(reference.run_calls([moved(trial.feed, amount, random) for trial in trials]))
+    found = [own * 0 if needs_all and count < len(steps) else own for own, count in zip(found, counts, strict=True)]
+    return [found[start : start + len(reference.outputs)] for start in range(0, len(found), len(reference.outputs))]
+
+
+def _add_distance(gathered: Array, result: Array, values: Array) -> Array:
+    return np.asarray(np.fmax(gathered, _distance(result, values)))
+
+
+def _add_half(gathered: Array, result: Array, values: Array) -> Array:
+    return np.asarray(gathered + (_finite(result) - values) / 2)
 
 
 def _perturbed(value: Array, amount: float, random: np.random.Generator) -> Array:
     signs = random.integers(0, 2, value.shape, np.int8) * np.int8(2) - np.int8(1)
     if value.dtype.kind == "f":
-        return np.asarray(value + value * signs * value.dtype.type(amount), value.dtype)
+        moved = np.asarray(value * signs, value.dtype)
+        moved *= value.dtype.type(amount)
+        moved += value
+        return moved
     limits = np.iinfo(value.dtype)
     steps = signs * (random.random(value.shape) < _PERTURBED_INTEGERS)
     return np.asarray(np.clip(value + steps, limits.min, limits.max), value.dtype)
 
 
 def _finite(values: Array) -> Array:
-    return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+    return np.asarray(np.nan_to_num(np.asarray(values, np.float64), posinf=0, neginf=0))
 
 
 def _distance(result: Array, values: Array) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
+from tf2onnx_ctpad.data.axes import channel_axes
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.dependence import computed_from
 from tf2onnx_ctpad.graph.editor import ModelEditor
@@ -157,7 +158,7 @@ def _relative_error(exact: Array, rounded: Array, peak: float, is_output: bool) 
         gaps = np.where(is_finite, np.nan_to_num(np.abs(exact - rounded), nan=np.inf, posinf=np.inf), 0)
     error = float(gaps.max()) / peak
     if is_output and exact.ndim > 1 and is_finite.all():
-        for axis in {1, exact.ndim - 1}:
+        for axis in channel_axes(exact.shape):
             others = tuple(other for other in range(exact.ndim) if other != axis)
             spans = np.ptp(exact, others)
             has_offset = (spans > 0) & (spans < np.abs(exact).min(others))

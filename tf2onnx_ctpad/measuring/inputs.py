@@ -6,21 +6,23 @@ import enum
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.data import normalization
 from tf2onnx_ctpad.data.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
-from tf2onnx_ctpad.data.files import files_at
-from tf2onnx_ctpad.data.fitting import Fitting
-from tf2onnx_ctpad.data.reading import read_recording
+from tf2onnx_ctpad.data.files import listing
+from tf2onnx_ctpad.data.fitting import Fitting, Scaling, normalized
+from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.sizings import Sizing
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, fed_inputs
 
 T = TypeVar("T")
 _LENGTH = re.compile(r"(?i)length|(?<![a-z])lens?(?![a-z])|seqlen")
@@ -41,12 +43,45 @@ class InputOptions:
     values: Mapping[str, Any] = field(default_factory=dict)
     data: Data | DataFiles | None = None
     seed: int = 0
+    normalize: Mapping[str, Normalization] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", _listed(self.data))
 
     def files(self) -> list[Path]:
-        return [path for location in _locations(self.data) for path in files_at(location)]
+        return [path for location in _locations(self.data) for path in listing(location).files]
+
+    def passed_over(self) -> list[str]:
+        locations = dict.fromkeys(map(Path, _locations(self.data)))
+        return [name for location in locations for name in listing(location).passed_over]
+
+    def as_recorded_in(self, model: ModelProto) -> InputOptions:
+        """Add the model's own normalisation of each input, unless --normalize or --range says otherwise."""
+        inputs = fed_inputs(model)
+        given = normalizations_for(inputs, self.normalize)
+        ranged = by_input({name: own for name, own in self.ranges.items() if name}, inputs, "--range")
+        left = [item.name for item in inputs if item.name not in {*given, *ranged} and ANY_INPUT not in self.ranges]
+        stored = normalization.recorded(model) if left else {}
+        return replace(self, normalize={name: stored[name] for name in left if name in stored} | given)
+
+
+def parsed_normalizations(given: str | Mapping[str, str] | None) -> dict[str, Normalization]:
+    named = given if isinstance(given, Mapping) else {} if given is None else {ANY_INPUT: given}
+    return {name: Normalization.parse(text) for name, text in named.items()}
+
+
+def normalizations_for(inputs: Sequence[InputSpec], given: Mapping[str, Normalization]) -> dict[str, Normalization]:
+    named = by_input(given, inputs, "--normalize")
+    for item in inputs:
+        if item.dtype.kind != "f" and item.name in named and named[item.name].kind != "none":
+            raise CtpadError(f"--normalize {named[item.name]} needs an input of floats, not {item.describe()}")
+    return named
+
+
+def record_normalizations(model: ModelProto, given: Mapping[str, Normalization]) -> None:
+    if named := normalizations_for(fed_inputs(model), given) if given else {}:
+        is_whole = all(item.name in named for item in fed_inputs(model))  # So a damaged record can be replaced.
+        normalization.record(model, named if is_whole else normalization.recorded(model) | named)
 
 
 def _listed(data: Any) -> Any:
@@ -130,6 +165,7 @@ class FeedMaker:
         named = {name: bounds for name, bounds in options.ranges.items() if name}
         self._ranges = by_input(named, inputs, "--range")
         self._common_range = options.ranges.get(ANY_INPUT)
+        self._normalize = by_input(options.normalize, inputs, "--normalize")
         if options.seed < 0:
             raise CtpadError("--seed must not be negative")
         for low, high in options.ranges.values():
@@ -166,15 +202,26 @@ class FeedMaker:
                 if item.name not in self._values and not (item.optional or item.is_flag):
                     raise CtpadError(f"the data has no array for the input {item.describe()}")
             elif not isinstance(value, str | os.PathLike) or (isinstance(value, str) and item.dtype.kind == "O"):
-                self._data[item.name] = conform(item, value, "the data")
+                self._data[item.name] = self._conformed(item, value, "the data")
             elif is_numpy_file(value):
                 arrays = list(load_arrays(value).values())
                 if len(arrays) != 1:
                     raise CtpadError(f"{value} holds {len(arrays)} arrays, and the input {item.name!r} takes one")
-                self._data[item.name] = conform(item, arrays[0], "the data")
+                self._data[item.name] = self._conformed(item, arrays[0], Path(value).name)
             else:
                 shape = tuple(self._shapes[item.name]) if item.name in self._shapes else item.shape
-                self._fittings[item.name] = Fitting(read_recording(value), item, shape)
+                self._fittings[item.name] = Fitting(Path(value), replace(item, shape=shape), self._scaling(item.name))
+
+    def _scaling(self, name: str) -> Scaling:
+        if name in self._normalize and self._range(name):
+            raise CtpadError(f"give --normalize or --range for the files of {name!r}, and not both")
+        return self._normalize.get(name) or self._range(name)
+
+    def _conformed(self, item: InputSpec, value: Any, name: str) -> Array:
+        array = np.asarray(value)
+        if item.name in self._normalize and item.dtype.kind == "f" and array.dtype.kind in "biuf":
+            array = normalized(array, self._normalize[item.name], name)
+        return conform(item, array, "the data")
 
     @property
     def _random_inputs(self) -> list[InputSpec]:
@@ -187,7 +234,10 @@ class FeedMaker:
 
     def _chooses(self, kind: str) -> bool:
         arrays = [item for item in self._random_inputs if item.dtype.kind == kind and item.dtype.itemsize > 1]
-        return any(item.shape != () and self._range(item.name) is None for item in arrays)
+        return any(item.shape != () and self._is_ours_to_scale(item.name) for item in arrays)
+
+    def _is_ours_to_scale(self, name: str) -> bool:
+        return self._range(name) is None and name not in self._normalize
 
     @property
     def plain_values(self) -> list[Values]:
@@ -202,12 +252,12 @@ class FeedMaker:
     def possible_masks(self) -> list[str]:
         """The float inputs whose values are ours to choose, if the model has other inputs to apply a mask to."""
         floats = [item.name for item in self._random_inputs if item.dtype.kind == "f" and item.shape != ()]
-        return [name for name in floats if self._range(name) is None and len(self._inputs) > 1]
+        return [name for name in floats if self._is_ours_to_scale(name) and len(self._inputs) > 1]
 
     @property
     def free_signals(self) -> list[str]:
         """The float inputs with no given range that may be pictures or sounds, and not a few settings."""
-        floats = [item for item in self._random_inputs if item.dtype.kind == "f" and self._range(item.name) is None]
+        floats = [item for item in self._random_inputs if item.dtype.kind == "f" and self._is_ours_to_scale(item.name)]
         return [item.name for item in floats if len(item.shape or ()) > 1 or None in (item.shape or ())]
 
     @property
@@ -215,11 +265,16 @@ class FeedMaker:
         return [item.name for item in self._inputs if item in self._random_inputs and item.is_flag]
 
     def notes_on(self, sizing: Sizing) -> list[str]:
-        return [fitting.fitted(sizing.multiple, self._range(name))[1] for name, fitting in self._fittings.items()]
+        return [fitting.note(sizing.multiple) for fitting in self._fittings.values()]
 
     def pieces(self, sizing: Sizing) -> int:
-        """Return how many calls in a row the sounds last for. Without a sound, that is one."""
-        return min((fitting.pieces(sizing.multiple) for fitting in self._fittings.values()), default=1)
+        """Return how many feeds the files fill. A single image goes with each, and a shorter sound ends in silence."""
+        counts = {name: fitting.pieces(sizing.multiple) for name, fitting in self._fittings.items()}
+        most = max(counts.values(), default=1)
+        if any(count not in (1, most) and not self._fittings[name].is_sound for name, count in counts.items()):
+            listed = ", ".join(f"{count} for {name}" for name, count in counts.items())
+            raise CtpadError(f"the files of one sample must have the same number of slices, not {listed}")
+        return most
 
     def _range(self, name: str) -> tuple[float, float] | None:
         return self._ranges.get(name, self._common_range)
@@ -241,7 +296,7 @@ class FeedMaker:
         if item.name in self._data:
             return tuple(self._data[item.name].shape)
         if item.name in self._fittings:
-            return self._fittings[item.name].shape(sizing.multiple)
+            return self._fittings[item.name].shape(sizing.multiple, sizing.piece)
         return tuple(self._shapes[item.name]) if item.name in self._shapes else None
 
     def _choose_shape(self, item: InputSpec, sizing: Sizing, symbols: dict[str, int]) -> tuple[int, ...]:
@@ -261,7 +316,7 @@ class FeedMaker:
             sizes.append(size)
         return tuple(sizes)
 
-    def make(self, sizing: Sizing, values: Values = Values.PLAIN, piece: int = 0) -> Feed:
+    def make(self, sizing: Sizing, values: Values = Values.PLAIN) -> Feed:
         signed = values in (Values.SIGNED, Values.SIGNED_FLOATS)
         random = np.random.default_rng([self._seed, 1] if signed else self._seed)
         shapes = self.shapes(sizing)
@@ -274,7 +329,7 @@ class FeedMaker:
             elif item.name in self._data:
                 feed[item.name] = self._data[item.name]
             elif item.name in self._fittings:
-                feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, self._range(item.name), piece)[0]
+                feed[item.name] = self._fittings[item.name].fitted(sizing.multiple, sizing.piece)
             elif values is not Values.NO_ZEROS and (length := self._length_for(item, shapes)):
                 feed[item.name] = np.full(shapes[item.name], length, item.dtype)
             else:
@@ -299,6 +354,9 @@ class FeedMaker:
         bounds = self._range(item.name)
         if item.dtype.kind == "b":  # A scalar is a flag such as `training`, which must be off for results to repeat.
             return np.asarray(random.random(shape) < 0.5 if shape else False)
+        if item.dtype.kind == "f" and bounds is None and item.name in self._normalize:
+            pixels = random.integers(0, 256, shape, np.uint8)
+            return normalized(pixels, self._normalize[item.name], item.name).astype(item.dtype)
         if item.dtype.kind == "f":
             low, high = bounds or (-1 if values in (Values.SIGNED, Values.SIGNED_FLOATS) and shape else 0, 1)
             return np.asarray(random.uniform(low, high, shape), item.dtype)

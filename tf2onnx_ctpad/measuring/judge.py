@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tf2onnx_ctpad.data.blocks import blocks
 from tf2onnx_ctpad.graph.dependence import upstream
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array, is_op
@@ -91,7 +92,7 @@ class _OutputComparison:
         share = judge.policy.coarse_share if self._is_coarse else judge.policy.share_of_range
         self._tolerance = replace(judge.tolerance, share_of_range=share)
         self._rounding = self._tolerance.relative(self._expected, self._traits.float16_layers)
-        self._is_steady = np.ones(self._expected.shape, bool)  # False where the reference varies between runs.
+        self._is_steady: Array | None = None  # False where the reference varies between runs.
         is_large = randomness.is_large(*self._trial.feed.values(), self._expected)
         self._search = randomness.BRIEF if is_large else randomness.THOROUGH
 
@@ -151,11 +152,17 @@ class _OutputComparison:
 
     def _agreement(self, difference: Difference) -> Callable[[Array], Array]:
         """Return a test of which elements are within the tolerance that `difference` was judged by."""
-        reference = self._expected.astype(np.float64)
-        limits = (difference.atol or 0) + (difference.rtol or 0) * np.abs(reference)
-        is_defined = np.isfinite(reference)
-        defined = np.where(is_defined, reference, 0)
-        return lambda values: np.asarray((np.abs(values - defined) <= limits) | ~is_defined)
+
+        def agrees(values: Array) -> Array:
+            result = np.empty(values.shape, bool)
+            for block in blocks(values.shape):
+                reference = np.asarray(self._expected[block], np.float64)
+                limits = (difference.atol or 0) + (difference.rtol or 0) * np.abs(reference)
+                with np.errstate(invalid="ignore"):
+                    result[block] = (np.abs(values[block] - reference) <= limits) | ~np.isfinite(reference)
+            return result
+
+        return agrees
 
     def _noise(self) -> Array:
         return self._steady_noise
@@ -171,7 +178,7 @@ class _OutputComparison:
             )
         else:
             moved = np.maximum(evidence.noise(number, name, _FLOAT32_PERTURBATION), evidence.roughness(number, name))
-        return np.asarray(moved * self._is_steady)
+        return moved if self._is_steady is None else np.asarray(moved * self._is_steady)
 
     def _excuse(self, actual: Array, difference: Difference) -> Excuse | None:
         masked = is_masked(self._expected)
@@ -193,15 +200,10 @@ class _OutputComparison:
         if excuse is None and difference.ties and (errors > (difference.atol or 0)).mean() < _MOST_FLIPS:
             return Excuse("decisions at ties", float(errors.max()), is_conclusive=False)
         largest = max(errors.max(), np.abs(self._expected).max(initial=0, where=is_finite))
-        if excuse is None and largest <= negligible and self._may_be_mere_rounding():
+        if excuse is None and largest <= negligible and np.unique(self._expected).size <= _FEWEST_STEPS:
+            # Large values have cancelled, and left only a few units of their last place.
             return Excuse("rounding", float(self._noise().max()), is_conclusive=False)
         return excuse
-
-    def _may_be_mere_rounding(self) -> bool:
-        """Large values may have cancelled but for a few units of their last place, or a Sigmoid may be saturated."""
-        is_approximated = any(is_op(node, "Sigmoid", "Tanh") for node in upstream(self._judge.scope, self._name))
-        is_tiny = np.abs(self._expected).max() < onnx_outputs.APPROXIMATION
-        return bool(np.unique(self._expected).size <= _FEWEST_STEPS or (is_approximated and is_tiny))
 
     def _is_behind_instance_normalization(self) -> bool:
         """In `check`, only that op is allowed the reference's drift, since it sums more exactly than TensorFlow."""
@@ -218,15 +220,17 @@ class _OutputComparison:
         scope, name, expected = self._judge.scope, self._name, self._expected
         if expected.dtype.kind not in "fiu" or not expected.size or name not in scope.outputs:
             return 0.0
-        values = expected.astype(np.float64)
+        span = float(expected.max()) - float(expected.min())
         is_quantized = self._traits.is_quantized
         if expected.dtype.kind != "f":
-            is_fine = is_quantized or np.ptp(values) >= _FEWEST_STEPS
+            is_fine = is_quantized or span >= _FEWEST_STEPS
             return float(is_fine and onnx_outputs.is_rounded(scope, name))
         step = onnx_outputs.quantizer_step(scope, name)
-        if step and (is_quantized or np.ptp(values) >= _FEWEST_STEPS * step):
-            steps = (values - values.flat[0]) / step
-            if np.abs(steps - steps.round()).max() < 0.01:
+        if step and (is_quantized or span >= _FEWEST_STEPS * step):
+            steps = (
+                (np.asarray(expected[block], np.float64) - expected.flat[0]) / step for block in blocks(expected.shape)
+            )
+            if all(np.abs(own - own.round()).max() < 0.01 for own in steps):
                 return step
         return onnx_outputs.approximation(scope, name)
 

@@ -7,15 +7,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-from onnx import ModelProto, helper
-
 from tf2onnx_ctpad.common.options import CUDA_GRAPH
+from tf2onnx_ctpad.data.axes import input_channels
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.graph.shapes import shape_of
 from tf2onnx_ctpad.graph.size_multiples import size_multiples
 from tf2onnx_ctpad.graph.state import state_of
 from tf2onnx_ctpad.graph.storage import OnnxFile
@@ -24,24 +21,9 @@ from tf2onnx_ctpad.measuring.onnx_outputs import output_traits
 from tf2onnx_ctpad.passes.lower.faults import SATURATING_INT8
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable, fed_inputs
 
-
-def inputs_of(model: ModelProto) -> list[InputSpec]:
-    stored = {tensor.name for tensor in model.graph.initializer}
-    inputs = []
-    for value in model.graph.input:
-        if value.name in stored and model.ir_version < 4:
-            continue
-        if not value.type.tensor_type.elem_type:
-            raise CtpadError(f"input {value.name!r} is not a tensor, and only tensors can be checked")
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
-        # Some exporters give every unknown size one name, which does not mean that they are equal.
-        symbols = tuple(
-            "" if dim.dim_param in ("None", "?") else dim.dim_param for dim in value.type.tensor_type.shape.dim
-        )
-        inputs.append(InputSpec(value.name, dtype, shape_of(value.type), value.name in stored, symbols))
-    return inputs
+_NAMES_OF_CHANNELS = ("c", "channel", "channels", "num_channels")
 
 
 def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
@@ -63,7 +45,7 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
 
     return Runnable(
         f"onnxruntime {availability.version()} ({settings.provider})",
-        [item for item in inputs_of(loaded.model) if item.name not in state],
+        [_with_channels(scope, item) for item in fed_inputs(loaded.model)],
         outputs,
         run_calls,
         traits,
@@ -72,6 +54,14 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
         placement=lambda feed: sessions.real_placement(loaded, settings, feed),
         size_multiple=functools.cache(lambda: _size_multiple(scope)),
     )
+
+
+def _with_channels(scope: Scope, item: InputSpec) -> InputSpec:
+    """Some exporters leave every axis dynamic, although the first layer takes only one number of channels."""
+    axis, count = input_channels(scope, item.name)
+    named = [index for index, symbol in enumerate(item.symbols) if symbol.lower() in _NAMES_OF_CHANNELS]
+    shape = item.shape and tuple(size or (count if index == axis else size) for index, size in enumerate(item.shape))
+    return replace(item, shape=shape, channel_axis=next(iter(named), None) if axis is None else axis)
 
 
 def as_written(loaded: OnnxFile) -> Runnable:

@@ -46,7 +46,7 @@ def weigh(
     is_large = largest > max(_LARGE * span, negligible)
     for margin in (_SETTLED, _POSSIBLE):
         for cause, moved in evidence.items():
-            if largest <= margin * moved.max() and errors.mean() <= margin * moved.mean():
+            if largest <= margin * moved.max() and errors.mean() <= margin * moved.mean(dtype=float):
                 is_settled = not is_large and (margin == _SETTLED or largest <= negligible)
                 return Excuse(cause, float(moved.max()), is_settled)
     # Engines may round an inner op differently, which no perturbation of the inputs shows.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tf2onnx_ctpad.data.arrays import ANY_INPUT
-from tf2onnx_ctpad.data.files import data_files_at, is_collection, paired_by_name
+from tf2onnx_ctpad.data.files import data_files, is_collection, paired_by_name
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions, by_input, sole_input
 from tf2onnx_ctpad.runtime.runnable import InputSpec
@@ -31,6 +31,7 @@ class _Column:
 
     items: list[Any]
     is_found: bool
+    names: dict[Path, str]  # What a report calls each file.
 
 
 def samples_of(options: InputOptions, inputs: Sequence[InputSpec]) -> list[Sample]:
@@ -41,10 +42,14 @@ def samples_of(options: InputOptions, inputs: Sequence[InputSpec]) -> list[Sampl
     columns = {name: _column(value, specs[name]) for name, value in given.items()}
     is_found = any(column.is_found for column in columns.values())
     items = _paired(columns, is_found, keeps_order=isinstance(options.data, DataFiles))
+    names = {path: name for column in columns.values() for path, name in column.names.items()}
     samples = []
+    counts: Counter[str] = Counter()
     for index in range(max(map(len, items.values()), default=1)):
         data = {name: own[index % len(own)] for name, own in items.items()}
-        name = _name(data, specs) or f"sample {index + 1}"
+        name = _name(data, specs, names) or f"sample {index + 1}"
+        counts[name] += 1
+        name += f" ({counts[name]})" * (counts[name] > 1)  # A report gathers its figures by this name.
         samples.append(Sample(name, replace(options, data=data.get(ANY_INPUT, data)), is_found))
     return samples
 
@@ -75,8 +80,13 @@ def _column(value: Any, item: InputSpec | None) -> _Column:
     if isinstance(value, list | tuple) and not value and rank != 1:
         raise CtpadError("the data is an empty list")
     parts = value if isinstance(value, list | tuple) and value and all(map(is_sample, value)) else [value]
-    items = [own for part in parts for own in (data_files_at(part) if _is_path(part, item) else [part])]
-    return _Column(items, any(_is_path(part, item) and is_collection(part) for part in parts))
+    listed = [data_files(part) if _is_path(part, item) else None for part in parts]
+    items = [own for part, files in zip(parts, listed, strict=True) for own in files or [part]]
+    names = {path: name for files in listed for path, name in (files or {}).items()}
+    if len(set(names.values())) < len(names):  # As for `*/scan.png`, once a shell has expanded it.
+        folder = os.path.commonpath([path.absolute() for path in names])
+        names = {path: path.absolute().relative_to(folder).as_posix() for path in names}
+    return _Column(items, any(_is_path(part, item) and is_collection(part) for part in parts), names)
 
 
 def _paired(columns: Mapping[str, _Column], is_found: bool, keeps_order: bool) -> dict[str, list[Any]]:
@@ -96,13 +106,12 @@ def _paired(columns: Mapping[str, _Column], is_found: bool, keeps_order: bool) -
     return items
 
 
-def _name(data: Mapping[str, Any], specs: Mapping[str, InputSpec | None]) -> str:
+def _name(data: Mapping[str, Any], specs: Mapping[str, InputSpec | None], names: Mapping[Path, str]) -> str:
     values = data[ANY_INPUT] if isinstance(data.get(ANY_INPUT), Mapping) else data
-    return ", ".join(os.fspath(value) for name, value in values.items() if _is_path(value, specs.get(name)))
+    paths = [Path(value) for name, value in values.items() if _is_path(value, specs.get(name))]
+    return ", ".join(names.get(path, path.name) for path in paths)
 
 
-def spread(samples: Sequence[Sample], most: int) -> list[Sample]:
-    """Return at most `most` of the samples that were found, evenly spread, and otherwise all of them."""
-    if len(samples) <= most or not samples[0].is_found:
-        return list(samples)
-    return [samples[index] for index in np.linspace(0, len(samples) - 1, most).round().astype(int)]
+def spread(count: int, most: int) -> list[int]:
+    """Return at most `most` of the numbers below `count`, each from the middle of an equal share."""
+    return [int((index + 0.5) * count / min(count, most)) for index in range(min(count, most))]

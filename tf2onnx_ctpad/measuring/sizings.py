@@ -21,6 +21,7 @@ class Sizing:
     first: int
     later: int
     multiple: int = 1  # The sizes of a picture, sound or volume are rounded to a multiple of this.
+    piece: int = 0  # Which slice of a volume, or stretch of a sound, is fed.
     is_relative: bool = False  # Then `first` and `later` are factors on the sizes that the model was saved at.
 
     def times(self, batch: int, first: int, later: int) -> Sizing:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,8 @@ import numpy as np
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring import randomness
-from tf2onnx_ctpad.measuring.comparison import is_constant, is_huge, is_masked
+from tf2onnx_ctpad.measuring.comparison import is_huge, is_masked
+from tf2onnx_ctpad.measuring.constancy import is_constant
 from tf2onnx_ctpad.measuring.inputs import FeedMaker, InputOptions
 from tf2onnx_ctpad.measuring.run_costs import RunCosts, elements_of
 from tf2onnx_ctpad.measuring.samples import Sample, samples_of, spread
@@ -28,8 +30,7 @@ _MOST_JUDGED_ELEMENTS = 1 << 24  # This limits the outputs, where a smaller seco
 _SELECTING = ("NonZero", "Compress", "Where", "WHERE", "NonMaxSuppression")
 _RAW_RANGES = ((0, 255), (-1000, 1000))  # Pixels as they are stored, and such values as a CT scan's.
 _CALLS = 4
-_MOST_PIECES = 16  # TensorFlow runs each call of a recurrent model eagerly, and several times over.
-MOST_HELD_FILES = 32
+_MOST_HELD = 32  # files, or pieces of them
 
 
 class NoUsableInput(CtpadError):
@@ -49,7 +50,6 @@ class Trial:
     overflowing: frozenset[str] = frozenset()  # Outputs that are undefined, because a cast upstream overflows.
     has_chosen_sizes: bool = False  # Whether we chose the sizes, and not the model or the user.
     file: str | None = None  # The name of the user's sample.
-    piece: int = 0  # Which piece of a sound it is, for a model that streams.
 
     @property
     def has_negative_integers(self) -> bool:
@@ -69,56 +69,51 @@ class Effort:
     random_runs: int = randomness.RUNS
     seconds: float = float("inf")  # If the first run takes longer, one further size is all that follows.
     is_single: bool = False  # If set, make only one trial for each sample of data.
+    most_pieces: int = 0  # If given, only so many further pieces of each file are fed.
     is_larger: bool = False  # The sizes are a multiple of the first that the reference takes.
 
 
 def make_trials(
     reference: Runnable, options: InputOptions, notes: list[str], effort: Effort | None = None
 ) -> list[Trial]:
-    """Return trials that are all in memory at once, so a large folder gives only some of its files."""
-    return trials_on(reference, spread(samples_of(options, reference.inputs), MOST_HELD_FILES), notes, effort)
+    """Return trials that are all in memory at once, so large data gives only some of its files and their pieces."""
+    samples = samples_of(options, reference.inputs)
+    samples = [samples[index] for index in spread(len(samples), _MOST_HELD)] if samples[0].is_found else samples
+    effort = replace(effort or Effort(), most_pieces=max(_MOST_HELD // len(samples), 1))
+    return [trial for series in series_on(reference, samples, notes, effort) for trial in series]
 
 
-def trials_on(
+def series_on(
     reference: Runnable, samples: Sequence[Sample], notes: list[str], effort: Effort | None = None
-) -> list[Trial]:
-    """Run the reference at the first size that it really takes, at others, on negative values, and with flags on."""
+) -> Iterator[list[Trial]]:
+    """Yield trials in groups that must be judged together: all calls of a model with state, or else one piece's."""
     effort = effort or Effort()
-    trials = [trial for sample in samples for trial in _trials_on(reference, sample, notes, effort)]
-    notes[:] = dict.fromkeys(notes)
+    groups: Iterable[list[Trial]] = (
+        group for sample in samples for group in _pieces_of(reference, sample, notes, effort)
+    )
     if reference.is_stateful:
-        keeps_all = effort.is_single or len(samples) > 1 or any(trial.piece for trial in trials)
-        trials = _as_calls_in_a_row(reference, trials, keeps_all)
-    return [_with_random_runs(reference, trial, effort.random_runs) for trial in trials]
+        found = list(groups)
+        groups = [_as_calls_in_a_row(reference, list(itertools.chain(*found)), effort.is_single or len(found) > 1)]
+    # A `map` keeps no earlier group alive while the next is made.
+    return map(lambda group: [_with_random_runs(reference, trial, effort.random_runs) for trial in group], groups)  # noqa: C417
 
 
-def _trials_on(reference: Runnable, sample: Sample, notes: list[str], effort: Effort) -> list[Trial]:
+def _pieces_of(reference: Runnable, sample: Sample, notes: list[str], effort: Effort) -> Iterator[list[Trial]]:
     feeds = FeedMaker(reference.inputs, sample.options)
     maker = _TrialMaker(reference, feeds, notes)
-    started = time.monotonic()
-    base, first = maker.first()
-    if effort.is_larger:
-        base, first = maker.larger(base)
-    trials = [first]
-    if reference.is_stateful and (count := min(feeds.pieces(base), _MOST_PIECES)) > 1:
-        trials += [replace(first, feed=feeds.make(base, piece=piece), piece=piece) for piece in range(1, count)]
-        notes.append(f"the model keeps state, so it was fed the first {count} such pieces of a sound in a row")
-    if not effort.is_single and time.monotonic() - started < effort.seconds:
-        trials += maker.further(base, first, effort.further_sizes) or maker.signed(base)
-        trials += [*maker.flagged(trials[-1]), *maker.masked(first)]
-    elif not effort.is_single:
-        trials += maker.further(base, first, min(effort.further_sizes, 1))
-    if not effort.is_single:
-        trials += [*maker.on_raw_values(trials), *maker.with_default_flags(first)]
-    trials = [
-        replace(
-            trial, overflowing=_overflowing(reference, trial), has_chosen_sizes=feeds.chooses_sizes, file=sample.name
-        )
-        for trial in trials
-    ]
-    if trials[0].overflowing:
-        notes.append("the reference casts values that do not fit, which is undefined: give --range or --data")
-    return trials
+
+    def finished(trials: list[Trial]) -> list[Trial]:
+        trials = [replace(trial, has_chosen_sizes=feeds.chooses_sizes, file=sample.name) for trial in trials]
+        trials = [replace(trial, overflowing=_overflowing(reference, trial)) for trial in trials]
+        if trials[0].overflowing:
+            notes.append("the reference casts values that do not fit, which is undefined: give --range or --data")
+        notes[:] = dict.fromkeys(notes)
+        return trials
+
+    yield finished(maker.variations(effort))
+    count = feeds.pieces(maker.base) - 1
+    for piece in spread(count, effort.most_pieces or count):
+        yield finished([maker.on_piece(piece + 1)])
 
 
 class _TrialMaker:
@@ -130,6 +125,30 @@ class _TrialMaker:
         self._refusal = ""
         self._costs = RunCosts(reference.inspector)
         self._undefined_at_first: set[str] = set()  # Outputs that have NaN or Inf on positive values too.
+        self.base = Sizing(1, 1, 1)  # It becomes the first size that the reference takes.
+
+    def variations(self, effort: Effort) -> list[Trial]:
+        """Run at the first size that the reference really takes, at others, on negative values, and with flags on."""
+        started = time.monotonic()
+        self.base, first = self.first()
+        if effort.is_larger:
+            self.base, first = self.larger(self.base)
+        trials = [first]
+        if effort.is_single or (self._reference.is_stateful and self._feeds.pieces(self.base) > 1):
+            return trials
+        if time.monotonic() - started < effort.seconds:
+            trials += self.further(self.base, first, effort.further_sizes) or self.signed(self.base)
+            trials += [*self.flagged(trials[-1]), *self.masked(first)]
+        else:
+            trials += self.further(self.base, first, min(effort.further_sizes, 1))
+        return [*trials, *self.on_raw_values(trials), *self.with_default_flags(first)]
+
+    def on_piece(self, piece: int) -> Trial:
+        feed = self._feeds.make(replace(self.base, piece=piece))
+        trial = Trial(feed, {}) if self._reference.is_stateful else self._run(feed)  # The calls are then run in a row.
+        if trial is None:
+            raise NoUsableInput(f"the reference cannot run on piece {piece + 1}: {self._refusal}")
+        return trial
 
     def _run(self, feed: Feed) -> Trial | None:
         started = time.monotonic()
@@ -296,11 +315,15 @@ class _TrialMaker:
 def is_constant_in(trials: Sequence[Trial], output: str, reference: Runnable) -> bool:
     """Return whether an output that should depend on the inputs' values has not shown that it does."""
     traits = reference.traits.get(output, OutputTraits())
-    return traits.is_from_values and is_constant([trial.expected[output] for trial in trials], traits.is_saturating)
+    return traits.is_from_values and is_constant([trial.expected[output] for trial in trials], traits)
 
 
 def _undefined(trial: Trial) -> set[str]:
-    return {name for name, value in trial.expected.items() if value.dtype.kind == "f" and not np.isfinite(value).all()}
+    return {name for name, value in trial.expected.items() if value.dtype.kind == "f" and not _is_finite(value)}
+
+
+def _is_finite(values: Array) -> bool:
+    return not values.size or bool(np.isfinite([values.min(), values.max()]).all())
 
 
 def _overflowing(reference: Runnable, trial: Trial) -> frozenset[str]:

@@ -7,8 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto, helper
 
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array, Shape
+from tf2onnx_ctpad.graph.shapes import shape_of
+from tf2onnx_ctpad.graph.state import state_of
+from tf2onnx_ctpad.runtime.endings import Ending
 
 Feed = dict[str, Array]
 
@@ -21,6 +26,7 @@ class InputSpec:
     optional: bool = False
     symbols: tuple[str, ...] = ()  # The model's names for its dynamic sizes, where it has them.
     saved_shape: Shape | None = None  # What it was before `--any-size` freed it.
+    channel_axis: int | None = None  # What the model's first layer takes for the channels.
 
     @property
     def is_flag(self) -> bool:
@@ -34,6 +40,29 @@ class InputSpec:
         return f"{self.name} ({self.dtype}, {sizes})"
 
 
+def inputs_of(model: ModelProto) -> list[InputSpec]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = []
+    for value in model.graph.input:
+        if value.name in stored and model.ir_version < 4:
+            continue
+        if not value.type.tensor_type.elem_type:
+            raise CtpadError(f"input {value.name!r} is not a tensor, and only tensors can be checked")
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+        # Some exporters give every unknown size one name, which does not mean that they are equal.
+        symbols = tuple(
+            "" if dim.dim_param in ("None", "?") else dim.dim_param for dim in value.type.tensor_type.shape.dim
+        )
+        inputs.append(InputSpec(value.name, dtype, shape_of(value.type), value.name in stored, symbols))
+    return inputs
+
+
+def fed_inputs(model: ModelProto) -> list[InputSpec]:
+    """Return the inputs but for the state."""
+    state = state_of(model)
+    return [item for item in inputs_of(model) if item.name not in state]
+
+
 @dataclass(frozen=True)
 class OutputTraits:
     """What an output is computed with, as far as that bears on comparing it."""
@@ -41,9 +70,14 @@ class OutputTraits:
     is_random: bool = False
     is_quantized: bool = False
     narrows: bool = False  # Whether it has a cast to an 8- or 16-bit integer, which is undefined on overflow.
-    is_saturating: bool = False  # Whether it is made by a Sigmoid or Softmax, whose smallest values all mean 0.
     is_from_values: bool = True  # Otherwise it follows from the inputs' sizes and from constants alone.
     float16_layers: int = 0  # Its float16 convolutions and matrix products, but at least 1 if anything is float16.
+    ending: Ending = field(default_factory=Ending)
+
+    @property
+    def is_saturating(self) -> bool:
+        """Whether it is made by a Sigmoid or Softmax, whose smallest values all mean 0."""
+        return self.ending.kind in ("probabilities", "scores", "shares") and self.ending.bounds == (0, 1)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.runtime.endings import Ending, Step, affine, ending_of
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Inspector, OutputTraits, Runnable, Trace, TracedValue
 from tf2onnx_ctpad.sources.opened import OpenedSource
 from tf2onnx_ctpad.sources.spec import SourceFile
@@ -27,6 +28,10 @@ from tf2onnx_ctpad_handlers.freezing.side_effects import writes_files
 
 _KERNEL_SETS = tf.lite.experimental.OpResolverType
 _MOST_KEPT_ELEMENTS = 1 << 28
+_LAST_AXIS = (  # These have their channels or classes there.
+    *("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "FULLY_CONNECTED"),
+    *("BATCH_MATMUL", "SOFTMAX", "LOG_SOFTMAX"),
+)
 
 
 def open_tflite(source: SourceFile) -> OpenedSource:
@@ -94,7 +99,28 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
     described = [InputSpec(name, np.dtype(item["dtype"]), _shape(item)) for name, item in inputs.items()]
     outputs = source.options.outputs or own_outputs
     op_types = {op for op, _, _ in links}
-    makers = {name: op for op, _, results in links for name in results}
+    makers = {name: (op, reads) for op, reads, results in links for name in results}
+
+    def step(name: str) -> Step | None:
+        if name not in makers:
+            return None
+        op, reads = makers[name]
+        shape = _shape(details[name]) or None  # The file stores no shape where it does not know the rank.
+        found = Step(
+            op, [item for item in reads if item in makers or item in inputs], shape, -1 if op in _LAST_AXIS else None
+        )
+        if len(reads) != 2 or len(found.inputs) != 1 or op not in ("TRANSPOSE", "ADD", "SUB", "MUL", "DIV"):
+            return found
+        is_first = reads[1] in found.inputs
+        constant = _real(details[reads[not is_first]], probe.get_tensor(details[reads[not is_first]]["index"]))
+        if op == "TRANSPOSE":
+            return replace(found, perm=constant.tolist())
+        return replace(found, affine=affine(op, constant.item(), is_first)) if constant.size == 1 else found
+
+    def ending(name: str) -> Ending:
+        scale, zero = details[name]["quantization"]
+        return replace(ending_of(name, step), quantization=(scale, zero) if scale else None)
+
     traits = OutputTraits(
         is_random=not op_types.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")),
         is_quantized=any(item["quantization_parameters"]["scales"].size for item in details.values()),
@@ -104,7 +130,7 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
         described,
         outputs,
         lambda feeds: fetch(outputs, feeds),
-        {name: replace(traits, is_saturating=makers.get(name) in ("LOGISTIC", "SOFTMAX")) for name in outputs},
+        {name: replace(traits, ending=ending(name)) for name in outputs},
         is_stateful="READ_VARIABLE" in op_types,
         inspector=Inspector(ops, measured_sizes, read=read),
         with_other_kernels=lambda: _runnable(source, given, _KERNEL_SETS.BUILTIN_REF),

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.runtime.endings import Step, affine, ending_of
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Inspector, OutputTraits, Runnable, Trace, TracedValue
 from tf2onnx_ctpad.sources import cudnn
-from tf2onnx_ctpad.symbolic.traits import SELECTING, TENSORFLOW_OPS, UNKNOWN_OP
+from tf2onnx_ctpad.symbolic.traits import PRODUCTS, TENSORFLOW_OPS, UNKNOWN_OP, Kind
 from tf2onnx_ctpad_handlers.freezing import graph_defs, random_seeds
 from tf2onnx_ctpad_handlers.freezing.graph_defs import data_inputs
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
@@ -154,7 +156,7 @@ def graph_runnable(frozen: FrozenGraph, graph_def: Any = None) -> Runnable:
         inputs,
         list(outputs),
         run_calls,
-        {name: _traits(graph_def, tensor, fed) for name, tensor in outputs.items()},
+        {name: _traits(graph_def, runner.graph, tensor, fed) for name, tensor in outputs.items()},
         inspector=runner.inspector(outputs).translated({name: name for name in outputs}, by_tensor),
         is_stateful=bool(frozen.values.state_io),
     )
@@ -177,27 +179,42 @@ def _shape(tensor: Any) -> tuple[int | None, ...] | None:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
-def _traits(graph_def: Any, tensor: str, fed: set[str]) -> OutputTraits:
+def _traits(graph_def: Any, graph: Any, tensor: str, fed: set[str]) -> OutputTraits:
     nodes = graph_defs.by_name(graph_def)
     by_value = graph_defs.upstream(nodes, [tensor], lambda node: [] if node.op in _SHAPE_OPS else data_inputs(node))
     used = list(graph_defs.ops_within(graph_def, (nodes[name] for name in graph_defs.upstream(nodes, [tensor]))))
     float16_ops = [node.op for node in used if "T" in node.attr and node.attr["T"].type == tf.float16]
+    varying = fed | {item.op.name for item, _ in _computed_from(graph, {f"{name}:0" for name in fed})}
     layers = sum("Conv" in op or "MatMul" in op for op in float16_ops)
     return OutputTraits(
         is_random=any(random_seeds.is_random_op(node.op) for node in used),
         is_quantized=any("Quant" in node.op for node in used),
         narrows=any(node.op == "Cast" and node.attr["DstT"].type in _SMALL_INTEGERS for node in used),
-        is_saturating=_origin(nodes, tensor).op in ("Sigmoid", "Softmax"),
         is_from_values=not fed.isdisjoint(by_value),
         float16_layers=max(layers, bool(float16_ops)),
+        ending=ending_of(tensor, partial(_step, graph, varying)),
     )
 
 
-def _origin(nodes: dict[str, Any], tensor: str) -> Any:
-    node = nodes[graph_defs.node_of(tensor)]
-    while node.op == "Identity" or TENSORFLOW_OPS.get(node.op, UNKNOWN_OP).kind in SELECTING:
-        node = nodes[graph_defs.node_of(node.input[0])]
-    return node
+def _step(graph: Any, varying: set[str], name: str) -> Step | None:
+    tensor = graph.get_tensor_by_name(name)
+    op = tensor.op
+    if not op.inputs:
+        return None
+    inputs = [item.name for item in op.inputs if item.op.name in varying]
+    step = Step(op.type, inputs, _shape(tensor))
+    if TENSORFLOW_OPS.get(op.type, UNKNOWN_OP).kind in (*PRODUCTS, Kind.SOFTMAX):
+        is_first = "data_format" in op.node_def.attr and op.get_attr("data_format").startswith(b"NC")
+        return replace(step, axis=1 if is_first else -1)
+    if len(op.inputs) != 2 or len(inputs) != 1:
+        return step
+    is_first = op.inputs[1].name in inputs
+    constant = tf.get_static_value(op.inputs[not is_first])
+    if constant is None or not np.issubdtype(np.asarray(constant).dtype, np.number):
+        return step
+    if op.type == "Transpose":
+        return replace(step, perm=list(constant))
+    return replace(step, affine=affine(op.type, np.real(constant).item(), is_first)) if np.size(constant) == 1 else step
 
 
 def _computed_from(graph: Any, inputs: set[str]) -> list[tuple[Any, bool]]:

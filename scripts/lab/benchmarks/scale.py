@@ -28,6 +28,12 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+_TWO_RUNS = """
+import numpy, sys, tf2onnx_ctpad, tf2onnx_ctpad.cli.check_command
+x = numpy.ones((1, 3, int(sys.argv[2]), int(sys.argv[2])), "f")
+sessions = [tf2onnx_ctpad.session(sys.argv[1], "cpu") for _ in range(2)]
+outputs = [session.run(None, {"x": x}) for session in sessions]
+"""
 
 
 def chain(layers: int, channels: int = 2) -> ModelProto:
@@ -53,9 +59,13 @@ def write_huge(path: Path, layers: int = 9, channels: int = 4096) -> int:
 def command(*arguments: object) -> tuple[float, float]:
     """Seconds and peak megabytes of one run of the tool."""
     start = time.perf_counter()
-    tool = [sys.executable, "-m", "tf2onnx_ctpad", *map(str, arguments)]
-    peak = int(subprocess.check_output([sys.executable, "-S", "-c", _MEASURE, *tool]))
-    return time.perf_counter() - start, peak / (1e6 if sys.platform == "darwin" else 1e3)
+    peak = peak_of([sys.executable, "-m", "tf2onnx_ctpad", *map(str, arguments)])
+    return time.perf_counter() - start, peak
+
+
+def peak_of(program: list[str]) -> float:
+    peak = int(subprocess.check_output([sys.executable, "-S", "-c", _MEASURE, *program]))
+    return peak / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def peak_of_checking(folder: Path, count: int) -> float:
@@ -66,6 +76,20 @@ def peak_of_checking(folder: Path, count: int) -> float:
     for seed in range(count):
         Image.fromarray(np.random.default_rng(seed).integers(0, 256, (256, 256), np.uint8)).save(images / f"{seed}.png")
     return command("check", model, model, "--data", images, "--min", "dice=0.98", "--html", folder / "report.html")[1]
+
+
+def peaks_on_one_picture(folder: Path, megapixels: int) -> list[str]:
+    """`check` of a model with four classes, beside a process that only holds both sessions and their outputs."""
+    side, model, picture = round((megapixels * 1e6) ** 0.5), folder / "classes.onnx", folder / f"{megapixels}.jpg"
+    nodes = [helper.make_node("Conv", ["x", "w"], ["c"]), helper.make_node("Softmax", ["c"], ["y"], axis=1)]
+    onnx.save(make_model(nodes, {"x": [1, 3, "h", "w"]}, {"y": 4}, {"w": random_array([4, 3, 1, 1])}), model)
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)).save(picture)
+    checked = command("check", model, model, "--data", picture, "--min", "dice=0.98", "--html", folder / "r.html")[1]
+    runs, output = peak_of([sys.executable, "-c", _TWO_RUNS, str(model), str(side)]), side * side * 16 / 1e6
+    return [
+        f"`check` on {megapixels} megapixel(s), with an output of {output:.0f} MB",
+        f"{checked:.0f} MB at its peak: {runs:.0f} for the two runs, and {(checked - runs) / output:.1f} times the output",
+    ]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -82,10 +106,12 @@ def run(args: argparse.Namespace) -> None:
             median(command("audit", folder / "small.onnx", *flags)[0] for _ in range(5)) for flags in (["--quick"], [])
         )
         growth = peak_of_checking(folder, 500) / (base := peak_of_checking(folder, 50))
+        pictures = [peaks_on_one_picture(folder, megapixels) for megapixels in (1, 10)]
     rows = [
         ["`fix --no-verify` on 5,000 layers against 500", f"{many / few:.1f} times as long ({many / 1e3:.2f} s)"],
         [f"`fix` on {size / 1e9:.1f} GB of external weights, into another folder", f"{peak:.0f} MB at its peak"],
         ["`audit` on a small file, whole command", f"{whole:.2f} s, and {quick:.2f} s with `--quick`"],
         ["`check` on 500 images of 256 x 256 against 50", f"{growth:.2f} times the peak memory ({base:.0f} MB)"],
+        *pictures,
     ]
     print_table(["measure", "result"], rows)

@@ -106,7 +106,9 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
         options = replace(options, rewrite=replace(options.rewrite, target=CUDA))
     variants = rewrites(loaded, options.rewrite, [CUDA_NHWC] if is_cuda else [])
     truth = as_written(reference_for(loaded, options.rewrite.match)[0])
-    evidence = Evidence.of(truth, make_trials(truth, options.inputs, [], Effort(is_single=True)))
+    evidence = Evidence.of(
+        truth, make_trials(truth, options.inputs.as_recorded_in(loaded.model), [], Effort(is_single=True))
+    )
     trial = evidence.trials[0]  # Every sample of data is compared, and the first is timed.
 
     def compare(candidate: Candidate, timed: BoundModel) -> tuple[bool, float | None]:

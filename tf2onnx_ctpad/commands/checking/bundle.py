@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.measuring.evidence import Evidence, is_from_tensorflow
 from tf2onnx_ctpad.measuring.inputs import conform
 from tf2onnx_ctpad.measuring.trials import Trial
+from tf2onnx_ctpad.runtime.endings import Ending
 from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
 
 FORMAT, FORMAT_VERSION = "tf2onnx-ctpad reference", 1
@@ -37,6 +40,7 @@ class ReferenceBundle:
     traits: Mapping[str, OutputTraits]
     series: list[int]  # The number of trials in each run of calls that starts from the first state.
     files: list[str | None]  # The name of each trial's sample.
+    passed_over: list[str]
 
     def for_model(self, model: Runnable, notes: list[str]) -> Iterator[Evidence]:
         """Yield each series under the model's own names."""
@@ -68,13 +72,15 @@ def _key(number: int, kind: str, index: int) -> str:
 
 
 @contextmanager
-def writing_bundle(path: PathLike | None, engine: str, tolerance: Tolerance) -> Iterator[Callable[[Evidence], None]]:
+def writing_bundle(
+    path: PathLike | None, engine: str, passed_over: list[str], tolerance: Tolerance
+) -> Iterator[Callable[[Evidence], None]]:
     """Yield a function that stores one more series of trials. Without a `path` it does nothing."""
     if not path:
         yield lambda evidence: None
         return
     manifest: dict[str, Any] = {"format": FORMAT, "version": FORMAT_VERSION, "engine": engine, "trials": 0}
-    manifest |= {"series": [], "files": []}
+    manifest |= {"series": [], "files": [], "passed_over": passed_over}
 
     def write(key: str, value: Array) -> None:
         with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
@@ -108,7 +114,7 @@ def _noise(evidence: Evidence, number: int, tolerance: Tolerance) -> dict[str, A
     """Return how far rounding moves each float output, since a bundle cannot run again to show that."""
     trial = evidence.trials[number]
     return {
-        name: evidence.noise(number, name, tolerance.relative(value)).astype(np.float32)
+        name: evidence.noise(number, name, tolerance.relative(value)).astype(np.float32, copy=False)
         for name, value in trial.expected.items()
         if value.dtype.kind == "f" and name not in trial.random_runs
     }
@@ -140,9 +146,26 @@ def _described(path: PathLike, manifest: dict[str, Any], keys: Set[str]) -> Refe
     is_whole = all(_key(number, "output", index) in keys for number in range(count) for index in range(len(outputs)))
     if not is_whole or sum(series) != count or min(series) < 1 or len(files) != count:
         raise KeyError("trials")
-    known = [field.name for field in fields(OutputTraits)]
-    traits = {
-        name: OutputTraits(**{key: stored[key] for key in known if key in stored})
-        for name, stored in manifest.get("traits", {}).items()
-    }
-    return ReferenceBundle(path, manifest["engine"], inputs, outputs, traits, series, files)
+    traits = {name: _traits(stored) for name, stored in manifest.get("traits", {}).items()}
+    files = files if "passed_over" in manifest else _without_folders(files)
+    return ReferenceBundle(
+        path, manifest["engine"], inputs, outputs, traits, series, files, manifest.get("passed_over", [])
+    )
+
+
+def _traits(stored: dict[str, Any]) -> OutputTraits:
+    """Up to release 0.3.0, a bundle says only whether a Sigmoid or a Softmax made an output."""
+    ending = stored.get("ending") or ({"kind": "shares", "bounds": [0, 1]} if stored.get("is_saturating") else {})
+    own: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in ending.items()}
+    known = {field.name: stored[field.name] for field in fields(OutputTraits) if field.name in stored}
+    return replace(OutputTraits(**known), ending=Ending(**own))
+
+
+def _without_folders(files: list[str | None]) -> list[str | None]:
+    """Up to release 0.3.0, a bundle names each file by the whole path that was given."""
+    parts = [name.split(", ") if name else [] for name in files]
+    outside = {part for own in parts for part in own if Path(part).is_absolute() or part.startswith("..")}
+    folder = os.path.commonpath([Path(part).absolute().parent for part in outside]) if outside else ""
+    return [
+        ", ".join(os.path.relpath(part, folder) if part in outside else part for part in own) or None for own in parts
+    ]

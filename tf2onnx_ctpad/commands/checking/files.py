@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from tf2onnx_ctpad.commands.checking.minimums import Measuring, measure_of
+from tf2onnx_ctpad.commands.checking.minimums import Gate, measure_of
 from tf2onnx_ctpad.common.constants import MEASURES
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.comparison import Difference, mismatch
 from tf2onnx_ctpad.measuring.error_map import ErrorMap
-from tf2onnx_ctpad.measuring.measures import CLASS_MEASURES, MOST_DECIBELS, decided, measure
-from tf2onnx_ctpad.measuring.overlay import Overlay, overlay
-from tf2onnx_ctpad.measuring.trials import Trial
+from tf2onnx_ctpad.measuring.measures import CLASS_MEASURES, MOST_DECIBELS, Sums, sums_of
+from tf2onnx_ctpad.measuring.overlay import Overlay
+from tf2onnx_ctpad.measuring.readings import Extent, Reading
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "agreement": "agreement", "psnr": "PSNR", "snr": "SNR"}
 _MOST_CLASSES = 6
@@ -34,43 +32,75 @@ class FileResult:
     trials: tuple[int, ...]
     held_to: tuple[str, ...] = ()  # The keys of the minimum that it must reach.
     below: tuple[str, ...] = ()  # Those of them that miss their minimum.
+    reading: str | None = None  # How the classes were read. Of several ways, it is the worst.
     picture: Overlay | ErrorMap | None = field(default=None, repr=False, compare=False)
 
 
-def rank(measuring: Measuring, result: FileResult) -> tuple[float, ...]:
+def rank(gate: Gate, result: FileResult) -> tuple[float, ...]:
     """Return a key that sorts the worst first."""
-    values = [result.measures.get(name, math.inf) for name in (*map(measure_of, measuring.minimum), *MEASURES)]
+    values = [result.measures.get(name, math.inf) for name in (*map(measure_of, gate.minimum), *MEASURES)]
     return (result.passed, bool(result.measures), *values, -(result.max_error or 0))
 
 
-def judge_files(
-    measuring: Measuring,
-    trials: Sequence[Trial],
-    results: Sequence[Mapping[str, Array]],
-    differences: Sequence[Difference],
-    start: int,
-) -> Iterator[tuple[FileResult, list[Difference]]]:
-    """Yield each file's result with its differences, which a minimum may have overruled. Trials count from `start`."""
-    groups: dict[tuple[str, str], list[Difference]] = {}
-    for item in differences:
-        groups.setdefault((trials[item.trial].file or f"trial {start + item.trial + 1}", item.output), []).append(item)
-    for (file, output), own in groups.items():
-        pairs = [(np.asarray(results[item.trial][output]), trials[item.trial].expected[output]) for item in own]
-        meaning = measuring.meanings.get(output)
-        if any(mismatch(*pair) or not pair[0].size for pair in pairs) or any(item.is_random for item in own):
-            meaning = None
-        measures, classes = measure(meaning, pairs) if meaning else ({}, {})
-        held_to = tuple(key for key, outputs in measuring.held.items() if output in outputs and measures)
-        below = tuple(key for key in held_to if measures[measure_of(key)] < measuring.minimum[key])
-        if below or (held_to and output in measuring.measured):
-            own = [replace(item, passed=not below and not item.problem) for item in own]
-        worst = max(range(len(own)), key=lambda index: own[index].max_error or 0)
-        feed = trials[own[worst].trial].feed
-        masks = overlay(*decided(meaning, *pairs[worst]), feed) if meaning and meaning.classes else None
-        passed = all(item.passed for item in own)
-        numbers = tuple(start + item.trial for item in own)
-        result = FileResult(file, output, passed, measures, classes, own[worst].max_error, numbers, held_to, below)
-        yield replace(result, picture=masks or own[worst].picture), own
+@dataclass
+class FileSums:
+    """One output over the pieces of one file. The verdict waits for all files, which show the readings that fit."""
+
+    gate: Gate
+    file: str
+    output: str
+    differences: list[Difference] = field(default_factory=list)
+    sums: Sums = field(default_factory=Sums)
+    ratios: dict[str, None] = field(default_factory=dict)
+    unmeasured: set[int] = field(default_factory=set)  # These trials keep the verdict of their tolerance.
+
+    def count(self, difference: Difference, actual: Array, expected: Array) -> None:
+        self.differences.append(difference)
+        gate, name = self.gate, self.output
+        if name not in gate.outputs or difference.is_random or mismatch(actual, expected) or not expected.size:
+            self.unmeasured.add(difference.trial)
+            return
+        self.ratios |= dict.fromkeys(gate.ratios(name, expected.shape))
+        self.sums.add(sums_of(actual, expected, gate.outputs[name].ending, gate.readings(name, expected.shape)))
+
+    def add(self, other: FileSums) -> None:
+        self.differences += other.differences
+        self.sums.add(other.sums)
+        self.ratios |= other.ratios
+        self.unmeasured |= other.unmeasured
+
+    def worst_reading(self, extent: Extent) -> Reading | None:
+        fitting = self.sums.fitting(extent)
+        order = [name for name in (*map(measure_of, self.gate.minimum), "dice") if name in CLASS_MEASURES]
+        return min(fitting, key=lambda reading: fitting[reading].measures()[order[0]], default=None)
+
+    def judged(self, extent: Extent) -> tuple[FileResult, list[Difference]]:
+        """Return the file's result with its differences, which a minimum may have overruled."""
+        gate, fitting, worst = self.gate, self.sums.fitting(extent), self.worst_reading(extent)
+        by_reading = [counts.measures() for counts in fitting.values()]
+        measures = {name: min(own[name] for own in by_reading) for name in CLASS_MEASURES if by_reading}
+        measures |= {name: self.sums.decibels(name, gate.outputs[self.output].peak) for name in self.ratios}
+        held_to = tuple(key for key in gate.keys_of(self.output) if measure_of(key) in measures)
+        below = tuple(key for key in held_to if measures[measure_of(key)] < gate.minimum[key])
+        own = self.differences
+        if below or (held_to and self.output in gate.measured):
+            own = [
+                item if item.trial in self.unmeasured else replace(item, passed=not below and not item.problem)
+                for item in own
+            ]
+        result = FileResult(
+            self.file,
+            self.output,
+            all(item.passed for item in own),
+            measures,
+            fitting[worst].classes() if worst else {},
+            max((item.max_error for item in own if item.max_error is not None), default=None),
+            tuple(item.trial for item in own),
+            held_to,
+            below,
+            worst.describe() if worst else None,
+        )
+        return result, own
 
 
 def measure_text(name: str, value: float) -> str:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.commands.checking import html_report
 from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, writing_bundle
-from tf2onnx_ctpad.commands.checking.minimums import Measuring, measuring_for, require_valid_minimum
+from tf2onnx_ctpad.commands.checking.coverage import Coverage
+from tf2onnx_ctpad.commands.checking.minimums import Gate, gate_for, require_valid_minimum
 from tf2onnx_ctpad.commands.checking.references import (
     BeforeModel,
     Reference,
@@ -29,15 +32,18 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.measuring.alignment import align
-from tf2onnx_ctpad.measuring.comparison import Tolerance, is_nearly_constant
+from tf2onnx_ctpad.measuring.comparison import Tolerance
 from tf2onnx_ctpad.measuring.diagnosis import Diagnosis
-from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
+from tf2onnx_ctpad.measuring.evidence import Evidence
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions, parsed_normalizations
 from tf2onnx_ctpad.measuring.judge import Judge
-from tf2onnx_ctpad.measuring.measures import decided
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.measuring.policies import STRICT
 from tf2onnx_ctpad.measuring.trials import Trial
+from tf2onnx_ctpad.passes.serving_record import recorded
+from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.runtime import availability, serving, sessions
+from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.runtime.timing import interleaved
 from tf2onnx_ctpad.sources.spec import Source, SourceOptions
 from tf2onnx_ctpad.sources.startup import leave_gpu_memory_free
@@ -55,6 +61,8 @@ class CheckOptions:
     save_reference: PathLike | None = None
     reports: Sequence[PathLike] = ()  # The files that the caller will write afterwards.
     minimum: Mapping[str, float] = field(default_factory=dict)
+    reading: Mapping[str, str] = field(default_factory=dict)  # by output
+    is_provider_named: bool = False
     html: PathLike | None = None
     label: str | None = None  # What to call a model that has not been written yet.
 
@@ -95,6 +103,8 @@ def check(
     minimum: Mapping[str, float] | None = None,
     html: PathLike | None = None,
     any_size: bool = False,
+    normalize: str | Mapping[str, str] | None = None,
+    reading: str | Mapping[str, str] | None = None,
 ) -> CheckReport:
     """Compare an ONNX model with `source`. A difference is in the report; `CtpadError` means it could not be checked.
 
@@ -106,13 +116,15 @@ def check(
     settings = serving.choose_settings(provider, tf32=tf32, options=options)
     check_options = CheckOptions(
         settings,
-        InputOptions(shapes or {}, ranges or {}, values or {}, data, seed),
+        InputOptions(shapes or {}, ranges or {}, values or {}, data, seed, parsed_normalizations(normalize)),
         Tolerance(atol, rtol, settings.tf32),
         repeat,
         before,
         Tf2onnxOptions(inputs_as_nchw=inputs_as_nchw, outputs_as_nchw=outputs_as_nchw),
         save_reference,
         minimum=minimum or {},
+        reading={"": reading} if isinstance(reading, str) else reading or {},
+        is_provider_named=provider != "auto",
         html=html,
     )
     choice = SourceOptions(inputs, outputs, signature_def=signature_def, trust_model=trust_model, any_size=any_size)
@@ -134,101 +146,131 @@ def run_check(
     loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = quietly
 ) -> CheckReport:
     refuse_to_replace_models(options.outputs)
-    notes: list[str] = []
+    if not options.is_provider_named and not recorded(loaded.model).target.has(Feature.GPU):
+        options = replace(options, settings=replace(options.settings, provider="cpu", why_cpu=None))
     progress("Loading the model")
     model = onnx_runnable(loaded, options.settings)
-    if options.settings.provider == "cpu" and any(item.float16_layers for item in model.traits.values()):
-        notes.append("each float16 value was rounded as a GPU stores it, which onnxruntime's CPU provider would skip")
-    served = sessions.served_options(loaded, options.settings.options)
-    if options.settings.provider == "cpu" and (ignored := provider_options(served)):
-        notes.append(f"{describe(ignored)} counted for the copies only, since the values come from the CPU")
+    notes = list(_notes_on_the_cpu(loaded, model, options.settings))
     progress("Running the reference")
-    truths = truths_of(reference, model, options.inputs, options.tf2onnx.as_nchw, notes)
-    first = next(truths.series)
-    judge = Judge(loaded, model, options.settings, first, STRICT, options.tolerance)
-    measuring = _measuring(judge, options.minimum)
-    judge = judge.on(first, measured=measuring.measured)
-    after = Tally(options.label or (loaded.path.name if loaded.path else "tf2onnx-ctpad"), judge, measuring)
-    before = None
-    if reference.before and options.before:
-        progress(f"Preparing the row for {reference.before.label}")
-        before = _before_tally(reference.before, judge, measuring)
-    others = [before] if isinstance(before, Tally) else []
-
-    shapes: list[dict[str, list[int]]] = []
-    flat = [name for name in model.outputs if name not in first.trials[0].random_runs]
-    with writing_bundle(options.save_reference, truths.engine, options.tolerance) as store:
-        for done, evidence in enumerate(itertools.chain([first], truths.series)):
-            progress("Checking", done, truths.count if truths.count > 1 else 0)
+    truths = truths_of(reference, loaded, model, options.inputs, options.tf2onnx.as_nchw, notes)
+    with writing_bundle(options.save_reference, truths.engine, truths.passed_over, options.tolerance) as store:
+        run = _Run(loaded, model, reference, options, progress)
+        for evidence in truths.series:
+            progress("Checking", len(run.files), truths.count if truths.count > 1 else 0)
             store(evidence)
-            for tally in (after, *others):
-                tally.add(evidence, len(shapes))
-            drop_pictures(after, others)
-            shapes += [trial.shapes for trial in evidence.trials]
-            flat = [name for name in flat if all(_is_flat(trial, name, measuring) for trial in evidence.trials)]
-
-    progress("Timing")
-    timed = {
-        tally: partial(tally.judge.model.run, first.trials[0].feed) for tally in (after, *others) if not tally.error
-    }
-    timings = interleaved(timed, rounds=20, seconds=1, warm_up=0)
-
-    def row(tally: Tally) -> ModelRow:
-        return replace(tally.row(options.repeat), latency_ms=timings[tally].median if tally in timings else None)
-
+            run.add(evidence)
+            del evidence  # Otherwise it would stay in memory while the next is made.
+        before, after = run.rows()
     report = CheckReport(
         reference=f"{truths.engine} (stored)" if isinstance(reference.truth, ReferenceBundle) else truths.engine,
         engine=model.engine,
         provider=options.settings.provider,
         gpu=availability.gpu_name() if options.settings.provider == "cuda" else None,
-        trials=tuple(shapes),
-        before=row(before) if isinstance(before, Tally) else before,
-        after=row(after),
-        warnings=tuple(_warnings(loaded, flat, options)),
-        notes=(*notes, *measuring.notes()),
-        why_cpu=options.settings.why_cpu,
-        options=served,
+        trials=tuple(run.shapes),
+        before=before,
+        after=after,
+        warnings=(*serving.fault_warnings(loaded, options.settings), *run.coverage.warnings(run.after.totals)),
+        notes=(*notes, *run.coverage.notes(run.after.totals), *run.gate.notes()),
+        why_cpu=_without_folders(options.settings.why_cpu),
+        options=sessions.served_options(loaded, options.settings.options),
         minimum={name: float(value) for name, value in options.minimum.items()},
+        target=recorded(loaded.model).target.name,
+        passed_over=tuple(truths.passed_over),
+        with_classes=tuple(name for name, output in run.gate.outputs.items() if output.has_classes),
     )
     if not report.passed:
         progress("Looking for the op at fault")
-    diagnosis = after.diagnosis()
-    report = _diagnosed(report, diagnosis) if diagnosis else report
+        report = _diagnosed(report, run.after.diagnosis() or Diagnosis())
     if options.html:
         write_atomically(options.html, html_report.render(report).encode())
     return report
 
 
-def _measuring(judge: Judge, minimum: Mapping[str, float]) -> Measuring:
-    trial = judge.evidence.trials[0]
-    steady = {name: value for name, value in trial.expected.items() if name not in trial.random_runs}
-    return measuring_for(judge.scope, steady, minimum)
+def _notes_on_the_cpu(loaded: OnnxFile, model: Runnable, settings: sessions.SessionSettings) -> Iterator[str]:
+    if settings.provider == "cpu" and any(item.float16_layers for item in model.traits.values()):
+        yield "each float16 value was rounded as a GPU stores it, which onnxruntime's CPU provider would skip"
+    if settings.provider == "cpu" and (ignored := provider_options(sessions.served_options(loaded, settings.options))):
+        yield f"{describe(ignored)} counted for the copies only, since the values come from the CPU"
 
 
-def _is_flat(trial: Trial, output: str, measuring: Measuring) -> bool:
-    """Scores that vary can still decide on one class everywhere, and a measure of classes sees only that."""
-    values = trial.expected[output]
-    if output in measuring.measured and output in measuring.held_by_class() and values.size:
-        classes = decided(measuring.meanings[output], values, values)[0]
-        pixels = classes.reshape(-1, classes.shape[-1])
-        return len(pixels) > 1 and bool((pixels == pixels[0]).all())
-    return output in trial.random_runs or is_nearly_constant(values)
+class _Run:
+    """The checked model and the `before` row, as they are judged on one series of trials after another."""
+
+    gate: Gate
+    coverage: Coverage
+    after: Tally
+
+    def __init__(
+        self, loaded: OnnxFile, model: Runnable, reference: Reference, options: CheckOptions, progress: Progress
+    ) -> None:
+        self._loaded, self._model, self._reference = loaded, model, reference
+        self._options, self._progress = options, progress
+        self._before: Tally | ModelRow | None = None
+        self._tallies: list[Tally] = []
+        self.shapes: list[dict[str, list[int]]] = []
+        self.files: set[str | None] = set()
+
+    def add(self, evidence: Evidence) -> None:
+        if not self._tallies:
+            self._start(evidence)
+        self.coverage.add(evidence)
+        for tally in self._tallies:
+            tally.add(evidence, len(self.shapes))
+        drop_pictures(self.after, self._tallies[1:])
+        self.shapes += [trial.shapes for trial in evidence.trials]
+        self.files.update(trial.file for trial in evidence.trials)
+
+    def _start(self, first: Evidence) -> None:
+        options, loaded, before = self._options, self._loaded, self._reference.before
+        self.gate = gate_for(first, options.minimum, options.reading)
+        self.coverage = Coverage(self.gate, has_data=bool(first.trials[0].file))
+        only_the_input = Evidence([Trial(first.trials[0].feed, {})], first.traits)
+        judge = Judge(
+            loaded, self._model, options.settings, only_the_input, STRICT, options.tolerance, self.gate.measured
+        )
+        label = options.label or (loaded.path.name if loaded.path else "tf2onnx-ctpad")
+        self.after = Tally(label, judge, self.gate, bool(options.html))
+        if before and options.before:
+            self._progress(f"Preparing the row for {before.label}")
+            self._before = _before_tally(before, judge, self.gate, bool(options.html))
+        self._tallies = [tally for tally in (self.after, self._before) if isinstance(tally, Tally)]
+
+    def rows(self) -> tuple[ModelRow | None, ModelRow]:
+        """Return the `before` row and the checked model's. Raise if that one passes only since nothing was tested."""
+        rows = {tally: tally.row(self._options.repeat) for tally in self._tallies}
+        if rows[self.after].passed:
+            self.coverage.require_a_test(self.after.totals)
+        self._progress("Timing")
+        feed = self.after.judge.evidence.trials[0].feed
+        timed = {tally: partial(tally.judge.model.run, feed) for tally in self._tallies if not tally.error}
+        for tally, timing in interleaved(timed, rounds=20, seconds=1, warm_up=0).items():
+            rows[tally] = replace(rows[tally], latency_ms=timing.median)
+        before = rows[self._before] if isinstance(self._before, Tally) else self._before
+        return before and _anonymous(before), _anonymous(rows[self.after])
 
 
-def _warnings(loaded: OnnxFile, flat_outputs: Sequence[str], options: CheckOptions) -> Iterator[str]:
-    yield from serving.fault_warnings(loaded, options.settings)
-    advice = "Give real --data" if options.inputs.data is None else "See that the data and its --range suit the model"
-    for name in flat_outputs:
-        yield f"the reference for {name!r} is nearly constant, so a wrong model could pass. {advice}"
+def _anonymous(row: ModelRow) -> ModelRow:
+    return replace(row, error=_without_folders(row.error), copies_problem=_without_folders(row.copies_problem))
 
 
-def _before_tally(before: BeforeModel, judge: Judge, measuring: Measuring) -> Tally | ModelRow:
+def _without_folders(message: str | None) -> str | None:
+    """A report is shared, and another library's message may hold a path with the user's name."""
+    return message and re.sub(r"(?<![\w.])(?:[A-Z]:)?[/\\](?:[^/\\\n'\"]+[/\\])+", _unless_a_folder, message)
+
+
+def _unless_a_folder(match: re.Match[str]) -> str:
+    """The names of nodes have slashes too."""
+    folder = next((item for item in Path(match[0], "_").parents if item.name and os.path.isdir(item)), None)  # noqa: PTH112
+    return match[0][len(str(folder)) + 1 :] if folder else match[0]
+
+
+def _before_tally(before: BeforeModel, judge: Judge, gate: Gate, draws: bool) -> Tally | ModelRow:
     """Return the finished row instead if the model cannot be made or loaded."""
     try:
         loaded = before.make()
         fed = [item for item in judge.model.inputs if item.name in judge.evidence.trials[0].feed]
         runnable = align(onnx_runnable(loaded, judge.settings), fed, judge.model.outputs, (), [])
-        return Tally(before.label, replace(judge, loaded=loaded, model=runnable), measuring)
+        return Tally(before.label, replace(judge, loaded=loaded, model=runnable), gate, draws)
     except CtpadError as error:
         return ModelRow(before.label, error=str(error))
 
@@ -238,7 +280,7 @@ def _diagnosed(report: CheckReport, diagnosis: Diagnosis) -> CheckReport:
     return replace(
         report,
         passes_without_optimiser=diagnosis.passes_without_optimiser,
-        notes=(*report.notes, diagnosis.obstacle) if diagnosis.obstacle else report.notes,
+        notes=(*report.notes, _without_folders(diagnosis.obstacle) or "") if diagnosis.obstacle else report.notes,
         first_divergent_op=culprit.name if culprit else None,
         first_divergent_op_type=culprit.op_type if culprit else None,
         first_divergent_layer=culprit.name if culprit and culprit.is_layer else None,

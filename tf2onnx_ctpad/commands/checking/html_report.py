@@ -11,7 +11,7 @@ from html import escape
 import numpy as np
 
 from tf2onnx_ctpad.commands.checking.files import file_table
-from tf2onnx_ctpad.commands.checking.report import COLUMNS, CheckReport, ModelRow, shown_trial
+from tf2onnx_ctpad.commands.checking.report import CheckReport, ModelRow, shown_trial
 from tf2onnx_ctpad.errors import printable
 from tf2onnx_ctpad.graph.nodes import Array
 from tf2onnx_ctpad.measuring.comparison import Difference
@@ -53,7 +53,7 @@ def render(report: CheckReport) -> str:
         f'<h1>{_text(report.after.label)} <span class="{style}">{verdict}</span></h1>',
         f'<p class="quiet">{"<br>".join(map(_text, [*report.setting(), *report.notes]))}</p>',
         *(f'<p class="warning">Warning: {_text(warning)}</p>' for warning in report.warnings),
-        _table(COLUMNS, [row.cells() for row in report.rows]),
+        _table(*report.table()),
         f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in report.findings())}</ul>",
         *([_files(report), *maps] if has_several_files else [*maps, _files(report)]),
         _growth(report),
@@ -103,7 +103,9 @@ def _masks(row: ModelRow, overlay: Overlay) -> str:
 
 def _maps(report: CheckReport, output: str) -> str:
     """Draw each row's error map of one trial, on one scale."""
-    trial = shown_trial(output, report.after.differences, report.before.differences if report.before else ())
+    pictured = [d.trial for row in report.rows for d in row.differences if d.output == output and d.picture]
+    others = report.before.differences if report.before else ()
+    trial = pictured[-1] if pictured else shown_trial(output, report.after.differences, others)
     drawn = [(row, d) for row in report.rows for d in row.differences if (d.output, d.trial) == (output, trial)]
     _, worst = drawn[-1]
     limit = max(d.atol or 0 for _, d in drawn) or (0.5 if worst.unit == "steps" else 1e-12)

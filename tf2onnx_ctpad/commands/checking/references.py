@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,11 +14,13 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle, load_bundle
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
+from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.nodes import standard_opset
 from tf2onnx_ctpad.graph.storage import OnnxFile, load
-from tf2onnx_ctpad.measuring.onnx_runnable import as_written, inputs_of
-from tf2onnx_ctpad.runtime.runnable import Runnable
+from tf2onnx_ctpad.measuring.alignment import align, narrower_inputs
+from tf2onnx_ctpad.measuring.onnx_runnable import as_written
+from tf2onnx_ctpad.runtime.runnable import Runnable, fed_inputs, inputs_of
 from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 from tf2onnx_ctpad.sources.startup import open_source
 from tf2onnx_ctpad.sources.unused_options import warn_of_unused_options
@@ -43,7 +47,8 @@ class Reference:
 
 def from_onnx(loaded: OnnxFile) -> Reference:
     """Use an ONNX file as the reference. It runs on the CPU, since a file that needs repair may be wrong on CUDA."""
-    return Reference(as_written(loaded), BeforeModel("before", lambda: loaded))
+    with blaming_damage(loaded.model):
+        return Reference(as_written(loaded))
 
 
 def from_opened(opened: OpenedSource, model: ModelProto, options: Tf2onnxOptions) -> Reference:
@@ -90,4 +95,21 @@ def open_reference(
     if source.kind == "reference":
         return Reference(load_bundle(source.name))
     hints = [item.name for item in inputs_of(model)], [value.name for value in model.graph.output]
-    return from_opened(open_source(source, hints, options.shape_override), model, options)
+    reference = from_opened(open_source(source, hints, options.shape_override), model, options)
+    if (
+        source.kind in ("keras", "keras object")
+        and not source.options.any_size
+        and _is_narrower(reference, model, options)
+    ):
+        freed = replace(source, options=replace(source.options, any_size=True))
+        with suppress(LayerError), warnings.catch_warnings():  # It then stays at its size, which `check` reports.
+            warnings.simplefilter("ignore", CtpadWarning)
+            return from_opened(open_source(freed, hints, options.shape_override), model, options)
+    return reference
+
+
+def _is_narrower(reference: Reference, model: ModelProto, options: Tf2onnxOptions) -> bool:
+    """Return whether the source was saved at one size, and the model takes others."""
+    assert isinstance(reference.truth, Runnable)
+    ours, as_nchw = fed_inputs(model), [reference.renames.get(name, name) for name in options.as_nchw]
+    return bool(narrower_inputs(ours, align(reference.truth, ours, reference.truth.outputs, as_nchw, []).inputs))

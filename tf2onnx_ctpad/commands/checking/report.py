@@ -12,13 +12,15 @@ from tf2onnx_ctpad.commands.checking.minimums import measure_of
 from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.measuring.blame import OpError
 from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.passes.targets import CPU
 from tf2onnx_ctpad.runtime.availability import CUDA
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
 FORMAT_VERSION = 1
 _MOST_ADVISED = 0.1  # The largest atol to advise, as a share of an output's range.
 _MOST_LISTED = 8
-COLUMNS = ("model", "layers off GPU", "copies", "max error", "mean error", "worst element", "latency", "result")
+_GPU_COLUMNS = ("layers off GPU", "copies")
+_COLUMNS = ("model", *_GPU_COLUMNS, "max error", "mean error", "worst element", "latency", "result")
 
 
 def severity(difference: Difference) -> tuple[bool, bool, float]:
@@ -95,6 +97,9 @@ class CheckReport:
     why_cpu: str | None = None  # Why the provider "auto" chose the CPU.
     options: dict[str, str] = field(default_factory=dict)  # The serving options that the user gave.
     minimum: dict[str, float] = field(default_factory=dict)  # The measures that are the verdict on values.
+    target: str = "cuda"  # What the checked model records.
+    passed_over: tuple[str, ...] = ()  # The files among the data that are no data.
+    with_classes: tuple[str, ...] = ()  # The outputs that are known to hold classes.
 
     @property
     def passed(self) -> bool:
@@ -109,6 +114,15 @@ class CheckReport:
     def files(self) -> tuple[FileResult, ...]:
         """The checked model's result for each file and output, worst first."""
         return self.after.files
+
+    @property
+    def _is_for_the_cpu(self) -> bool:
+        return self.target == CPU.name and not self.gpu
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """Return the columns, and a row for each model."""
+        shown = [index for index, name in enumerate(_COLUMNS) if not (self._is_for_the_cpu and name in _GPU_COLUMNS)]
+        return [_COLUMNS[index] for index in shown], [[row.cells()[index] for index in shown] for row in self.rows]
 
     def worst_files(self, most: int | None) -> list[FileResult]:
         """Return the `most` worst for each output. Generated inputs are listed only if a minimum decides on them."""
@@ -128,7 +142,7 @@ class CheckReport:
             lines.append(f"Inputs: {sizes}")
         if self.options:
             lines.append(f"Options: {describe(self.options)}")
-        if self.gpu:
+        if self.gpu or self._is_for_the_cpu:
             return lines
         if self.why_cpu:
             lines.append(f"CUDA was not used: {self.why_cpu}.")
@@ -143,12 +157,12 @@ class CheckReport:
         problems = [
             f"Output {d.output!r}, {d.file or f'trial {d.trial + 1}'}: {d.problem}." for d in failed if d.problem
         ]
-        lines += problems[:_MOST_LISTED] + self._minimum_lines()
+        lines += problems[:_MOST_LISTED] + self._minimum_lines() + self._file_lines()
         below = {(result.output, trial) for result in self.files if result.below for trial in result.trials}
         failed = [difference for difference in failed if (difference.output, difference.trial) not in below]
         if failed and not problems:
             lines.append(_tolerance_line(failed, self.after.differences))
-            lines += self._advice_on_measures(failed[0].output) if failed[0].file else []
+            lines += self._advice_on_measures(failed) if failed[0].file else []
         if self.first_divergent_layer:
             lines.append(f"The first layer to diverge is {self.first_divergent_layer!r}.")
         elif self.first_divergent_op:
@@ -169,10 +183,24 @@ class CheckReport:
                 lines.append(_placement_line(row))
         return lines
 
-    def _advice_on_measures(self, output: str) -> list[str]:
-        has = {name for result in self.files if result.output == output for name in result.measures}
+    def _file_lines(self) -> list[str]:
+        if not self.passed_over:
+            return []
+        count, names = len({result.file for result in self.files}), self.passed_over
+        listed = ", ".join([*names[:_MOST_LISTED], *["..."] * (len(names) > _MOST_LISTED)])
+        return [f"{count} file(s) were checked, and {len(names)} passed over, which are no data: {listed}."]
+
+    def _advice_on_measures(self, failed: list[Difference]) -> list[str]:
+        """Advise no measure that would hide the error, as an average does a local one, or Dice that of a distance."""
+        output = failed[0].output
+        own = [item for item in failed if item.output == output]
+        results = [result for result in self.files if result.output == output and not result.passed]
+        is_hidden = any(item.is_small_channel or _is_gross(item) for item in own)
+        names: list[str] = [name for name in ("psnr", "snr") if name in results[0].measures and not is_hidden]
+        if output in self.with_classes and "dice" in results[0].measures:
+            names = ["dice"] * (not is_hidden or all(result.measures.get("dice", 1) < 1 for result in results)) + names
         prefix = f"{output}:" if self.minimum or any(result.output != output for result in self.files) else ""
-        flags = [f"--min {shlex.quote(prefix + name)}=VALUE" for name in ("dice", "psnr", "snr") if name in has]
+        flags = [f"--min {shlex.quote(prefix + name)}=VALUE" for name in names]
         return [f"To judge it by a measure instead, add {' or '.join(flags)}."] if flags else []
 
     def _minimum_lines(self) -> list[str]:
@@ -191,6 +219,7 @@ class CheckReport:
 
     def to_json(self) -> str:
         content = asdict(self)
+        del content["with_classes"]
         for key, row in (("before", self.before), ("after", self.after)):
             content[key] = row and {**content[key], "passed": row.passed, "max_error": row.max_error}
             if row:

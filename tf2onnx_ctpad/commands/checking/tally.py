@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tf2onnx_ctpad.commands.checking.files import FileResult, judge_files, rank
-from tf2onnx_ctpad.commands.checking.minimums import Measuring
+import numpy as np
+
+from tf2onnx_ctpad.commands.checking.files import FileSums, rank
+from tf2onnx_ctpad.commands.checking.minimums import Gate
 from tf2onnx_ctpad.commands.checking.report import ModelRow, severity, shown_trial
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.options import RefusedOption
 from tf2onnx_ctpad.errors import CtpadError, warn
-from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.measuring.comparison import Difference, mismatch
 from tf2onnx_ctpad.measuring.diagnosis import Diagnosis, diagnose
+from tf2onnx_ctpad.measuring.error_map import ErrorMap, error_map
 from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.judge import Judge
+from tf2onnx_ctpad.measuring.measures import Sums
+from tf2onnx_ctpad.measuring.overlay import Overlay, overlay
+from tf2onnx_ctpad.measuring.readings import class_axis
+from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.passes.targets import TARGETS, Feature
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.auditing import audit
@@ -23,20 +32,21 @@ from tf2onnx_ctpad.runtime import availability
 
 _DRAWN_FILES = 4  # This many are drawn for each output.
 _ENOUGH_FAILURES = 8  # After so many the verdict is in, and the slow search for ties cannot change it.
+_Drawing = tuple[tuple[float, ...], Overlay | ErrorMap | None]  # A piece's rank, and its picture.
 
 
 class Tally:
-    def __init__(self, label: str, judge: Judge, measuring: Measuring) -> None:
-        """`judge` has the first evidence, on which the model is placed and repeated."""
+    def __init__(self, label: str, judge: Judge, gate: Gate, draws: bool) -> None:
+        """`judge` has the first input, on which the model is placed and repeated."""
         self.judge = judge
         self.error: str | None = None
-        self.drawn: list[Difference] = []  # These still have their pictures.
+        self.drawn: list[Difference] = []  # These have pictures.
+        self.totals: dict[str, Sums] = defaultdict(Sums)  # for each output, over all files
         self._row = _audited_row(label, judge)
-        self._measuring = measuring
-        self._rank = partial(rank, measuring)
-        self._differences: list[Difference] = []
-        self._files: list[FileResult] = []
-        self._drawn_files: list[FileResult] = []
+        self._gate = gate
+        self._draws = draws
+        self._files: dict[tuple[str, str], FileSums] = {}
+        self._drawings: dict[str, dict[str, _Drawing]] = defaultdict(dict)  # by output, and then by file
         self._failures = 0
         self._worst: tuple[Difference, Judge, Sequence[Difference]] | None = None
 
@@ -51,32 +61,56 @@ class Tally:
         except CtpadError as error:
             self.error = f"on {evidence.trials[0].file}, {error}" if evidence.trials[0].file else str(error)
             return
-        results = [dict(zip(judge.model.outputs, call, strict=True)) for call in calls]
-        judged = list(judge_files(self._measuring, evidence.trials, results, found, start))
-        differences = sorted((item for _, own in judged for item in own), key=lambda item: item.trial)
-        worst = max(differences, key=severity, default=None)
-        if worst and not worst.passed:
-            self._failures += 1
-            if self._worst is None or severity(worst) > severity(self._worst[0]):
-                self._worst = worst, judge, found  # A minimum judges a whole file, but these tell its calls apart.
-        numbered = [replace(d, trial=start + d.trial, file=evidence.trials[d.trial].file) for d in differences]
-        self.drawn += numbered
-        self._differences += [replace(item, picture=None) for item in numbered]
-        self._files += [replace(result, picture=None) for result, _ in judged]
-        ranked = sorted([*self._drawn_files, *(result for result, _ in judged)], key=self._rank)
-        by_output = ([result for result in ranked if result.output == name] for name in judge.model.outputs)
-        self._drawn_files = [result for own in by_output for result in own[:_DRAWN_FILES]]
+        failed = []
+        for item in found:
+            actual = np.asarray(calls[item.trial][list(judge.model.outputs).index(item.output)])
+            trial = evidence.trials[item.trial]
+            failed += (
+                [] if self._count(replace(item, trial=start + item.trial, file=trial.file), trial, actual) else [item]
+            )
+        self._failures += any(item.output not in judge.measured for item in failed)
+        worst = max(failed, key=severity, default=None)
+        if worst and (self._worst is None or severity(worst) > severity(self._worst[0])):
+            self._worst = worst, judge, found
+
+    def _count(self, difference: Difference, trial: Trial, actual: Array) -> bool:
+        """Add one piece to its file, and return whether it would pass by itself."""
+        file, name = trial.file or f"trial {difference.trial + 1}", difference.output
+        piece = FileSums(self._gate, file, name)
+        piece.count(difference, actual, trial.expected[name])
+        self._files.setdefault((file, name), FileSums(self._gate, file, name)).add(piece)
+        self.totals[name].add(piece.sums)
+        result, (judged,) = piece.judged(self.totals[name].extent)
+        if self._draws:
+            self._draw(piece, rank(self._gate, result), judged, trial, actual)
+        return result.passed
+
+    def _draw(self, piece: FileSums, order: tuple[float, ...], item: Difference, trial: Trial, actual: Array) -> None:
+        name, expected = piece.output, trial.expected[piece.output]
+        if not mismatch(actual, expected) and item.worst_index is not None:
+            axis = class_axis(self.judge.traits(name).ending, expected.shape)
+            item = replace(item, picture=error_map(actual, expected, item.worst_index, axis))
+        self.drawn.append(item)
+        drawings = self._drawings[name]
+        if piece.file not in drawings or order < drawings[piece.file][0]:
+            reading = piece.worst_reading(self.totals[name].extent)
+            drawings[piece.file] = order, (reading and overlay(reading, actual, expected, trial.feed)) or item.picture
+        if len(drawings) > _DRAWN_FILES:
+            del drawings[max(drawings, key=lambda file: drawings[file][0])]
 
     def row(self, repeat: int) -> ModelRow:
         if self.error:
             return replace(self._row, error=self.error)
-        drawn = {(item.output, item.trial): item for item in self.drawn}
-        drawn_files = {(item.output, item.trials): item for item in self._drawn_files}
-        files = sorted(self._files, key=self._rank)
+        judged = [own.judged(self.totals[own.output].extent) for own in self._files.values()]
+        pictures = {(item.output, item.trial): item.picture for item in self.drawn}
+        differences = [
+            replace(item, picture=pictures.get((item.output, item.trial))) for _, own in judged for item in own
+        ]
+        files = [replace(own, picture=self._drawings[own.output].get(own.file, ((), None))[1]) for own, _ in judged]
         row = replace(
             self._row,
-            differences=tuple(drawn.get((item.output, item.trial), item) for item in self._differences),
-            files=tuple(drawn_files.get((item.output, item.trials), item) for item in files),
+            differences=tuple(sorted(differences, key=lambda item: item.trial)),
+            files=tuple(sorted(files, key=partial(rank, self._gate))),
         )
         return _with_runs(row, self.judge, repeat)
 

@@ -3,52 +3,63 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tf2onnx_ctpad.commands.checking.bundle import ReferenceBundle
 from tf2onnx_ctpad.commands.checking.references import Reference
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.measuring.alignment import align, warn_of_unmatched_names
+from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.measuring.alignment import align, narrower_inputs, warn_of_unmatched_names
 from tf2onnx_ctpad.measuring.evidence import Evidence
-from tf2onnx_ctpad.measuring.inputs import InputOptions
+from tf2onnx_ctpad.measuring.inputs import InputOptions, by_input
 from tf2onnx_ctpad.measuring.samples import Sample, samples_of
-from tf2onnx_ctpad.measuring.trials import NoUsableInput, trials_on
+from tf2onnx_ctpad.measuring.trials import NoUsableInput, series_on
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
 
 @dataclass(frozen=True)
 class Truths:
     engine: str
-    count: int
+    count: int  # of files
     series: Iterator[Evidence]  # The trials in each are calls in a row, from the model's first state.
+    passed_over: list[str]
 
 
 def truths_of(
-    reference: Reference, model: Runnable, inputs: InputOptions, as_nchw: Sequence[str], notes: list[str]
+    reference: Reference,
+    loaded: OnnxFile,
+    model: Runnable,
+    inputs: InputOptions,
+    as_nchw: Sequence[str],
+    notes: list[str],
 ) -> Truths:
     truth = reference.truth
     if isinstance(truth, ReferenceBundle):
         if inputs.data is not None or inputs != InputOptions():
-            raise CtpadError(
-                "a reference bundle brings its own inputs: drop --data, --shape, --range, --value and --seed"
-            )
-        return Truths(truth.engine, len(truth.series), truth.for_model(model, notes))
+            raise CtpadError("a reference bundle brings its own inputs: drop --data, --shape, --range and the like")
+        return Truths(truth.engine, len(set(truth.files)), truth.for_model(model, notes), truth.passed_over)
     as_nchw = [reference.renames.get(name, name) for name in as_nchw]
     warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
     aligned = replace(align(truth, model.inputs, model.outputs, as_nchw, notes), size_multiple=model.size_multiple)
-    own = {item.name: item.shape for item in model.inputs}
-    limits = [
-        f"the reference takes only {item.describe()}. For a Keras model, --any-size tries other sizes"
-        for item in aligned.inputs
-        if None in (own[item.name] or ())[1:] and None not in (item.shape or [None])[1:]
-    ]
+    inputs = inputs.as_recorded_in(loaded.model)
+    limits = []
+    for item in narrower_inputs(model.inputs, aligned.inputs):
+        limits.append(f"the reference takes only {item.describe()}")
+        if inputs.data is None and item.name not in by_input(inputs.shapes, aligned.inputs, "--shape"):
+            shape = shlex.quote(f"{item.name}={','.join(str(size or 1) for size in item.shape or ())}")
+            raise CtpadError(
+                f"{limits[-1]}, so the model's other sizes cannot be tested. Check against a source that takes them, "
+                f"with the flags that it was converted with, or give --shape {shape} to test that size alone"
+            )
     notes += limits
     samples = samples_of(inputs, aligned.inputs)
     are_calls = aligned.is_stateful and not samples[0].is_found
     groups = [samples] if are_calls else [[sample] for sample in samples]
-    return Truths(truth.engine, len(groups), _evidence(aligned, groups, notes, limits))
+    return Truths(truth.engine, len(samples), _evidence(aligned, groups, notes, limits), inputs.passed_over())
 
 
 def _io_names(runnable: Runnable) -> list[str]:
@@ -64,7 +75,7 @@ def _evidence(
     for group in groups:
         own: list[str] = []
         try:
-            trials = trials_on(reference, group, own)
+            yield from map(partial(Evidence.of, reference), series_on(reference, group, own))
         except CtpadError as error:
             name = group[0].name
             message = error.reason if name and isinstance(error, NoUsableInput) else str(error)
@@ -75,7 +86,6 @@ def _evidence(
             key = note if len(groups) == 1 else re.sub(r"^.* (?=for .*: )|-?\d[\d.e+-]*", "", note)
             first.setdefault(key, note)
             counts[key] += 1
-        yield Evidence.of(reference, trials)
     notes += [
         f"{note}; likewise for {counts[key] - 1} more" if counts[key] > 1 else note for key, note in first.items()
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onnx import ModelProto
@@ -11,16 +12,18 @@ from tf2onnx_ctpad.commands.converting import half_precision
 from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome, Ranges, to_float16
 from tf2onnx_ctpad.commands.converting.verdicts import Verification
 from tf2onnx_ctpad.commands.converting.verification import verify_rewrite
-from tf2onnx_ctpad.commands.converting.wrong_side import restored_notice, wrong_side_layers
+from tf2onnx_ctpad.commands.converting.wrong_side import restored_notice
 from tf2onnx_ctpad.conv_transpose.layer import read_layers
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
+from tf2onnx_ctpad.conv_transpose.windows import wrong_side_layers
+from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadWarning, tell
 from tf2onnx_ctpad.graph import external, state
 from tf2onnx_ctpad.graph.damage import blaming_damage
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
-from tf2onnx_ctpad.measuring.inputs import Data, InputOptions
+from tf2onnx_ctpad.measuring.inputs import Data, InputOptions, parsed_normalizations, record_normalizations
 from tf2onnx_ctpad.passes.centring import restore_centring
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import lower, run_passes
@@ -45,6 +48,7 @@ def fix(
     float16: bool = False,
     float16_data: Data | None = None,
     float16_range: Ranges | None = None,
+    normalize: str | Mapping[str, str] | None = None,
     verify: bool = True,
 ) -> ModelProto:
     """Return a copy of `model`, a ModelProto or a path, that is right and stays on the GPU.
@@ -52,8 +56,8 @@ def fix(
     `target` is "cuda", "cuda-nhwc", "tensorrt" or "cpu". It picks the strategy, and defaults to what the model records.
     `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". The default is
     TensorFlow's for a file that tf2onnx made, and otherwise onnxruntime's. `fold` also makes the whole model lean, as
-    `convert` does. `float16` makes it compute so where that is safe for `float16_data` or `float16_range`. A path's
-    external weights are loaded into the result.
+    `convert` does. `float16` makes it compute so where that is safe for `float16_data` or `float16_range`. `normalize`
+    records how files are scaled for it. A path's external weights are loaded into the result.
 
     Unless `verify` is false, a changed model is run beside the original. One that differs, or no longer loads or runs,
     gives a `CtpadError`, and one that cannot be verified a `CtpadWarning`.
@@ -62,7 +66,7 @@ def fix(
     original = load(model)
     loaded = original.copy()
     options = fix_options(loaded.model, target, strategy, match, fold)
-    result = repair(loaded, options, inputs, verify)
+    result = repair(loaded, options, inputs, verify, parsed_normalizations(normalize))
     if result.verification:
         result.verification.tell_python_caller()
     tell(filter(None, [restored_notice(original.model, options.match)]))
@@ -88,7 +92,11 @@ def fix_options(
 
 
 def repair(
-    loaded: OnnxFile, options: RewriteOptions, float16_inputs: InputOptions | None = None, verify: bool = False
+    loaded: OnnxFile,
+    options: RewriteOptions,
+    float16_inputs: InputOptions | None = None,
+    verify: bool = False,
+    normalize: Mapping[str, Normalization] | None = None,
 ) -> Repair:
     """Rewrite `loaded` in memory."""
     has_record = read_record(loaded.model) is not None
@@ -96,6 +104,7 @@ def repair(
     with blaming_damage(loaded.model):
         if state.defaults(loaded.model):
             state.store_first_values(loaded.model, state.first_values(loaded))
+        record_normalizations(loaded.model, normalize or {})
         if recorded(loaded.model).target.has(Feature.GPU_ONLY) and not options.has(Feature.GPU_ONLY):
             editor = ModelEditor(loaded.model, loaded.read_external)
             restore_centring(editor.root)
@@ -113,7 +122,8 @@ def repair(
         reference, label = reference_for(original, options.match)
         if result.float16 and result.float16.float16_nodes and reference is original:
             label = "the float32 model"
-        return replace(result, verification=verify_rewrite(reference, label, loaded, float16_inputs or InputOptions()))
+        inputs = (float16_inputs or InputOptions()).as_recorded_in(loaded.model)
+        return replace(result, verification=verify_rewrite(reference, label, loaded, inputs))
 
 
 def reference_for(original: OnnxFile, match: str) -> tuple[OnnxFile, str]:

@@ -15,11 +15,12 @@ from tf2onnx_ctpad.commands.converting.verification import verify
 from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
+from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.random_ops import random_ops_notice
 from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.measuring.inputs import InputOptions
+from tf2onnx_ctpad.measuring.inputs import InputOptions, record_normalizations
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
 from tf2onnx_ctpad.passes.pipeline import lower, run_passes
 from tf2onnx_ctpad.passes.serving_record import record_target, recorded
@@ -47,6 +48,7 @@ class ConvertOptions:
     rename_outputs: Sequence[str] = ()
     verify: bool = True
     float16_inputs: InputOptions | None = None  # If given, use float16 and measure value ranges on these.
+    normalize: Mapping[str, Normalization] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_choice("strategy", self.strategy, STRATEGIES)
@@ -88,6 +90,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     outcomes = run_passes(model, rewriting, weights.read, weights.tensor)
     driver.refuse_unsupported_ops(draft)
     driver.record_state(draft)
+    record_normalizations(model, options.normalize)
 
     float16 = None
     if options.float16_inputs is not None:
@@ -156,7 +159,8 @@ def _verify(
 
     as_nchw = [opened.frozen.renames.get(name, name) for name in options.tf2onnx.as_nchw]
     try:
-        return verify(opened, converted, as_nchw, unfused, options.float16_inputs or InputOptions(), reading.any_size)
+        inputs = (options.float16_inputs or InputOptions()).as_recorded_in(converted.model)
+        return verify(opened, converted, as_nchw, unfused, inputs, reading.any_size)
     except CtpadError as error:
         if not options.tf2onnx.continue_on_error:
             raise

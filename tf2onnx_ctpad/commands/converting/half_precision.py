@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import ModelProto, numpy_helper
 
@@ -17,13 +17,12 @@ from tf2onnx_ctpad.graph.build import MakeTensor
 from tf2onnx_ctpad.graph.editor import ModelEditor
 from tf2onnx_ctpad.graph.nodes import all_tensors, copied
 from tf2onnx_ctpad.graph.scope import ReadExternal
-from tf2onnx_ctpad.graph.state import state_of
 from tf2onnx_ctpad.measuring.float16_limits import measure_vetoes
 from tf2onnx_ctpad.measuring.inputs import Data, InputOptions, by_input
-from tf2onnx_ctpad.measuring.onnx_runnable import inputs_of
 from tf2onnx_ctpad.passes import float16
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.float16 import has_float16_convolution
+from tf2onnx_ctpad.runtime.runnable import fed_inputs
 
 Ranges = tuple[float, float] | Mapping[str, tuple[float, float]]
 
@@ -62,6 +61,7 @@ def to_float16(
     if has_float16_convolution(model):  # Its float32 layers were left so for a reason.
         warn_no_effect("--float16", "on a model that already has float16 convolutions")
         return Float16Outcome(0, [], None)
+    described, inputs = _description(inputs), _with_reaches(inputs.as_recorded_in(model))
     _require_known_values(model, inputs)
     try:
         availability.version()
@@ -74,7 +74,7 @@ def to_float16(
             ) from error
         vetoes, measured_on = float16.Vetoes(), None
     else:
-        vetoes, measured_on = measure_vetoes(whole, inputs), _description(inputs)
+        vetoes, measured_on = measure_vetoes(whole, inputs), described
     editor = ModelEditor(model, read_external, make_tensor)
     edits = float16.compute_in_float16(editor.root, vetoes)
     editor.commit()
@@ -86,18 +86,26 @@ def to_float16(
     return outcome
 
 
+def _with_reaches(inputs: InputOptions) -> InputOptions:
+    """Without data, a normalisation tells how large an input's values get."""
+    if inputs.data is not None or ANY_INPUT in inputs.ranges:
+        return inputs
+    reaches = {name: item.reach for name, item in inputs.normalize.items() if item.reach}
+    return replace(inputs, ranges={**reaches, **inputs.ranges})
+
+
 def _require_known_values(model: ModelProto, inputs: InputOptions) -> None:
     """float16 ends at 65,504, and nothing in a model says whether it is fed 0 to 1, or 16-bit pixels."""
     if inputs.data is not None or ANY_INPUT in inputs.ranges:
         return
-    own = [item for item in inputs_of(model) if item.name not in state_of(model)]
+    own = fed_inputs(model)
     known = {*by_input(inputs.ranges, own, "--range"), *by_input(inputs.values, own, "--value")}
     if unknown := [
         item.name for item in own if item.dtype.kind == "f" and not item.optional and item.name not in known
     ]:
         raise CtpadError(
             f"--float16 must know how large the values of {', '.join(map(repr, unknown))} are, or it could overflow. "
-            "Give --data FILE or --range LOW,HIGH. In Python, give float16_data= or float16_range="
+            "Give --data FILE, --range LOW,HIGH or --normalize. In Python, give float16_data= or float16_range="
         )
 
 

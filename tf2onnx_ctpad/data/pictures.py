@@ -1,0 +1,90 @@
+"""Reading any picture but a TIFF, through Pillow. imagecodecs takes over where Pillow would keep only 8 bits."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf2onnx_ctpad.data.arrays import require_room
+from tf2onnx_ctpad.data.media import Media, range_of, upright
+from tf2onnx_ctpad.errors import CtpadError, require, summary
+from tf2onnx_ctpad.graph.nodes import Array
+
+# Pillow only identifies these, or would start another program.
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+_ANIMATIONS = ("AVIF", "GIF", "PNG", "WEBP")  # In other formats, a further frame is a thumbnail or a layer.
+_ORIENTATION = 0x0112
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+_JPEG_XR = b"II\xbc"
+
+
+def suffixes() -> set[str]:
+    known = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".jxl", ".jxr"}
+    with suppress(CtpadError):  # Reading one will say what to install.
+        known |= {suffix for suffix, name in require("PIL.Image").registered_extensions().items() if name in _formats()}
+    return known
+
+
+def _formats() -> list[str]:
+    pillow = require("PIL.Image")
+    pillow.init()
+    return [name for name in pillow.ID if name not in _NOT_DECODED]
+
+
+def read_pictures(path: Path, head: bytes) -> list[Media] | None:
+    """Return each frame, or None if the file is no picture."""
+    if head.startswith((*_JPEG_XL, _JPEG_XR)):
+        values = _decoded(path, "jpegxr" if head.startswith(_JPEG_XR) else "jpegxl")
+        return [_media(frame) for frame in (values if values.ndim > 3 else [values])]
+    pillow = require("PIL.Image")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", pillow.DecompressionBombWarning)  # Our own limit is checked below.
+            image = pillow.open(path, formats=_formats())
+    except pillow.UnidentifiedImageError:
+        return None
+    except pillow.DecompressionBombError as error:
+        raise CtpadError(f"{path} is too large: {summary(error)}") from error
+    with image:
+        count = getattr(image, "n_frames", 1) if image.format in _ANIMATIONS else 1
+        require_room([count, image.height, image.width, len(image.getbands())], str(path))
+        orientation = image.getexif().get(_ORIENTATION, 1)
+        if count == 1 and (deep := _deep_colour(path, head, image)) is not None:
+            return [_media(upright(deep, orientation))]
+        frames = require("PIL.ImageSequence").Iterator(image) if count > 1 else [image]
+        return [_media(upright(_pixels(frame), orientation)) for frame in frames]
+
+
+def _pixels(image: Any) -> Array:
+    if not image.mode.startswith("I") and image.mode not in ("F", "L", "RGB", "RGBA"):
+        image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
+    values = np.atleast_3d(np.asarray(image))
+    is_widened = image.mode == "I" and image.format in ("PNG", "PPM")  # Their 16 bits come as an int32.
+    return values.astype(np.uint16) if is_widened else values
+
+
+def _deep_colour(path: Path, head: bytes, image: Any) -> Array | None:
+    if image.mode not in ("LA", "RGB", "RGBA"):
+        return None
+    if image.format == "PPM" and int(re.sub(rb"#.*", b"", head).split()[3]) > 255:
+        raise CtpadError(f"{path} has 16-bit colours, which no decoder here reads from PPM. Save it as PNG or TIFF")
+    if image.format == "JPEG2000" or (image.format == "PNG" and head[24] == 16):
+        return _decoded(path, "png" if image.format == "PNG" else "jpeg2k")
+    return None
+
+
+def _decoded(path: Path, codec: str) -> Array:
+    values = np.atleast_3d(getattr(require("imagecodecs"), f"{codec}_decode")(path.read_bytes()))
+    require_room(values.shape, str(path))
+    return np.asarray(values)
+
+
+def _media(values: Array) -> Media:
+    channels = values.shape[-1]
+    is_display_range = values.dtype.kind == "u" and values.itemsize <= 2
+    return Media(values, range_of(values.dtype), is_display_range, is_colour=channels > 2, has_alpha=channels in (2, 4))
