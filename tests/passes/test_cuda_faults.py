@@ -121,7 +121,7 @@ def test_float16_instance_normalisation(scale, epsilon):
     for model in (fix(stored), fix(single, float16=True, float16_range=(-1, 1))):
         assert float16_inputs_of(model, "InstanceNormalization") == [False]
         assert float16_inputs_of(model, "Conv") == [True, True]
-        assert kinds(model) == [] and check(model, single, data=x).passed
+        assert kinds(model) == [] and check(model, single, data=[x, random_array(x.shape)]).passed
 
 
 @pytest.mark.parametrize("op, shift", [("Elu", 0), ("Selu", 0), ("Softplus", -7)])

@@ -41,7 +41,7 @@ def test_a_unet_with_a_model_inside(keras):
     assert shapes(model) == [["batch", "height", "width", 1]]
     assert_close(run(model, x), other(x))
     assert check(model, saved, data=x, any_size=True, before=False).passed
-    assert "--any-size" in " ".join(check(model, saved, before=False).notes)
+    assert len(check(model, saved, before=False).trials) > 1  # It is freed without the flag too.
     with pytest.raises(ValueError, match="incompatible"):  # The user's own model is as it was.
         saved(x)
 

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.graph.storage import OnnxFile
 from tf2onnx_ctpad.measuring.blame import Blame, OpError, find_blame
 from tf2onnx_ctpad.measuring.comparison import Difference
+from tf2onnx_ctpad.measuring.evidence import Evidence
 from tf2onnx_ctpad.measuring.judge import Judge
 from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.measuring.tracing import comparable_traces
+from tf2onnx_ctpad.measuring.trials import Trial
 from tf2onnx_ctpad.runtime.runnable import Runnable
 
 _QUANTIZED_NOISE = 0.02  # This is a few 8-bit steps, since engines round differently.
+_LARGE = 1 << 22  # elements of an output
+_CROP_BITS = 18  # A crop has 512 x 512 pixels, or 64 x 64 x 64.
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ def diagnose(
     if failure.is_random:  # A second statistical test could pass by chance, and so blame the optimiser.
         return Diagnosis(obstacle="the ops behind a random draw cannot be compared one by one")
     try:
+        judge, failure = _on_a_crop(judge, failure) or (judge, failure)
         settings = replace(judge.settings, optimise=False)
         plain = replace(judge, model=onnx_runnable(judge.loaded, settings), settings=settings)
         diagnosis = Diagnosis(plain.passes())
@@ -52,6 +58,30 @@ def diagnose(
     except Exception as error:  # The verdict is in, so this costs only the explanation.
         return replace(diagnosis, obstacle=f"the ops could not be compared: {summary(error)}")
     return replace(diagnosis, culprit=blame.culprit, growth=blame.growth)
+
+
+def _on_a_crop(judge: Judge, failure: Difference) -> tuple[Judge, Difference] | None:
+    """Return the same failure on a crop of a large input, since looking inside takes several times a run's memory."""
+    reference, trial = judge.evidence.reference, judge.evidence.trials[failure.trial]
+    expected = trial.expected[failure.output]
+    if reference is None or reference.is_stateful or expected.size < _LARGE or not failure.worst_index:
+        return None
+    feed = dict(trial.feed)
+    for item in (item for item in reference.inputs if item.name in feed and item.shape):
+        value = feed[item.name]
+        free = [axis for axis, size in enumerate(item.shape or ()) if axis and size is None]
+        side = 2 ** (_CROP_BITS // max(len(free), 1))
+        for axis in (axis for axis in free if value.shape[axis] > side):
+            share = failure.worst_index[axis] / expected.shape[axis] if expected.ndim == value.ndim else 0.5
+            start = min(max(int(share * value.shape[axis]) - side // 2, 0), value.shape[axis] - side)
+            feed[item.name] = feed[item.name].take(range(start, start + side), axis)
+    with suppress(Exception):  # Each engine refuses a size with its own kind of error.
+        cropped = Trial(feed, dict(zip(reference.outputs, reference.run(feed), strict=True)))
+        smaller = judge.on(Evidence.of(reference, [cropped]))
+        return next(
+            (smaller, item) for item in smaller.differences() if item.output == failure.output and not item.passed
+        )
+    return None
 
 
 def _blame(failure: Difference, judge: Judge, reference: Runnable) -> Blame:

@@ -88,7 +88,7 @@ def peaks_on_one_picture(folder: Path, megapixels: int) -> list[str]:
     runs, output = peak_of([sys.executable, "-c", _TWO_RUNS, str(model), str(side)]), side * side * 16 / 1e6
     return [
         f"`check` on {megapixels} megapixel(s), with an output of {output:.0f} MB",
-        f"{checked:.0f} MB at its peak: {runs:.0f} for the two runs, and {(checked - runs) / output:.1f} times the output",
+        f"{checked:.0f} MB at its peak: {(checked - runs) / output:.1f} outputs beyond the two runs' {runs:.0f}",
     ]
 
 
