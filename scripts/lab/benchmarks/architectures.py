@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto
 
-from lab.cases.architectures import ARCHITECTURES
+from lab.cases.architectures import ARCHITECTURES, Architecture
 from lab.cases.layer_space import Array, relative_error
 from lab.cases.onnx_layers import random_array
 from lab.tables import print_table
@@ -64,19 +64,29 @@ def _figures(make: Callable[[], ModelProto], examples: list[tuple[Array, Array]]
     return {"result": "right" if is_right else "wrong", "seconds": seconds, **dict(zip(_COUNTS, counts, strict=True))}
 
 
-def _measure(name: str) -> None:
-    """Print the figures of stock's model and of ours. Each architecture has a process of its own, for its Keras."""
-    import tensorflow as tf
-    import tf2onnx
-
+def seeded_source(architecture: Architecture) -> Any:
     from tf2onnx_ctpad.commands.demo_networks import seeded
 
-    architecture = ARCHITECTURES[name]
     source = architecture.build(architecture.shape)
     tables = [(weight, weight.numpy()) for weight in source.non_trainable_weights if "moving" not in weight.name]
     seeded(source)
     for weight, value in tables:  # These are masks and indices, which must stay as they are.
         weight.assign(value)
+    return source
+
+
+def environment_for(keras: int) -> dict[str, str]:
+    path = os.pathsep.join([str(_PACKAGES), os.environ.get("PYTHONPATH", "")])
+    return os.environ | {"PYTHONPATH": path, "TF_USE_LEGACY_KERAS": str(int(keras == 2))}
+
+
+def _measure(name: str) -> None:
+    """Print the figures of stock's model and of ours. Each architecture has a process of its own, for its Keras."""
+    import tensorflow as tf
+    import tf2onnx
+
+    architecture = ARCHITECTURES[name]
+    source = seeded_source(architecture)
     signature = [tf.TensorSpec([None, *architecture.shape], name="x")]
     inputs = [random_array([batch, *(size or 32 * (batch + 1) for size in architecture.shape)]) for batch in (1, 2)]
     examples = [(x, np.asarray(source(x, training=False))) for x in inputs]
@@ -99,10 +109,8 @@ def _row(name: str, stock: dict[str, Any], ours: dict[str, Any]) -> list[str]:
 def run(args: argparse.Namespace) -> None:
     figures = {}
     for name, architecture in ARCHITECTURES.items():
-        path = os.pathsep.join([str(_PACKAGES), os.environ.get("PYTHONPATH", "")])
-        environment = os.environ | {"PYTHONPATH": path, "TF_USE_LEGACY_KERAS": str(int(architecture.keras == 2))}
         output = subprocess.check_output(
-            [sys.executable, "-m", __name__, name], env=environment, stderr=subprocess.DEVNULL
+            [sys.executable, "-m", __name__, name], env=environment_for(architecture.keras), stderr=subprocess.DEVNULL
         )
         figures[name] = json.loads(output.splitlines()[-1])
     both = [pair for pair in figures.values() if all("seconds" in side for side in pair)]
