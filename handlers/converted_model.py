@@ -11,12 +11,12 @@ from tf2onnx.graph import ExternalTensorStorage
 
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.build import UniqueNames
-from tf2onnx_ctpad.graph.nodes import Array, all_tensors, copied
-from tf2onnx_ctpad.graph.scope import ReadExternal
-from tf2onnx_ctpad.graph.storage import OnnxFile, save
-from tf2onnx_ctpad.graph.weights import WeightStore
+from tf2onnx_ctpad.ir import external
+from tf2onnx_ctpad.ir.build import UniqueNames
+from tf2onnx_ctpad.ir.nodes import Array, all_tensors, copied
+from tf2onnx_ctpad.ir.scope import ReadExternal
+from tf2onnx_ctpad.ir.storage import OnnxFile, save
+from tf2onnx_ctpad.ir.weights import WeightStore
 
 MODEL_ENTRY = "__MODEL_PROTO.onnx"
 _INLINE_BYTES = 4096

@@ -8,7 +8,7 @@ from collections import defaultdict
 import onnx
 from onnx import ModelProto
 
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, label, standard_opset
+from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, label, standard_opset
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 
 _OUT_OF_SCOPE = {

@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from tf2onnx_ctpad.graph.nodes import Shape
-from tf2onnx_ctpad.graph.weights import WeightStore
-from tf2onnx_ctpad.passes.targets import CUDA, Target
+from tf2onnx_ctpad.ir.nodes import Shape
+from tf2onnx_ctpad.ir.weights import WeightStore
+from tf2onnx_ctpad.targets import CUDA, Target
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.compatibility import moved
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues

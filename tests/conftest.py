@@ -9,7 +9,7 @@ import pytest
 
 from tf2onnx_ctpad import CtpadError, kernel_library
 from tf2onnx_ctpad.cli.main import main
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.placement import null_cuda, probe
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

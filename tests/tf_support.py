@@ -10,7 +10,7 @@ import tf2onnx.convert
 import tf2onnx_ctpad
 from lab.cases.onnx_layers import random_array
 from support import assert_close, open_session
-from tf2onnx_ctpad.commands.demo_networks import seeded
+from tf2onnx_ctpad.cli.demo_networks import seeded
 
 
 def keras_of(version):

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tf2onnx_ctpad import convert
-    from tf2onnx_ctpad.commands.checking.flow import check
-    from tf2onnx_ctpad.commands.checking.report import CheckReport
-    from tf2onnx_ctpad.commands.converting.fixing import fix
     from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
-    from tf2onnx_ctpad.graph.state import first_state
+    from tf2onnx_ctpad.fixing import fix
+    from tf2onnx_ctpad.ir.state import first_state
     from tf2onnx_ctpad.kernel.library import kernel_library
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
     from tf2onnx_ctpad.runtime.runner import Runner
     from tf2onnx_ctpad.runtime.serving import session
+    from tf2onnx_ctpad.validate.check.flow import check
+    from tf2onnx_ctpad.validate.check.report import CheckReport
     from tf2onnx_ctpad_handlers.plugin import register
 
 __version__ = "0.3.0"
@@ -41,15 +41,15 @@ __all__ = [
 
 _HOMES = {
     "AuditReport": ".placement.auditing",
-    "CheckReport": ".commands.checking.report",
+    "CheckReport": ".validate.check.report",
     "CtpadError": ".errors",
     "CtpadWarning": ".errors",
     "LayerError": ".errors",
     "Runner": ".runtime.runner",
     "audit": ".placement.auditing",
-    "check": ".commands.checking.flow",
-    "first_state": ".graph.state",
-    "fix": ".commands.converting.fixing",
+    "check": ".validate.check.flow",
+    "first_state": ".ir.state",
+    "fix": ".fixing",
     "kernel_library": ".kernel.library",
     "register": "tf2onnx_ctpad_handlers.plugin",
     "session": ".runtime.serving",

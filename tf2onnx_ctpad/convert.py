@@ -20,13 +20,13 @@ from typing import Any
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
-from tf2onnx_ctpad.commands.converting.half_precision import Ranges, float16_inputs
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
+from tf2onnx_ctpad.converting import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError, tell
-from tf2onnx_ctpad.measuring.inputs import Data, InputOptions, parsed_normalizations
-from tf2onnx_ctpad.sources.spec import Source, SourceFile, SourceObject, SourceOptions, locate
+from tf2onnx_ctpad.float16.step import Ranges, float16_inputs
+from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject, SourceOptions, locate
+from tf2onnx_ctpad.validate.inputs import Data, InputOptions, parsed_normalizations
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 __all__ = ["from_function", "from_graph_def", "from_keras", "from_saved_model", "from_tflite"]

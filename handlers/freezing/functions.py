@@ -12,8 +12,8 @@ from tf2onnx import tf_loader
 
 from tf2onnx_ctpad.common.constants import STATE_PREFIX
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.build import UniqueNames
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.build import UniqueNames
+from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad_handlers.compatibility import internal
 from tf2onnx_ctpad_handlers.freezing import (
     cudnn,

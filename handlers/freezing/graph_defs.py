@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 
 GraphDef = Any
 NodeDef = Any

@@ -12,7 +12,7 @@ from tf2onnx import tf_loader, tflite_utils
 from tf2onnx.tflite.Model import Model
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.build import UniqueNames
+from tf2onnx_ctpad.ir.build import UniqueNames
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.compatibility import internal
 from tf2onnx_ctpad_handlers.freezing import side_effects, variables, weight_placeholders

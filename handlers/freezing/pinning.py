@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
-from tf2onnx_ctpad.graph.nodes import Shape
+from tf2onnx_ctpad.ir.nodes import Shape
 from tf2onnx_ctpad_handlers import Graph
 from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph, match_input, spellings_of, tflite_links

@@ -13,8 +13,8 @@ from tf2onnx import tflite_utils, utils
 
 from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.build import UniqueNames
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.build import UniqueNames
+from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad_handlers.freezing.functions import FrozenValues, StateIO
 
 _OPS = schema.BuiltinOperator

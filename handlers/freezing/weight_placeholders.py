@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.graph.weights import LARGE
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.weights import LARGE
 from tf2onnx_ctpad_handlers.freezing import graph_defs
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, data_inputs, node_of
 

@@ -15,9 +15,9 @@ from onnx import TensorProto
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, flat
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.symbolic.expressions import Size, element
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.shapes.expressions import Size, element
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper
 
-from tf2onnx_ctpad.graph.nodes import edited
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes
+from tf2onnx_ctpad.ir.nodes import edited
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.freezing.cudnn import GATES, OPS
 from tf2onnx_ctpad_handlers.idioms.whole_sequences import has_whole_lengths

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tf2onnx_ctpad.symbolic.traits import TENSORFLOW_OPS, UNKNOWN_OP, Kind
+from tf2onnx_ctpad.shapes.traits import TENSORFLOW_OPS, UNKNOWN_OP, Kind
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss, is_reshaping

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
 from tf2onnx_ctpad_handlers.matching.products import product

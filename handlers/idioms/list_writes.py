@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from onnx import TensorProto
 from tf2onnx import tf_loader
 
-from tf2onnx_ctpad.graph.build import TO_THE_END
-from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size, is_at_most
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes, Unproved
+from tf2onnx_ctpad.ir.build import TO_THE_END
+from tf2onnx_ctpad.shapes.expressions import ONE, ZERO, Size, is_at_most
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes, Unproved
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.idioms.carried_lists import carry
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
-from tf2onnx_ctpad.symbolic.expressions import ONE
+from tf2onnx_ctpad.ir.nodes import Array, channels_first, channels_last
+from tf2onnx_ctpad.shapes.expressions import ONE
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss, is_reshaping, log_near_miss

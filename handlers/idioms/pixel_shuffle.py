@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.nodes import channels_first, channels_last
-from tf2onnx_ctpad.symbolic.expressions import Size
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes
+from tf2onnx_ctpad.ir.nodes import channels_first, channels_last
+from tf2onnx_ctpad.shapes.expressions import Size
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
 from tf2onnx_ctpad_handlers.ops.op import Op

@@ -12,8 +12,8 @@ import numpy as np
 from onnx import TensorProto
 from tf2onnx import utils
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.engine import MOST_VALUES
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.engine import MOST_VALUES
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.symbolic.engine import SymbolicSizes
-from tf2onnx_ctpad.symbolic.expressions import ONE, Size, product_of, whole_factor
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes
+from tf2onnx_ctpad.shapes.engine import SymbolicSizes
+from tf2onnx_ctpad.shapes.expressions import ONE, Size, product_of, whole_factor
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss, is_reshaping
 from tf2onnx_ctpad_handlers.ops.op import Op

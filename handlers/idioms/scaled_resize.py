@@ -5,7 +5,7 @@ Resize(x, size=Shape(x)[1:3] * 2)  ->  Resize(x, scales=[2, 2])
 
 from __future__ import annotations
 
-from tf2onnx_ctpad.symbolic.expressions import whole_factor
+from tf2onnx_ctpad.shapes.expressions import whole_factor
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
 from tf2onnx_ctpad_handlers.ops.resize import FACTORS

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes
+from tf2onnx_ctpad.ir.build import TO_THE_END, Builder
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
 from tf2onnx_ctpad_handlers.ops.op import Op

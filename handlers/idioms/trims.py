@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.graph.build import TO_THE_END
-from tf2onnx_ctpad.symbolic.expressions import Size
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes, Span
-from tf2onnx_ctpad.symbolic.shape_rules import sliced_length
+from tf2onnx_ctpad.ir.build import TO_THE_END
+from tf2onnx_ctpad.shapes.expressions import Size
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes, Span
+from tf2onnx_ctpad.shapes.shape_rules import sliced_length
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
 from tf2onnx_ctpad_handlers.ops.op import Op

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes
+from tf2onnx_ctpad.shapes.expressions import ONE, ZERO, Size
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom, NearMiss
 from tf2onnx_ctpad_handlers.ops.op import Op

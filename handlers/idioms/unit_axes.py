@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tf2onnx_ctpad.symbolic.expressions import ONE, Size
-from tf2onnx_ctpad.symbolic.operation import Span
+from tf2onnx_ctpad.shapes.expressions import ONE, Size
+from tf2onnx_ctpad.shapes.operation import Span
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.matching.context import Context, Idiom

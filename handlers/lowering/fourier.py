@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad_handlers.lowering import pairs
 from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, fitted
 from tf2onnx_ctpad_handlers.lowering.pairs import Pair, Tensor

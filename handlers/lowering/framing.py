@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.expressions import ONE, ZERO, Size, maximum
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.expressions import ONE, ZERO, Size, maximum
 from tf2onnx_ctpad_handlers.lowering.pairs import Tensor
 from tf2onnx_ctpad_handlers.lowering.tensor_sizes import TensorSizes
 from tf2onnx_ctpad_handlers.matching.context import log_near_miss

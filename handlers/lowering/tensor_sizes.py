@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.engine import SymbolicSizes
-from tf2onnx_ctpad.symbolic.tensorflow_operation import TensorFlowOperation
-from tf2onnx_ctpad.symbolic.traits import TENSORFLOW_OPS, UNKNOWN_OP
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.engine import SymbolicSizes
+from tf2onnx_ctpad.shapes.tensorflow_operation import TensorFlowOperation
+from tf2onnx_ctpad.shapes.traits import TENSORFLOW_OPS, UNKNOWN_OP
 
 _ONNX_TYPES = {tf.int32: TensorProto.INT32, tf.int64: TensorProto.INT64, tf.float32: TensorProto.FLOAT}
 

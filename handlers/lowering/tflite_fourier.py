@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto
 
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.lowering import fourier, pairs
 from tf2onnx_ctpad_handlers.lowering.framing import fitted

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tf2onnx_ctpad.errors import printable
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.expressions import Size
-from tf2onnx_ctpad.symbolic.operation import Operation, Sizes, Unproved
-from tf2onnx_ctpad.symbolic.traits import ONNX_OPS, RESHAPING, TENSORFLOW_OPS, UNKNOWN_OP, Kind
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.expressions import Size
+from tf2onnx_ctpad.shapes.operation import Operation, Sizes, Unproved
+from tf2onnx_ctpad.shapes.traits import ONNX_OPS, RESHAPING, TENSORFLOW_OPS, UNKNOWN_OP, Kind
 from tf2onnx_ctpad_handlers import Graph, Node
 from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.matching.sizes import GraphSizes

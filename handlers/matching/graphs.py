@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from tf2onnx import utils
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.expressions import Size
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.expressions import Size
 from tf2onnx_ctpad_handlers import Graph, Node
 
 IDENTITIES = ("Identity", "StopGradient")

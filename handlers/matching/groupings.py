@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.expressions import ONE, Size, product_of
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.expressions import ONE, Size, product_of
 
 # Each run is a stretch of the flat tensor's axes: whether it is reduced, and its length.
 Runs = list[tuple[bool, Size]]

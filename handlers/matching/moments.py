@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.expressions import ONE, Size, product_of
-from tf2onnx_ctpad.symbolic.operation import Unproved
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.expressions import ONE, Size, product_of
+from tf2onnx_ctpad.shapes.operation import Unproved
 from tf2onnx_ctpad_handlers import Node
 from tf2onnx_ctpad_handlers.matching.context import Context, is_reshaping
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.symbolic.engine import SymbolicSizes
-from tf2onnx_ctpad.symbolic.onnx_operation import OnnxOperation
-from tf2onnx_ctpad.symbolic.operation import Operation
-from tf2onnx_ctpad.symbolic.tensorflow_operation import TensorFlowOperation
-from tf2onnx_ctpad.symbolic.traits import ONNX_OPS, TENSORFLOW_OPS, UNKNOWN_OP
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.shapes.engine import SymbolicSizes
+from tf2onnx_ctpad.shapes.onnx_operation import OnnxOperation
+from tf2onnx_ctpad.shapes.operation import Operation
+from tf2onnx_ctpad.shapes.tensorflow_operation import TensorFlowOperation
+from tf2onnx_ctpad.shapes.traits import ONNX_OPS, TENSORFLOW_OPS, UNKNOWN_OP
 from tf2onnx_ctpad_handlers import Graph, Node
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.passes.targets import Feature
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.targets import Feature
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.ops.op import Op
 

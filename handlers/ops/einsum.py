@@ -14,7 +14,7 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 Sizes = Mapping[str, int]  # It has the labels whose sizes are fixed.

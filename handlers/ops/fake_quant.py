@@ -11,7 +11,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, helper
 
-from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 

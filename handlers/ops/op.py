@@ -10,8 +10,8 @@ from tf2onnx import handler, utils
 
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array, Shape, channels_first, channels_last
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import Array, Shape, channels_first, channels_last
 from tf2onnx_ctpad_handlers import Graph, Node, state
 from tf2onnx_ctpad_handlers.matching import graphs
 from tf2onnx_ctpad_handlers.matching.context import OP_PREFIX

@@ -13,7 +13,7 @@ import tensorflow as tf
 from onnx import TensorProto
 from tensorflow.python.eager import context
 
-from tf2onnx_ctpad.graph.nodes import Array, channels_first, channels_last
+from tf2onnx_ctpad.ir.nodes import Array, channels_first, channels_last
 from tf2onnx_ctpad_handlers.ops import resize_taps
 from tf2onnx_ctpad_handlers.ops.op import Op
 

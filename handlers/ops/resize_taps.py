@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 _FLOAT = TensorProto.FLOAT

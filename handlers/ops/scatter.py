@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import GraphProto, TensorProto
 
-from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
+from tf2onnx_ctpad.ir.build import TO_THE_END, Builder
 from tf2onnx_ctpad.passes.lower.scatter import loop_body, scatter_in_rounds
-from tf2onnx_ctpad.passes.targets import Feature
+from tf2onnx_ctpad.targets import Feature
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.ops.op import Op
 

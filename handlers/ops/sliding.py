@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, flat
-from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
+from tf2onnx_ctpad.ir.build import TO_THE_END, Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.build import TO_THE_END
+from tf2onnx_ctpad.ir.build import TO_THE_END
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 

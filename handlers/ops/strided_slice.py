@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.build import TO_THE_END
-from tf2onnx_ctpad.symbolic.expressions import UNLIMITED
+from tf2onnx_ctpad.ir.build import TO_THE_END
+from tf2onnx_ctpad.shapes.expressions import UNLIMITED
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 _MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")

@@ -11,7 +11,7 @@ import re
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 _AUGMENTATION = (

@@ -12,12 +12,12 @@ from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
 from tf2onnx_ctpad.errors import LayerError, printable
-from tf2onnx_ctpad.graph.nodes import all_nodes, is_op, keep_only, label
-from tf2onnx_ctpad.graph.random_ops import random_ops_notice
+from tf2onnx_ctpad.ir.nodes import all_nodes, is_op, keep_only, label
+from tf2onnx_ctpad.ir.random_ops import random_ops_notice
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.passes.pipeline import run_passes
 from tf2onnx_ctpad.passes.serving_record import record_target
-from tf2onnx_ctpad.passes.targets import Target
+from tf2onnx_ctpad.pipeline import run_passes
+from tf2onnx_ctpad.targets import Target
 from tf2onnx_ctpad_handlers import Graph, converted_model, state
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.matching.context import OP_PREFIX

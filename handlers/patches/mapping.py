@@ -9,7 +9,7 @@ from typing import Any
 from tf2onnx import tfonnx
 
 from tf2onnx_ctpad.errors import CtpadError, LayerError, summary
-from tf2onnx_ctpad.passes.targets import TARGETS, split_targets
+from tf2onnx_ctpad.targets import TARGETS, split_targets
 from tf2onnx_ctpad_handlers import Graph, Node, state
 from tf2onnx_ctpad_handlers.idioms.registry import IDIOMS
 from tf2onnx_ctpad_handlers.lowering.tflite_fourier import lower_complex_numbers

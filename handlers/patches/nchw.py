@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tf2onnx_ctpad.errors import warn, warn_no_effect
-from tf2onnx_ctpad.graph.nodes import channels_first, channels_last
+from tf2onnx_ctpad.ir.nodes import channels_first, channels_last
 from tf2onnx_ctpad_handlers import Graph
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.graph.weights import WeightStore
+from tf2onnx_ctpad.ir import external
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.weights import WeightStore
 from tf2onnx_ctpad_handlers import Graph, Node, state
 
 

@@ -25,7 +25,7 @@ from lab.cases.layer_space import Array
 from tf2onnx_ctpad import CtpadError, LayerError, audit, convert, fix
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import ModelDiffers, UnsupportedOps, summary
-from tf2onnx_ctpad.passes.targets import CUDA, TARGETS
+from tf2onnx_ctpad.targets import CUDA, TARGETS
 
 if TYPE_CHECKING:
     from lab.cases.tf_graphs import RandomGraph

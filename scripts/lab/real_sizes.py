@@ -12,10 +12,10 @@ import onnxruntime
 from onnx import ModelProto, ValueInfoProto
 
 from lab.cases.layer_space import Array
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import copied
-from tf2onnx_ctpad.symbolic.engine import MOST_VALUES, SymbolicSizes
-from tf2onnx_ctpad.symbolic.expressions import Size, Unknown, axis_size, element
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.nodes import copied
+from tf2onnx_ctpad.shapes.engine import MOST_VALUES, SymbolicSizes
+from tf2onnx_ctpad.shapes.expressions import Size, Unknown, axis_size, element
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": operator.floordiv,

@@ -42,7 +42,7 @@ def test_python_warns_too():
 
 
 def test_convert(cli):
-    from tf2onnx_ctpad.commands.demo_networks import unet
+    from tf2onnx_ctpad.cli.demo_networks import unet
 
     unet((4, 4), width=1, depth=1).save("m.keras")
     result = cli("convert", "m.keras", "-o", "out.onnx", "--tag", "serve", "--outputs", "y", "--no-before")

@@ -11,9 +11,8 @@ import pytest
 from lab.cases.layer_space import scatter
 from lab.cases.onnx_layers import layer_model, random_array
 from support import assert_close, ops, parsed_model, run
-from tf2onnx_ctpad import CtpadError, CtpadWarning, check, fix
-from tf2onnx_ctpad.commands.converting import fixing
-from tf2onnx_ctpad.measuring import inner_values, tracing, trials
+from tf2onnx_ctpad import CtpadError, CtpadWarning, check, fix, fixing
+from tf2onnx_ctpad.validate import inner_values, tracing, trials
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 from lab.cases.onnx_layers import random_array
 from support import open_session, parsed_model, run
 from tf2onnx_ctpad import convert
-from tf2onnx_ctpad.commands.converting.interface import sizes_sentence
-from tf2onnx_ctpad.commands.demo_networks import unet
+from tf2onnx_ctpad.cli.demo_networks import unet
+from tf2onnx_ctpad.cli.interface import sizes_sentence
 from tf_support import converted, up
 
 IMAGE = [None, None, None, 2]

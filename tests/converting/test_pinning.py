@@ -11,7 +11,7 @@ import tensorflow as tf
 from lab.cases.onnx_layers import random_array
 from support import SHAPE_ARITHMETIC, assert_close, ops, run
 from tf2onnx_ctpad import CtpadError, convert
-from tf2onnx_ctpad.commands.demo_networks import seeded
+from tf2onnx_ctpad.cli.demo_networks import seeded
 from tf_support import agree, converted, keras_of
 
 SHAPE = [1, 6, 4, 2]

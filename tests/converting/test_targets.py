@@ -15,7 +15,7 @@ from lab.cases.onnx_layers import random_array
 from lab.gpu import pretend, work
 from support import assert_close, attributes, nodes, open_session, ops, run, sampled
 from tf2onnx_ctpad import CtpadError, CtpadWarning, Runner, audit, check, convert, first_state, fix, session
-from tf2onnx_ctpad.commands.demo_networks import generator, unet
+from tf2onnx_ctpad.cli.demo_networks import generator, unet
 from tf_support import agree, converted, up
 
 V1 = Path(__file__).parents[1] / "data" / "v1"

@@ -17,7 +17,7 @@ import tf2onnx_ctpad
 from lab.cases.onnx_layers import random_array
 from support import assert_close, parsed_model, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, check, convert
-from tf2onnx_ctpad.measuring import trials
+from tf2onnx_ctpad.validate import trials
 from tf_support import keras_of, up
 
 SPEC = [tf.TensorSpec([None, None, None, 2], name="x")]

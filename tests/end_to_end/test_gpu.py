@@ -13,7 +13,7 @@ import pytest
 from lab.cases.networks import NETWORKS
 from lab.gpu import gpu_cases, gpu_onnxruntime, gpu_pack
 from lab.gpu.gpu_report import Mode, Status
-from tf2onnx_ctpad.commands.demo_networks import unet
+from tf2onnx_ctpad.cli.demo_networks import unet
 from tf2onnx_ctpad.runtime import availability
 
 PATHS = [str(Path(__file__).parents[2] / "scripts"), os.environ.get("PYTHONPATH")]

@@ -18,7 +18,7 @@ from scipy.ndimage import gaussian_filter
 
 from manual import ROOT, blocks, section, shell
 from support import assert_close, ops, run
-from tf2onnx_ctpad.commands.demo_networks import seeded, unet
+from tf2onnx_ctpad.cli.demo_networks import seeded, unet
 
 LAYERS = """
 import keras

@@ -10,7 +10,7 @@ import pytest
 from conftest import unavailable
 from manual import blocks, section, shell
 from tf2onnx_ctpad import convert
-from tf2onnx_ctpad.commands.demo_networks import unet
+from tf2onnx_ctpad.cli.demo_networks import unet
 
 pytestmark = pytest.mark.native
 

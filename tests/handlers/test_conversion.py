@@ -9,7 +9,7 @@ import tf2onnx_ctpad
 from lab.cases.onnx_layers import random_array
 from support import SHAPE_ARITHMETIC, assert_close, assert_safe_for_cuda, attributes, nodes, open_session, ops, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, LayerError, convert
-from tf2onnx_ctpad.commands.demo_networks import generator, seeded, unet
+from tf2onnx_ctpad.cli.demo_networks import generator, seeded, unet
 
 W = random_array([3, 3, 2, 2], 1)
 ANY = [None, None, None, 2]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
 from support import ops
-from tf2onnx_ctpad.symbolic.traits import TENSORFLOW_OPS
+from tf2onnx_ctpad.shapes.traits import TENSORFLOW_OPS
 from tf_support import agree, converted
 
 ANY, SHAPES = [None, None, None, 8], ([1, 4, 6, 8], [2, 3, 5, 8])

@@ -12,7 +12,7 @@ import tensorflow as tf
 from lab.cases.onnx_layers import random_array
 from support import assert_close, ops, run, stream
 from tf2onnx_ctpad import convert, fix
-from tf2onnx_ctpad.commands.demo_networks import seeded
+from tf2onnx_ctpad.cli.demo_networks import seeded
 from tf_support import agree, converted, keras_of, stacked
 
 ANY, SHAPES = [None, None, 3], ([1, 5, 3], [3, 2, 3], [2, 1, 3])

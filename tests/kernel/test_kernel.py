@@ -11,7 +11,7 @@ from lab.cases.kernel_calls import call, decoder_layer, run_on_cpu
 from lab.cases.onnx_layers import draw, layer_model, make_model, random_array
 from support import assert_close, open_session, ops, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, session
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)

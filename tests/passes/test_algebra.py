@@ -6,9 +6,9 @@ import pytest
 from lab.cases.onnx_graphs import run_plainly
 from lab.cases.onnx_layers import random_array
 from support import assert_close, ops, parsed_model
-from tf2onnx_ctpad.graph.nodes import copied
+from tf2onnx_ctpad.ir.nodes import copied
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.passes.pipeline import run_passes
+from tf2onnx_ctpad.pipeline import run_passes
 
 CONSTANTS = {
     "w": random_array([4, 4], 1),

@@ -11,9 +11,9 @@ from onnx import TensorProto, numpy_helper
 from lab.cases.onnx_layers import layer_model, random_array
 from support import STRATEGIES, assert_close, assert_safe_for_cuda, nodes, ops, parsed_model, run, sampled
 from tf2onnx_ctpad import CtpadError, CtpadWarning, check, fix
-from tf2onnx_ctpad.commands.converting import half_precision
-from tf2onnx_ctpad.passes.float16 import Vetoes
-from tf2onnx_ctpad.symbolic.traits import ONNX_OPS
+from tf2onnx_ctpad.float16 import step as half_precision
+from tf2onnx_ctpad.float16.rewrite import Vetoes
+from tf2onnx_ctpad.shapes.traits import ONNX_OPS
 
 FOLLOWERS = {op: traits.float16_opset for op, traits in ONNX_OPS.items() if traits.float16_opset}
 
@@ -174,7 +174,7 @@ def follower(op, opset):
 @pytest.mark.parametrize("opset", sampled([7, 15, 20, 9, 10, 11, 12, 13, 17, 18], 3))
 def test_no_op_leaves_the_gpu(opset, place, monkeypatch):
     monkeypatch.setattr(half_precision, "measure_vetoes", lambda model, inputs: Vetoes())
-    monkeypatch.setattr("tf2onnx_ctpad.commands.converting.fixing.verify_rewrite", lambda *arguments: None)
+    monkeypatch.setattr("tf2onnx_ctpad.fixing.verify_rewrite", lambda *arguments: None)
     constants = {"three": 3.0, "two": [1.0] * 2, "four": [1.0] * 4, "sizes": [2, 2, 4, 4], "zero": [0], "one": [1]}
     constants |= {
         "pads": [0, 0, 0, 1, 0, 0, 0, 0],

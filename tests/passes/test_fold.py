@@ -9,7 +9,7 @@ from lab.cases.onnx_layers import make_model, random_array
 from support import STRATEGIES, assert_close, open_session, ops, run
 from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.passes.pipeline import run_passes
+from tf2onnx_ctpad.pipeline import run_passes
 
 X, W = random_array([2, 4, 3, 3]), random_array([4, 3, 3, 3], 1)
 CONSTANTS = {

@@ -7,16 +7,15 @@ from onnx import helper
 
 from lab.cases.onnx_layers import layer_model, make_model, random_array
 from support import assert_close, ops, run
-from tf2onnx_ctpad import fix
+from tf2onnx_ctpad import fix, pipeline
 from tf2onnx_ctpad.conv_transpose import kernel_op
 from tf2onnx_ctpad.conv_transpose.strategies import explicit
 from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
-from tf2onnx_ctpad.graph import editor, shapes
-from tf2onnx_ctpad.graph.nodes import edited
-from tf2onnx_ctpad.passes import pipeline
+from tf2onnx_ctpad.ir import editor, inference
+from tf2onnx_ctpad.ir.nodes import edited
 from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.symbolic.traits import SINGLE_OP_DOMAINS
+from tf2onnx_ctpad.shapes.traits import SINGLE_OP_DOMAINS
 
 X, W = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1)
 MODEL = layer_model(X.shape, W, strides=[2, 2], pads=[0, 0, 1, 1])
@@ -80,7 +79,7 @@ def test_a_conversion_without_a_layer_is_tidied_too():
 )
 def test_only_an_edit_costs_a_new_index(model, indexed, inferred, monkeypatch):
     calls = []
-    for owner, name in ((editor, "ModelIndex"), (shapes, "infer")):
+    for owner, name in ((editor, "ModelIndex"), (inference, "infer")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, real=real, name=name: calls.append(name) or real(*args))
     fix(model, verify=False)

@@ -10,7 +10,7 @@ from lab.cases.onnx_layers import layer_model, random_array
 from lab.gpu import pretend
 from support import parsed_model
 from tf2onnx_ctpad import CtpadError, CtpadWarning, audit, check, fix, session
-from tf2onnx_ctpad.commands.benchmarking.race import Result, leaders
+from tf2onnx_ctpad.bench.race import Result, leaders
 from tf2onnx_ctpad.runtime.timing import Timing
 
 W = random_array([2, 2, 3, 3])
@@ -127,7 +127,7 @@ def test_a_winner_needs_a_range_of_its_own():
 
 # No time means anything on pretend libraries, so these are made up: `fast` decides which candidates get a short one.
 RIGGED = """
-from tf2onnx_ctpad.commands.benchmarking import race
+from tf2onnx_ctpad.bench import race
 from tf2onnx_ctpad.runtime.timing import Timing
 race.interleaved = lambda calls, *_, **__: {{name: Timing(*[1 if {fast} else 2] * 3, 9) for name in calls}}
 """

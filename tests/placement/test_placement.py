@@ -28,7 +28,7 @@ def test_every_node_of_a_network_is_on_cuda(name, place):
 
 def test_static_1d_unet_is_on_cuda(place):
     from tf2onnx_ctpad import convert
-    from tf2onnx_ctpad.commands.demo_networks import unet
+    from tf2onnx_ctpad.cli.demo_networks import unet
 
     (placement,) = place(convert.from_keras(unet((32,), width=2, depth=2))[0])
     assert (

@@ -14,10 +14,10 @@ from support import parsed_model
 from tf2onnx_ctpad import CtpadWarning, audit, fix
 from tf2onnx_ctpad.common import programs
 from tf2onnx_ctpad.errors import summary
+from tf2onnx_ctpad.load import startup
 from tf2onnx_ctpad.passes.serving_record import RECORDABLE
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.runtime import availability
-from tf2onnx_ctpad.sources import startup
 
 MODEL = layer_model([1, 2, "h", "w"], random_array([2, 3, 3, 3]), strides=[2, 2], pads=[0, 0, 1, 1])
 COMMAND = "from tf2onnx_ctpad.cli.main import main; sys.exit(main())"
@@ -64,7 +64,7 @@ def test_bench_times_what_is_served(flags, tf32, engine, folder):
 def test_the_probe_launches_one_of_onnxruntimes_own_kernels(folder):
     code = """
 import numpy
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.storage import OnnxFile
 model, feed = availability.probe_model("ConvTranspose"), {"x": numpy.ones((1, 1, 1, 1), "f")}
 print([node.op for node in sessions.real_placement(OnnxFile(model), sessions.SessionSettings("cuda"), feed)])
 print(availability._computes_on_cuda(model))

@@ -13,7 +13,7 @@ from lab.cases.onnx_layers import random_array
 from lab.gpu import pretend
 from support import assert_close, parsed_model
 from tf2onnx_ctpad import CtpadError, CtpadWarning, Runner
-from tf2onnx_ctpad.graph.storage import load
+from tf2onnx_ctpad.ir.storage import load
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 

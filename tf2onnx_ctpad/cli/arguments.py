@@ -6,17 +6,17 @@ import argparse
 import re
 from typing import Any
 
-from tf2onnx_ctpad.commands.checking.flow import CheckOptions
-from tf2onnx_ctpad.commands.checking.references import locate_reference, needs_tensorflow
 from tf2onnx_ctpad.common.files import read_head
 from tf2onnx_ctpad.data.files import data_files, listing
 from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
-from tf2onnx_ctpad.measuring.comparison import Tolerance
-from tf2onnx_ctpad.measuring.inputs import DataFiles, InputOptions, parsed_normalizations
+from tf2onnx_ctpad.load.spec import KINDS, Source, SourceOptions
+from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad.runtime import serving, sessions
-from tf2onnx_ctpad.sources.spec import KINDS, Source, SourceOptions
-from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu, refuse_early
+from tf2onnx_ctpad.validate.check.flow import CheckOptions
+from tf2onnx_ctpad.validate.check.references import locate_reference, needs_tensorflow
+from tf2onnx_ctpad.validate.comparison import Tolerance
+from tf2onnx_ctpad.validate.inputs import DataFiles, InputOptions, parsed_normalizations
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _INPUT = re.compile(r"\s*([^,\[\]]+?)\s*(?:\[([-\d,\s]*)\])?\s*(?:,|$)")

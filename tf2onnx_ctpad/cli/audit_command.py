@@ -12,9 +12,9 @@ from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.options import RefusedOption, describe
 from tf2onnx_ctpad.conv_transpose.outcome_text import layer_text, pads_text
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.passes.targets import CPU, CUDA, TENSORRT
 from tf2onnx_ctpad.placement.auditing import AuditReport, Finding, LayerAudit, audit
 from tf2onnx_ctpad.placement.copies import HostCopy, Placement
+from tf2onnx_ctpad.targets import CPU, CUDA, TENSORRT
 
 _MOST_NAMES = 8
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import argparse
 
+from tf2onnx_ctpad.bench.bench import BenchOptions, BenchReport, Variant, bench
+from tf2onnx_ctpad.bench.race import Result
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.commands.benchmarking.bench import BenchOptions, BenchReport, Variant, bench
-from tf2onnx_ctpad.commands.benchmarking.race import Result
-from tf2onnx_ctpad.commands.converting.fixing import fix_options
-from tf2onnx_ctpad.commands.converting.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
+from tf2onnx_ctpad.conv_transpose.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.damage import blaming_damage
-from tf2onnx_ctpad.graph.storage import load, save
-from tf2onnx_ctpad.measuring.comparison import Tolerance
-from tf2onnx_ctpad.passes.targets import Feature
+from tf2onnx_ctpad.fixing import fix_options
+from tf2onnx_ctpad.ir.damage import blaming_damage
+from tf2onnx_ctpad.ir.storage import load, save
 from tf2onnx_ctpad.runtime import serving
+from tf2onnx_ctpad.targets import Feature
+from tf2onnx_ctpad.validate.comparison import Tolerance
 
 _VERDICTS = {True: "agree", False: "DIFFER", None: "-"}
 

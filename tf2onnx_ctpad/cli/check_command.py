@@ -7,10 +7,10 @@ import argparse
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.reports import show_check
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.commands.checking.flow import check_against
-from tf2onnx_ctpad.commands.checking.report import CheckReport
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import load
+from tf2onnx_ctpad.ir.storage import load
+from tf2onnx_ctpad.validate.check.flow import check_against
+from tf2onnx_ctpad.validate.check.report import CheckReport
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:

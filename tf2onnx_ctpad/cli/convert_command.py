@@ -10,23 +10,23 @@ from pathlib import Path
 from onnx import helper
 
 from tf2onnx_ctpad.cli import arguments, check_command
+from tf2onnx_ctpad.cli.gains import copies_sentence
 from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result, why_not_written
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.commands.checking import references
-from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
-from tf2onnx_ctpad.commands.checking.report import CheckReport
-from tf2onnx_ctpad.commands.converting.flow import ConversionResult, ConvertOptions, convert_source
-from tf2onnx_ctpad.commands.converting.gains import copies_sentence
-from tf2onnx_ctpad.commands.converting.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.converting import ConversionResult, ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import copied
-from tf2onnx_ctpad.graph.storage import OnnxFile, load, save
+from tf2onnx_ctpad.ir.nodes import copied
+from tf2onnx_ctpad.ir.storage import OnnxFile, load, save
+from tf2onnx_ctpad.load.spec import SourceFile, locate
+from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad.passes.serving_record import recorded
-from tf2onnx_ctpad.passes.targets import Feature
-from tf2onnx_ctpad.sources.spec import SourceFile, locate
-from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu, refuse_early
+from tf2onnx_ctpad.targets import Feature
+from tf2onnx_ctpad.validate.check import references
+from tf2onnx_ctpad.validate.check.flow import CheckOptions, run_check
+from tf2onnx_ctpad.validate.check.report import CheckReport
+from tf2onnx_ctpad.validate.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _TOO_LARGE_TO_ASK = "The model is large, so its copies between host and GPU were not counted. `audit` does that."

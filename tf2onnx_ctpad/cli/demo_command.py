@@ -11,15 +11,15 @@ from typing import Any
 from onnx import ModelProto
 
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.commands.checking import references
-from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
-from tf2onnx_ctpad.commands.checking.report import ModelRow
-from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.common.files import scratch_beside, unused_stem, write_atomically
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.converting import ConvertOptions, convert_source
+from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.load.spec import SourceObject
+from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu
 from tf2onnx_ctpad.runtime import serving
-from tf2onnx_ctpad.sources.spec import SourceObject
-from tf2onnx_ctpad.sources.startup import keep_tensorflow_off_the_gpu
+from tf2onnx_ctpad.validate.check import references
+from tf2onnx_ctpad.validate.check.flow import CheckOptions, run_check
+from tf2onnx_ctpad.validate.check.report import ModelRow
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _COLUMNS = ("model", "converted by", "layers off GPU", "copies", "max error", "nodes", "time", "result")
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     options = CheckOptions(serving.choose_settings(args.provider))
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
-    from tf2onnx_ctpad.commands import demo_networks
+    from tf2onnx_ctpad.cli import demo_networks
 
     passed = True
     rows = []

@@ -7,20 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from tf2onnx_ctpad.cli import arguments, check_command, flags
+from tf2onnx_ctpad.cli.gains import gains
 from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result, why_not_written
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.commands.checking.flow import CheckOptions, run_check
-from tf2onnx_ctpad.commands.checking.references import BeforeModel, Reference, from_onnx, open_reference
-from tf2onnx_ctpad.commands.converting.fixing import fix_options, reference_for, repair
-from tf2onnx_ctpad.commands.converting.gains import gains
-from tf2onnx_ctpad.commands.converting.verdicts import Verdict
-from tf2onnx_ctpad.commands.converting.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.common.files import refuse_overwrites
 from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.conv_transpose.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.random_ops import random_ops_notice
-from tf2onnx_ctpad.graph.storage import OnnxFile, load, save
+from tf2onnx_ctpad.fixing import fix_options, reference_for, repair
+from tf2onnx_ctpad.ir.random_ops import random_ops_notice
+from tf2onnx_ctpad.ir.storage import OnnxFile, load, save
 from tf2onnx_ctpad.passes.serving_record import read_record
+from tf2onnx_ctpad.validate.check.flow import CheckOptions, run_check
+from tf2onnx_ctpad.validate.check.references import BeforeModel, Reference, from_onnx, open_reference
+from tf2onnx_ctpad.validate.verdicts import Verdict
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 

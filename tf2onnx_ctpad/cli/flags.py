@@ -11,7 +11,7 @@ from typing import Any
 
 from tf2onnx_ctpad.common.constants import MATCHES, MEASURES, PROVIDERS
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
-from tf2onnx_ctpad.passes.targets import TARGETS
+from tf2onnx_ctpad.targets import TARGETS
 
 SOURCE_FLAGS = [  # The flags of `add_source` that say how to read a source, not where it is.
     *("--inputs", "--outputs", "--tag", "--signature_def", "--concrete_function", "--use-graph-names", "--trust-model"),

@@ -17,7 +17,7 @@ from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.cli import flags
 from tf2onnx_ctpad.common.constants import PROVIDERS
 from tf2onnx_ctpad.errors import CtpadError, printable, summary
-from tf2onnx_ctpad.passes.targets import STOCK_TARGETS
+from tf2onnx_ctpad.targets import STOCK_TARGETS
 
 # An abbreviation keeps the meaning that it had before one of these flags came to share its first letters.
 _LATER_EVERYWHERE = ["--import", "--weights", "--any-size", "--min", "--normalize", "--reading"]

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from onnx import ModelProto
 
+from tf2onnx_ctpad.cli import interface
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.commands.checking.files import file_table
-from tf2onnx_ctpad.commands.checking.report import CheckReport
-from tf2onnx_ctpad.commands.converting import interface
-from tf2onnx_ctpad.commands.converting.half_precision import Float16Outcome
-from tf2onnx_ctpad.commands.converting.verdicts import Verdict, Verification
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
+from tf2onnx_ctpad.float16.step import Float16Outcome
+from tf2onnx_ctpad.validate.check.files import file_table
+from tf2onnx_ctpad.validate.check.report import CheckReport
+from tf2onnx_ctpad.validate.verdicts import Verdict, Verification
 
 _MOST_FILES = 10
 KERNEL_STATUS = "The kernel's CUDA back end is compiled and emulated only: it has not yet run on a GPU."

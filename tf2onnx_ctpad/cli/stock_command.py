@@ -35,9 +35,9 @@ def attach() -> None:
 
 def _verify(converted: ConvertedModel, args: Any) -> None:
     """Load the source again in our own way, since the graph that stock holds has already been rewritten."""
-    from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, verify_again
-    from tf2onnx_ctpad.commands.converting.verdicts import Verdict
-    from tf2onnx_ctpad.sources.spec import KINDS, SourceFile, SourceOptions
+    from tf2onnx_ctpad.converting import ConvertOptions, verify_again
+    from tf2onnx_ctpad.load.spec import KINDS, SourceFile, SourceOptions
+    from tf2onnx_ctpad.validate.verdicts import Verdict
     from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
     if args is None:  # A script of the user's own has these words on its command line.

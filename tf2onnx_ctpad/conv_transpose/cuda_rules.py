@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import ModelProto, TensorProto
 
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
-from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import ModelEditor
 
 TOO_MANY_AXES = "it has more than three spatial axes, which cuDNN refuses when the model runs"
 

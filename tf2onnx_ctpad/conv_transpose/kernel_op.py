@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import AttributeProto, FunctionProto, ModelProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN, KERNEL_OP, OP_VERSION
-from tf2onnx_ctpad.graph.nodes import all_nodes, keep_only, standard_opset
+from tf2onnx_ctpad.ir.nodes import all_nodes, keep_only, standard_opset
 
 CROP_BOUNDS = ("starts", "ends", "axes")
 _FIRST_IR_WITH_FUNCTIONS = 8

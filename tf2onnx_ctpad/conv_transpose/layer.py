@@ -10,7 +10,7 @@ from onnx import AttributeProto, ModelProto, NodeProto
 from tf2onnx_ctpad.common.constants import DOMAIN, OP_VERSION
 from tf2onnx_ctpad.conv_transpose.geometry import Axis, Window, Windows
 from tf2onnx_ctpad.errors import CtpadError, LayerError
-from tf2onnx_ctpad.graph.nodes import (
+from tf2onnx_ctpad.ir.nodes import (
     Shape,
     all_nodes,
     attribute,
@@ -20,7 +20,7 @@ from tf2onnx_ctpad.graph.nodes import (
     optional_input,
     standard_opset,
 )
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.scope import Scope
 
 _LISTS = ("kernel_shape", "strides", "dilations", "pads", "output_padding", "output_shape")
 _ATTRIBUTE_TYPES = {

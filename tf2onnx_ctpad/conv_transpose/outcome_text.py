@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.graph.scope import MAIN_GRAPH
+from tf2onnx_ctpad.ir.scope import MAIN_GRAPH
 
 
 def layer_text(name: str, place: str) -> str:

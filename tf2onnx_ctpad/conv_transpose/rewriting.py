@@ -11,7 +11,7 @@ from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.interface import Refusal, Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.conv_transpose.tail import Tail, attach_tail
-from tf2onnx_ctpad.graph.nodes import attribute
+from tf2onnx_ctpad.ir.nodes import attribute
 
 
 def rewrite(layer: Layer, tail: Tail, choices: Mapping[str, Strategy]) -> LayerOutcome:

@@ -13,9 +13,9 @@ from onnx import NodeProto
 from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
-from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
-from tf2onnx_ctpad.graph.nodes import attribute, is_op
-from tf2onnx_ctpad.graph.operands import integers, sliced_axes
+from tf2onnx_ctpad.ir.build import TO_THE_END, Builder
+from tf2onnx_ctpad.ir.nodes import attribute, is_op
+from tf2onnx_ctpad.ir.operands import integers, sliced_axes
 
 
 @dataclass(frozen=True)

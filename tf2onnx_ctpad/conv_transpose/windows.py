@@ -8,8 +8,8 @@ from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows, flat
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad.graph.damage import blaming_damage
-from tf2onnx_ctpad.graph.editor import ModelEditor
+from tf2onnx_ctpad.ir.damage import blaming_damage
+from tf2onnx_ctpad.ir.editor import ModelEditor
 
 
 def made_from_tensorflow(model: ModelProto) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.errors import CtpadError, summary
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 
 ANY_INPUT = ""  # As a name, this means the only input that is not a scalar.
 MOST_ELEMENTS = 1 << 28  # This is a GiB of float32.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.symbolic.traits import Kind
+from tf2onnx_ctpad.ir.nodes import attribute, is_kind, is_op
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.shapes.traits import Kind
 
 MOST_CHANNELS = 32  # Where nothing shows the layout, an axis up to this long may always be the channels.
 _LAYERS = (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION, Kind.NORMALISATION)

@@ -17,7 +17,7 @@ from tf2onnx_ctpad.data.media import Media, Range, range_of
 from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.data.reading import read_media
 from tf2onnx_ctpad.errors import CtpadError, require
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import InputSpec
 
 _LUMA = (0.299, 0.587, 0.114)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 
 Range = tuple[float, float]
 

@@ -11,7 +11,7 @@ from onnx import ModelProto
 from tf2onnx_ctpad.data import statistics
 from tf2onnx_ctpad.data.media import Range
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.metadata import UnreadableEntry, read_entry, write_entry
+from tf2onnx_ctpad.ir.metadata import UnreadableEntry, read_entry, write_entry
 
 KEY = "tf2onnx_ctpad.normalize"
 _VERSION = 1

@@ -13,7 +13,7 @@ import numpy as np
 from tf2onnx_ctpad.data.arrays import require_room
 from tf2onnx_ctpad.data.media import Media, range_of, upright
 from tf2onnx_ctpad.errors import CtpadError, require, summary
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 
 # Pillow only identifies these, or would start another program.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")

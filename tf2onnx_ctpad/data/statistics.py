@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tf2onnx_ctpad.data.media import Range
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 
 Blocks = Callable[[], Iterator[Array]]  # Each call goes through all of the float32 values again.
 _BINS = 1 << 16

@@ -12,7 +12,7 @@ import numpy as np
 from tf2onnx_ctpad.data.arrays import require_room
 from tf2onnx_ctpad.data.media import Media, Range, range_of, upright
 from tf2onnx_ctpad.errors import CtpadError, require
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array
 
 # These are tifffile's letters for axes. I and Q stand for pages or axes of which the file says nothing.
 _CHANNELS = "CS"

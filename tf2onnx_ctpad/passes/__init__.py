@@ -1,1 +1,1 @@
-"""What happens to an ONNX model in `convert` and `fix`. `pipeline` lists the passes, and each has a file."""
+"""What happens to an ONNX model in `convert` and `fix`. `tf2onnx_ctpad.pipeline` lists the passes in order."""

@@ -9,12 +9,12 @@ import re
 
 from onnx import GraphProto, TensorShapeProto
 
-from tf2onnx_ctpad.graph.axes import concatenated_sizes, input_roles, sizes_with, symbols_in
-from tf2onnx_ctpad.graph.build import UniqueNames
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.graph.sizes import ScopeSizes
+from tf2onnx_ctpad.ir.axes import concatenated_sizes, input_roles, sizes_with, symbols_in
+from tf2onnx_ctpad.ir.build import UniqueNames
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.sizes import ScopeSizes
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.symbolic.expressions import Size, whole_factor
+from tf2onnx_ctpad.shapes.expressions import Size, whole_factor
 
 
 def name_axes(root: Scope, job: Job) -> None:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import numpy as np
 from onnx import NodeProto, numpy_helper
 
-from tf2onnx_ctpad.graph.nodes import attribute, edited, is_kind, is_op, label
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.nodes import attribute, edited, is_kind, is_op, label
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.symbolic.shape_rules import broadcast_shapes
-from tf2onnx_ctpad.symbolic.traits import Kind
+from tf2onnx_ctpad.shapes.shape_rules import broadcast_shapes
+from tf2onnx_ctpad.shapes.traits import Kind
 
 _BROADCASTING_ONE_WAY = ("PRelu", "Clip")
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.nodes import edited, is_kind, is_op, label
-from tf2onnx_ctpad.graph.operands import filling
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.nodes import edited, is_kind, is_op, label
+from tf2onnx_ctpad.ir.operands import filling
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.symbolic.traits import RESHAPING, Kind
+from tf2onnx_ctpad.shapes.traits import RESHAPING, Kind
 
 _LARGEST_SCALE = 1e3  # Within this and its reciprocal, weights keep their digits in float16 too.
 

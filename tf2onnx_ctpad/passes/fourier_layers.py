@@ -12,11 +12,11 @@ import math
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.dependence import upstream
-from tf2onnx_ctpad.graph.nodes import Array, is_kind, is_op, reads
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.evaluation import can_evaluate, evaluate
-from tf2onnx_ctpad.symbolic.traits import MEASURING, PRODUCTS, SELECTING, Kind
+from tf2onnx_ctpad.ir.dependence import upstream
+from tf2onnx_ctpad.ir.nodes import Array, is_kind, is_op, reads
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.passes.canonicalize.evaluation import can_evaluate, evaluate
+from tf2onnx_ctpad.shapes.traits import MEASURING, PRODUCTS, SELECTING, Kind
 
 _SAMPLED_ROWS = 48
 _FEWEST_ROUNDED = 32  # A shorter row with so few digits could be a sinusoid by chance.

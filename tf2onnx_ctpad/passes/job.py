@@ -11,7 +11,7 @@ from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES, Unchosen
 from tf2onnx_ctpad.errors import require_choice
-from tf2onnx_ctpad.passes.targets import CUDA, Feature, Target
+from tf2onnx_ctpad.targets import CUDA, Feature, Target
 
 
 class Goal(enum.Flag):

@@ -15,11 +15,11 @@ from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.conv_transpose.tail import read_tail
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
 from tf2onnx_ctpad.errors import warn
-from tf2onnx_ctpad.graph.nodes import edited
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.nodes import edited
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Goal, Job
 from tf2onnx_ctpad.passes.lower.cuda import split_off_bias
-from tf2onnx_ctpad.passes.tensorrt_rules import has_dilated_stride
+from tf2onnx_ctpad.passes.lower.tensorrt import has_dilated_stride
 
 
 def spell_out_pads(root: Scope, job: Job) -> None:

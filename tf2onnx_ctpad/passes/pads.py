@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op, label, optional_input
-from tf2onnx_ctpad.graph.operands import integers
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.nodes import attribute, edited, is_op, label, optional_input
+from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from tf2onnx_ctpad.graph.nodes import edited, is_kind, is_op, label
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.nodes import edited, is_kind, is_op, label
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.symbolic.traits import LAYOUT
+from tf2onnx_ctpad.shapes.traits import LAYOUT
 
 
 def transpose_before_dequantizing(root: Scope, job: Job) -> None:

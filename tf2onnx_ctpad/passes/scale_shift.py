@@ -8,9 +8,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.nodes import attribute, channels_first, is_op, label
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.fold import Affine, affine_step
+from tf2onnx_ctpad.ir.nodes import attribute, channels_first, is_op, label
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.passes.fuse.scales import Affine, affine_step
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.passes.lower.cuda import MOST_NORMALISED_AXES
 

@@ -16,12 +16,12 @@ from tf2onnx_ctpad.common.options import (
     without,
 )
 from tf2onnx_ctpad.errors import warn
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.metadata import UnreadableEntry, read_entry, write_entry
-from tf2onnx_ctpad.graph.scope import ReadExternal
-from tf2onnx_ctpad.passes.channels_last import why_it_loses
-from tf2onnx_ctpad.passes.targets import CUDA, TARGETS, TENSORRT, Feature, Target
-from tf2onnx_ctpad.passes.tensorrt_rules import refusals
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.metadata import UnreadableEntry, read_entry, write_entry
+from tf2onnx_ctpad.ir.scope import ReadExternal
+from tf2onnx_ctpad.passes.lower.channels_last import why_it_loses
+from tf2onnx_ctpad.passes.lower.tensorrt import refusals
+from tf2onnx_ctpad.targets import CUDA, TARGETS, TENSORRT, Feature, Target
 
 KEY = "tf2onnx_ctpad.serving"
 _VERSION = 1

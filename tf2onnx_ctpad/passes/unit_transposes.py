@@ -5,10 +5,10 @@ Transpose(x), x of shape [N, H, W, 1]  ->  Reshape(x, [N, 1, H, W]), which only 
 
 from __future__ import annotations
 
-from tf2onnx_ctpad.graph.nodes import attribute, channels_first, is_op, label
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.channels_last import stays_channels_last
+from tf2onnx_ctpad.ir.nodes import attribute, channels_first, is_op, label
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.passes.lower.channels_last import stays_channels_last
 
 
 def replace_by_views(root: Scope, job: Job) -> None:

@@ -27,16 +27,15 @@ from tf2onnx_ctpad.conv_transpose.kernel_op import misleads_tensorrt, uses_kerne
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
-from tf2onnx_ctpad.graph import state
-from tf2onnx_ctpad.graph.damage import blaming_damage
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
-from tf2onnx_ctpad.passes import tensorrt_rules
+from tf2onnx_ctpad.ir import state
+from tf2onnx_ctpad.ir.damage import blaming_damage
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.passes.lower import tensorrt
 from tf2onnx_ctpad.passes.lower.faults import TF32_FOURIER, find_faults
 from tf2onnx_ctpad.passes.serving_record import ServingRecord, recorded, write_record
-from tf2onnx_ctpad.passes.targets import CPU, CUDA, TENSORRT, Feature, Target, named_target
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
 from tf2onnx_ctpad.placement.loading import LoadProblem, problem_by_rule, problem_on_the_cpu, refused
@@ -44,6 +43,7 @@ from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
 from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, faults_when_served, option_problems
+from tf2onnx_ctpad.targets import CPU, CUDA, TENSORRT, Feature, Target, named_target
 
 FORMAT_VERSION = 1
 _ONLY_FOR_CUDA = ("off-gpu", "new-opset", "old-kernel", "four-axes")
@@ -145,7 +145,7 @@ def _layers(root: Scope, target: Target, command: str) -> tuple[tuple[LayerAudit
     findings: list[Finding] = []
     for layer in read_layers(root):
         windows = None if layer.is_same and layer.kernel is None else resolve(layer, "ort")
-        reason = tensorrt_rules.why_refused(layer) if target is TENSORRT else why_unsafe(layer)
+        reason = tensorrt.why_refused(layer) if target is TENSORRT else why_unsafe(layer)
         moved = _transfer_bytes(layer, windows) if target.has(Feature.CUDA) and why_dropped(layer) else 0
         pads = None if windows is None else flat(windows)
         layers.append(LayerAudit(layer.name, layer.scope.place, layer.node.op_type, pads, not reason, reason, moved))
@@ -176,7 +176,7 @@ def _tried_on_the_cpu(report: AuditReport, loaded: OnnxFile, reason: str) -> Aud
 
 
 def _tensorrt_findings(root: Scope, command: str) -> Iterator[Finding]:
-    for refusal in tensorrt_rules.refusals(root):
+    for refusal in tensorrt.refusals(root):
         yield Finding("tensorrt-refuses", "error", refusal.node, refusal.message, refusal.remedy or command)
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import Shape, copied
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.nodes import Shape, copied
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.placement import rules
 from tf2onnx_ctpad.placement.probe import Answer, is_copy
 from tf2onnx_ctpad.runtime import availability, cuda_graphs

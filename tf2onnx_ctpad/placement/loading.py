@@ -9,9 +9,9 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.nodes import STANDARD_DOMAINS, all_nodes, names_defined_in, nodes_in, standard_opset
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir import external
+from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, names_defined_in, nodes_in, standard_opset
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, sessions
 
 # onnxruntime has these in the standard domain, beyond ONNX's own.

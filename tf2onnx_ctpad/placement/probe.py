@@ -24,8 +24,8 @@ from tf2onnx_ctpad.common.options import (
     without,
 )
 from tf2onnx_ctpad.errors import CtpadError, summary
-from tf2onnx_ctpad.graph.nodes import all_nodes, label
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.nodes import all_nodes, label
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.placement import null_cuda
 from tf2onnx_ctpad.runtime import availability, placing, sessions
 

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper
 
 from tf2onnx_ctpad.errors import CtpadError, require
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.graph.state import first_values, state_of
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.state import first_values, state_of
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, cuda_graphs, placing, sessions
 
 MOST_GRAPHS = 8

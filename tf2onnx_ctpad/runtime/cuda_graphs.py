@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.nodes import is_op
-from tf2onnx_ctpad.graph.random_ops import is_random
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.nodes import is_op
+from tf2onnx_ctpad.ir.random_ops import is_random
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.runtime.availability import LAST_WITH_OLD_FAULTS
 
 SIZED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")

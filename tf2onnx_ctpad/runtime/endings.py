@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tf2onnx_ctpad.graph.nodes import Shape
+from tf2onnx_ctpad.ir.nodes import Shape
 
 _DEEPEST = 40
 

@@ -16,10 +16,10 @@ from tf2onnx_ctpad.common.options import (
     is_on,
     spoils_later_runs,
 )
-from tf2onnx_ctpad.graph.nodes import is_op, optional_input
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.nodes import is_op, optional_input
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.lower.faults import TF32_FOURIER, Fault, faults_under
-from tf2onnx_ctpad.passes.targets import Feature, Target
+from tf2onnx_ctpad.targets import Feature, Target
 
 
 @dataclass(frozen=True)

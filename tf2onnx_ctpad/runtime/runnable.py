@@ -10,9 +10,9 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import Array, Shape
-from tf2onnx_ctpad.graph.shapes import shape_of
-from tf2onnx_ctpad.graph.state import state_of
+from tf2onnx_ctpad.ir.inference import shape_of
+from tf2onnx_ctpad.ir.nodes import Array, Shape
+from tf2onnx_ctpad.ir.state import state_of
 from tf2onnx_ctpad.runtime.endings import Ending
 
 Feed = dict[str, Array]

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from tf2onnx_ctpad.common.options import CUDA_GRAPH, GivenOptions
 from tf2onnx_ctpad.errors import CtpadError, warn, warn_no_effect
-from tf2onnx_ctpad.graph.damage import blaming_damage
-from tf2onnx_ctpad.graph.nodes import Array
-from tf2onnx_ctpad.graph.storage import ModelLike, load
+from tf2onnx_ctpad.ir.damage import blaming_damage
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.storage import ModelLike, load
 from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.runtime.bound_model import MOST_GRAPHS, BoundModel
 

@@ -20,20 +20,20 @@ from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.windows import wrong_side_layers
 from tf2onnx_ctpad.errors import CtpadError, LayerError, require, require_choice, warn, warn_no_effect
-from tf2onnx_ctpad.graph.damage import blaming_damage
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.float16.emulation import has_float16_convolution
+from tf2onnx_ctpad.ir.damage import blaming_damage
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.storage import ModelLike, OnnxFile, load
 from tf2onnx_ctpad.kernel.library import found_library
-from tf2onnx_ctpad.passes.centring import restore_centring
 from tf2onnx_ctpad.passes.lower import faults
+from tf2onnx_ctpad.passes.lower.centring import restore_centring
 from tf2onnx_ctpad.passes.serving_record import recorded
-from tf2onnx_ctpad.passes.targets import CUDA as CUDA_TARGET
-from tf2onnx_ctpad.passes.targets import Feature
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA
-from tf2onnx_ctpad.runtime.float16 import has_float16_convolution
 from tf2onnx_ctpad.runtime.option_problems import faults_when_served, option_problems
 from tf2onnx_ctpad.runtime.sessions import SessionSettings, open_session, repaired, served_options
+from tf2onnx_ctpad.targets import CUDA as CUDA_TARGET
+from tf2onnx_ctpad.targets import Feature
 
 
 def session(

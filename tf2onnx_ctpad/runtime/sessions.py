@@ -28,13 +28,13 @@ from tf2onnx_ctpad.common.options import (
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import require_known_version
 from tf2onnx_ctpad.errors import CtpadError, require, summary, warn
-from tf2onnx_ctpad.graph import external, state
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.nodes import Array, all_nodes, is_op
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.float16 import emulation
+from tf2onnx_ctpad.ir import external, state
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.nodes import Array, all_nodes, is_op
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.passes.lower import faults
 from tf2onnx_ctpad.passes.serving_record import recorded
-from tf2onnx_ctpad.runtime import float16
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA, LAST_WITH_OLD_FAULTS, release, usable_kernel
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
 
@@ -83,7 +83,7 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
         loaded = state.with_defaults(loaded)
     further: dict[str, Any] = {"enable_fallback": 0}
     if settings.rounds_float16:
-        loaded = OnnxFile(float16.with_true_rounding(loaded.model), loaded.path)
+        loaded = OnnxFile(emulation.with_true_rounding(loaded.model), loaded.path)
         further["disabled_optimizers"] = float16.KEEP_IDENTITIES
     try:
         result = ort.InferenceSession(_serialised(loaded, options), options, providers=providers, **further)

@@ -21,8 +21,8 @@ from lab.cases.layer_space import Array, relative_error
 from lab.cases.onnx_layers import random_array
 from lab.tables import print_table
 from tf2onnx_ctpad import audit, convert
-from tf2onnx_ctpad.graph.nodes import all_nodes, is_kind, is_op
-from tf2onnx_ctpad.symbolic.traits import MEASURING, Kind
+from tf2onnx_ctpad.ir.nodes import all_nodes, is_kind, is_op
+from tf2onnx_ctpad.shapes.traits import MEASURING, Kind
 
 _PACKAGES = Path(__file__).parents[3] / "build" / "architectures"
 _COUNTS = ("nodes", "size nodes", "copies")
@@ -65,7 +65,7 @@ def _figures(make: Callable[[], ModelProto], examples: list[tuple[Array, Array]]
 
 
 def seeded_source(architecture: Architecture) -> Any:
-    from tf2onnx_ctpad.commands.demo_networks import seeded
+    from tf2onnx_ctpad.cli.demo_networks import seeded
 
     source = architecture.build(architecture.shape)
     tables = [(weight, weight.numpy()) for weight in source.non_trainable_weights if "moving" not in weight.name]

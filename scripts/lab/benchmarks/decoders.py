@@ -18,8 +18,8 @@ from lab.cases.yardsticks import OPSET, yardstick
 from lab.tables import print_table
 from tf2onnx_ctpad import convert
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import copied
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.nodes import copied
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.runtime.bound_model import bind
 from tf2onnx_ctpad.runtime.timing import interleaved

@@ -21,7 +21,7 @@ from lab.gpu.gpu_torch import cudnn_call
 from lab.tables import print_table
 from tf2onnx_ctpad import fix, kernel_library
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.kernel.facts import facts_of
 from tf2onnx_ctpad.runtime import sessions
 

@@ -17,8 +17,8 @@ from lab.cases.networks import NETWORKS, network
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import attribute, copied, edited, is_op
-from tf2onnx_ctpad.graph.storage import OnnxFile
+from tf2onnx_ctpad.ir.nodes import attribute, copied, edited, is_op
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.bound_model import bind

@@ -22,7 +22,7 @@ from lab.cases.architectures import ARCHITECTURES
 from lab.gpu import work
 from lab.tables import print_table
 from tf2onnx_ctpad import CtpadError, convert
-from tf2onnx_ctpad.graph.nodes import all_nodes
+from tf2onnx_ctpad.ir.nodes import all_nodes
 
 RECORD = Path(__file__).with_name("recorded.json")
 Figures = dict[str, dict[str, Any]]

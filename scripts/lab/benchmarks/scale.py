@@ -19,7 +19,7 @@ from PIL import Image
 from lab.cases.onnx_layers import layer_model, make_model, random_array
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
-from tf2onnx_ctpad.graph.external import point_at
+from tf2onnx_ctpad.ir.external import point_at
 from tf2onnx_ctpad.runtime.timing import interleaved
 
 # A child's peak starts at its parent's size, so a small process in between does the measuring.

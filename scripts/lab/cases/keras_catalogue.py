@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from tf2onnx_ctpad.commands.demo_networks import seeded
+from tf2onnx_ctpad.cli.demo_networks import seeded
 
 L = keras.layers
 CHANNELS = 4

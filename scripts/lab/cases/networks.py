@@ -13,7 +13,7 @@ from onnx import ModelProto
 from lab.cases.layer_space import Array
 from lab.cases.onnx_layers import random_array
 from tf2onnx_ctpad import convert
-from tf2onnx_ctpad.commands.demo_networks import generator, unet
+from tf2onnx_ctpad.cli.demo_networks import generator, unet
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from lab.cases.decoders import DECODERS
-from tf2onnx_ctpad.graph.build import Builder, UniqueNames
-from tf2onnx_ctpad.graph.nodes import attribute, channels_first, channels_last, is_op
+from tf2onnx_ctpad.ir.build import Builder, UniqueNames
+from tf2onnx_ctpad.ir.nodes import attribute, channels_first, channels_last, is_op
 
 OPSET = 17
 

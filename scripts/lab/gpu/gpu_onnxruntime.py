@@ -21,9 +21,8 @@ from lab.gpu.gpu_report import Entry, Mode, Status
 from lab.gpu.seeded_weights import with_seeded_weights
 from lab.gpu.supervisor import Unavailable
 from tf2onnx_ctpad import Runner, fix, kernel_library
-from tf2onnx_ctpad.commands.benchmarking import candidates
-from tf2onnx_ctpad.commands.benchmarking.race import Race, Result, leaders
-from tf2onnx_ctpad.commands.converting.fixing import fix_options
+from tf2onnx_ctpad.bench import candidates
+from tf2onnx_ctpad.bench.race import Race, Result, leaders
 from tf2onnx_ctpad.common.constants import KERNEL_OP
 from tf2onnx_ctpad.common.options import CUDA_GRAPH, SPOILS_LATER_RUNS, is_on
 from tf2onnx_ctpad.common.options import describe as describe_options
@@ -31,14 +30,15 @@ from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.editor import ModelEditor
-from tf2onnx_ctpad.graph.loops import loops_in
-from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.passes import float16
-from tf2onnx_ctpad.passes.targets import CPU, TARGETS
+from tf2onnx_ctpad.fixing import fix_options
+from tf2onnx_ctpad.float16 import rewrite
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.loops import loops_in
+from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 from tf2onnx_ctpad.runtime.cuda_graphs import release_faults
+from tf2onnx_ctpad.targets import CPU, TARGETS
 
 GPU_STRATEGIES = [name for name in STRATEGIES if name != "explicit"]
 _LAYER_OPS = ("ConvTranspose", "Conv", KERNEL_OP)
@@ -182,7 +182,7 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
             expected[key] = sessions.run(sessions.open_session(model, sessions.SessionSettings()), {"x": x[:1]})[0]
     if dtype == "float16":  # by the rules alone, since measuring at this size would take minutes
         editor = ModelEditor(ours.model)
-        float16.compute_in_float16(editor.root, float16.Vetoes())
+        rewrite.compute_in_float16(editor.root, rewrite.Vetoes())
         editor.commit()
 
     def compare(candidate: candidates.Candidate, model: BoundModel) -> tuple[bool, float | None]:

@@ -21,7 +21,7 @@ from lab.gpu.gpu_cases import Case, calls_as_arrays
 from lab.gpu.gpu_pack_traps import TRAPS
 from lab.gpu.seeded_weights import without_large_weights
 from tf2onnx_ctpad import convert, fix
-from tf2onnx_ctpad.commands.demo_networks import generator, unet
+from tf2onnx_ctpad.cli.demo_networks import generator, unet
 from tf2onnx_ctpad.common.options import CUDA_GRAPH, TF32
 
 LAYER_SEEDS = range(120)

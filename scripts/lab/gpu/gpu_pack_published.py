@@ -11,14 +11,14 @@ import numpy as np
 
 from lab.cases.layer_space import Array
 from lab.gpu.gpu_cases import Case, calls_as_arrays
-from tf2onnx_ctpad.commands.converting.flow import ConvertOptions, convert_source
 from tf2onnx_ctpad.common.options import CUDA_GRAPH
+from tf2onnx_ctpad.converting import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.storage import OnnxFile
-from tf2onnx_ctpad.measuring.alignment import align
-from tf2onnx_ctpad.measuring.onnx_runnable import onnx_runnable
+from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.load.spec import SourceFile, SourceOptions, locate
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
-from tf2onnx_ctpad.sources.spec import SourceFile, SourceOptions, locate
+from tf2onnx_ctpad.validate.alignment import align
+from tf2onnx_ctpad.validate.onnx_runnable import onnx_runnable
 
 _LIMIT = 1e-3
 _MOST_STORED = 50_000  # elements of one output

@@ -22,7 +22,7 @@ from lab.gpu import pretend
 from lab.gpu.gpu_report import Entry, Status
 from lab.gpu.supervisor import Job, supervised
 from tf2onnx_ctpad.errors import require
-from tf2onnx_ctpad.graph.nodes import all_nodes, is_op
+from tf2onnx_ctpad.ir.nodes import all_nodes, is_op
 from tf2onnx_ctpad.runtime.availability import CUDA
 from tf2onnx_ctpad.runtime.cuda_graphs import SIZED_BY_VALUES
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from tf2onnx_ctpad.graph.nodes import all_tensors, copied
+from tf2onnx_ctpad.ir.nodes import all_tensors, copied
 
 _LARGE = 4096  # elements
 _NOTE = "seeded, with deviation "

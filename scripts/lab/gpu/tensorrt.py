@@ -12,7 +12,7 @@ from typing import Any
 from onnx import ModelProto
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.graph.nodes import copied
+from tf2onnx_ctpad.ir.nodes import copied
 
 
 @functools.cache

@@ -16,8 +16,8 @@ import onnx
 from lab.gpu import pretend
 from tf2onnx_ctpad.common.options import FUSED_BIAS, is_on
 from tf2onnx_ctpad.errors import CtpadError, require
-from tf2onnx_ctpad.graph import external
-from tf2onnx_ctpad.graph.storage import load
+from tf2onnx_ctpad.ir import external
+from tf2onnx_ctpad.ir.storage import load
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.bound_model import bind
 

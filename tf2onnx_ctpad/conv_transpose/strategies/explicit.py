@@ -6,7 +6,7 @@ from tf2onnx_ctpad.conv_transpose.geometry import Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Strategy, conv_transpose, explicit_form
 from tf2onnx_ctpad.conv_transpose.tail import Tail
-from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.ir.build import Builder
 
 
 def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:

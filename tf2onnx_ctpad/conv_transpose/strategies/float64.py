@@ -13,7 +13,7 @@ from tf2onnx_ctpad.conv_transpose.geometry import Windows
 from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.subpixel import forward_convolution, interleave
-from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
+from tf2onnx_ctpad.ir.build import TO_THE_END, Builder
 
 
 def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:

@@ -11,7 +11,7 @@ from tf2onnx_ctpad.conv_transpose.strategies import crop
 from tf2onnx_ctpad.conv_transpose.strategies.interface import EmittedLayer, Refusal, Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.zero_taps import emit_with_zero_taps, zero_taps_at_the_ends
 from tf2onnx_ctpad.conv_transpose.tail import Tail
-from tf2onnx_ctpad.graph.build import Builder
+from tf2onnx_ctpad.ir.build import Builder
 
 
 def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:

@@ -12,8 +12,8 @@ from tf2onnx_ctpad.conv_transpose import geometry
 from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows, flat
 from tf2onnx_ctpad.conv_transpose.layer import Layer
 from tf2onnx_ctpad.conv_transpose.tail import Tail
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import Array
 
 
 class Refusal(Exception):

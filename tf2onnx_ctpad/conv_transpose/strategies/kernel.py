@@ -18,8 +18,8 @@ from tf2onnx_ctpad.conv_transpose.strategies.interface import (
     symmetric_form,
 )
 from tf2onnx_ctpad.conv_transpose.tail import Tail
-from tf2onnx_ctpad.graph.build import TO_THE_END, Builder
-from tf2onnx_ctpad.graph.nodes import standard_opset
+from tf2onnx_ctpad.ir.build import TO_THE_END, Builder
+from tf2onnx_ctpad.ir.nodes import standard_opset
 
 
 def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:

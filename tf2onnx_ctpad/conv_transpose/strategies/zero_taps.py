@@ -14,8 +14,8 @@ from tf2onnx_ctpad.conv_transpose.strategies.interface import (
     float_weights,
     symmetric_form,
 )
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, optional_input
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import Array, attribute, edited, optional_input
 
 Taps = list[tuple[int, int]]
 

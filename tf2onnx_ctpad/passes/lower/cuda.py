@@ -6,10 +6,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, is_op, is_transposed_convolution, optional_input
-from tf2onnx_ctpad.graph.operands import repetitions
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import attribute, is_op, is_transposed_convolution, optional_input
+from tf2onnx_ctpad.ir.operands import repetitions
+from tf2onnx_ctpad.ir.scope import Scope
 
 MOST_NORMALISED_AXES = 5  # cuDNN's batch normalisation takes no higher rank.
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import is_fourier_layer
 from tf2onnx_ctpad.passes.lower import cuda, instance_norm, int8, pooling, recurrent, resize, scatter, tf32
-from tf2onnx_ctpad.passes.targets import Feature
+from tf2onnx_ctpad.targets import Feature
 
 Rewrite = Callable[[Scope, Sequence[NodeProto]], None]  # It queues the edits for all of a scope's faulty nodes.
 

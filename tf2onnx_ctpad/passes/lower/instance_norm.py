@@ -14,13 +14,13 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import NodeProto, helper
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, edited, is_op
-from tf2onnx_ctpad.graph.operands import integers
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.passes.device_placement import SMALL
-from tf2onnx_ctpad.symbolic.bounds import least_value
-from tf2onnx_ctpad.symbolic.expressions import ONE, Size, product_of
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import attribute, edited, is_op
+from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.passes.lower.device_placement import SMALL
+from tf2onnx_ctpad.shapes.bounds import least_value
+from tf2onnx_ctpad.shapes.expressions import ONE, Size, product_of
 
 
 def _pixels(scope: Scope, node: NodeProto) -> Size | None:

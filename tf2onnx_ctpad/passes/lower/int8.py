@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array, edited, is_kind, is_op, optional_input
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.symbolic.traits import PRODUCTS, SELECTING, Kind
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import Array, edited, is_kind, is_op, optional_input
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.shapes.traits import PRODUCTS, SELECTING, Kind
 
 # Each op's positions of its weights and of their zero point.
 _POSITIONS = {

@@ -5,8 +5,8 @@ Resize(x, [1, 1, 2])  ->  Reshape(Concat(Unsqueeze(x), Unsqueeze(x)), [0, 0, -1]
 
 from __future__ import annotations
 
-from tf2onnx_ctpad.graph.operands import repetitions
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.operands import repetitions
+from tf2onnx_ctpad.ir.scope import Scope
 
 _EXACT = 1 << 24
 _MOST_COPIES = 32  # Concat is the fastest on the CPU, but has an input for each copy.

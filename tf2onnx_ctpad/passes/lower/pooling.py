@@ -9,11 +9,11 @@ from __future__ import annotations
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, is_kind, is_op, optional_input
-from tf2onnx_ctpad.graph.operands import integers
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.symbolic.traits import SELECTING
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import attribute, is_kind, is_op, optional_input
+from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.shapes.traits import SELECTING
 
 
 def _zeros_before(scope: Scope, pool: NodeProto) -> NodeProto | None:

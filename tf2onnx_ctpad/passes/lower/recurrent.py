@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.nodes import edited, is_kind, is_op, optional_input
-from tf2onnx_ctpad.graph.operands import integers
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.symbolic.traits import Kind
+from tf2onnx_ctpad.ir.nodes import edited, is_kind, is_op, optional_input
+from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.shapes.traits import Kind
 
 _TARGET = [0, 0, -1]
 

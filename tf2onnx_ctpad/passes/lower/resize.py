@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, channels_last, edited, is_op
-from tf2onnx_ctpad.graph.operands import integers
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import attribute, channels_last, edited, is_op
+from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.scope import Scope
 
 _SAME_SHAPE = [0, 0, 0, 0]
 

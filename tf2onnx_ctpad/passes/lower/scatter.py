@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import attribute, is_op
-from tf2onnx_ctpad.graph.scope import Scope
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import attribute, is_op
+from tf2onnx_ctpad.ir.scope import Scope
 
 _COMBINATIONS = {b"add": "Add", b"mul": "Mul", b"max": "Max", b"min": "Min"}
 _NARROW = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16, TensorProto.INT32)

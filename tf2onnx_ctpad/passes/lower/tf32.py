@@ -13,10 +13,10 @@ import math
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.graph.build import Builder
-from tf2onnx_ctpad.graph.nodes import Array, attribute, edited, is_kind, is_op
-from tf2onnx_ctpad.graph.scope import Scope
-from tf2onnx_ctpad.symbolic.traits import PRODUCTS, Kind
+from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.nodes import Array, attribute, edited, is_kind, is_op
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.shapes.traits import PRODUCTS, Kind
 
 _SHIFT = np.float32(2**13)  # float32 has this many times TF32's resolution.
 _LARGEST = float(np.finfo(np.float32).max)

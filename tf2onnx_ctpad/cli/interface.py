@@ -1,0 +1,55 @@
+"""What a user must know to feed a model, in words."""
+
+from __future__ import annotations
+
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.size_multiples import size_multiples
+from tf2onnx_ctpad.ir.state import state_of
+
+COLUMNS = ("", "name", "type", "shape")
+
+
+def interface_rows(model: ModelProto, shows_state: bool) -> list[list[str]]:
+    """Return a row for each input and output. A streaming model can have dozens for its state, which one can sum up."""
+    state = {} if shows_state else state_of(model)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in stored or model.ir_version >= 4]
+    rows = [_row("optional" if value.name in stored else "input", value) for value in inputs if value.name not in state]
+    rows += [_row("output", value) for value in model.graph.output if value.name not in state.values()]
+    return [*rows, ["state", f"{len(state)} input(s) state.NAME, and their state.NAME.next", "", ""]] if state else rows
+
+
+def _row(side: str, value: ValueInfoProto) -> list[str]:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        return [side, value.name, "not a tensor", ""]
+    is_text = tensor.elem_type == TensorProto.STRING
+    dtype = "string" if is_text else helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    sizes = [str(dim.dim_value) if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim]
+    return [side, value.name, dtype, f"[{', '.join(sizes)}]" if tensor.HasField("shape") else "any"]
+
+
+def sizes_sentence(model: ModelProto) -> str | None:
+    """Say which sizes the model takes, unless they are fixed."""
+    found = size_multiples(ModelEditor(model).root)
+    if found is None:
+        return None
+    needed = _multiples_text(found.to_run)
+    if found.unproved_node:
+        start = f"Start from {needed}, but it" if needed else "It"
+        return f"{start} may take only certain sizes: they could not be followed through {found.unproved_node!r}."
+    sentence = f"It needs {needed}." if needed else "It needs no size multiple."
+    if found.to_keep_the_size != found.to_run:
+        sentence += f" Its output has the input's size with {_multiples_text(found.to_keep_the_size)}."
+    return sentence
+
+
+def _multiples_text(multiples: dict[str, int]) -> str:
+    roles: dict[int, list[str]] = {}
+    for role, multiple in multiples.items():
+        if multiple > 1:
+            roles.setdefault(multiple, []).append(role)
+    listed = {multiple: " and ".join(filter(None, [", ".join(own[:-1]), own[-1]])) for multiple, own in roles.items()}
+    return ", and ".join(f"a multiple of {multiple} for the {own}" for multiple, own in listed.items())

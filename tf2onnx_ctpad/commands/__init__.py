@@ -1,1 +1,0 @@
-"""The implementations of the commands and the Python API, and their reports."""

@@ -1,0 +1,1 @@
+"""`--float16`: the rewrite, its calibration, and its emulation on the CPU."""

@@ -1,0 +1,1 @@
+"""Giving each computation one form: constant folding, common subexpression elimination and algebra."""

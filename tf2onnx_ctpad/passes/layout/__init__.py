@@ -1,0 +1,1 @@
+"""Transpose sinking: cancelling the layout changes between layers."""

@@ -1,0 +1,1 @@
+"""Loop-invariant hoisting, and turning loops into recurrent layers."""

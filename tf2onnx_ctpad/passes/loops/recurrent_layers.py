@@ -1,0 +1,149 @@
+"""Letting an LSTM, GRU or RNN node do by itself what the nodes around it spell out.
+
+LSTM(x, ..., zeros)                    ->  LSTM(x, ...)
+LSTM(x).Y[-1]                          ->  LSTM(x).Y_h
+LSTM(flip(x))                          ->  flip(LSTM(x, direction="reverse"))
+LSTM(x), LSTM(x, direction="reverse")  ->  LSTM(x, direction="bidirectional")
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from onnx import NodeProto
+
+from tf2onnx_ctpad.ir.dependence import depends_on
+from tf2onnx_ctpad.ir.nodes import attribute, edited, is_kind, is_op, label, optional_input
+from tf2onnx_ctpad.ir.operands import SliceBounds, filling, flipped_axes, integers, sliced_axes
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.shapes.traits import Kind
+
+_LENGTHS, _STATES = 4, (5, 6)  # These are positions among the node's inputs.
+_DIRECTIONS: list[object] = [{1: SliceBounds(0, 1)}, {1: SliceBounds(1, None)}]
+
+
+def simplify_recurrent_layers(root: Scope, job: Job) -> None:
+    for scope in root.scopes():
+        layers = [node for node in scope.nodes if is_kind(node, Kind.RECURRENT) and not attribute(node, "layout", 0)]
+        for node in layers:
+            for change in (_drop_zero_states, _join_sequences, _take_last_state, _run_backwards):
+                if change(scope, node):
+                    break
+        for pair in itertools.permutations(filter(_is_plain, layers), 2):
+            if not scope.has_edits:  # Each of these changes which layers depend on which.
+                _merge_directions(scope, *pair)
+
+
+def _is_plain(node: NodeProto) -> bool:
+    """Return whether all its sequences have the whole length, and it has no peepholes."""
+    return not optional_input(node, _LENGTHS) and len(node.input) <= 7
+
+
+def _direction(node: NodeProto) -> str:
+    return str(attribute(node, "direction", b"forward").decode())
+
+
+def _drop_zero_states(scope: Scope, node: NodeProto) -> bool:
+    inputs = ["" if index in _STATES and filling(scope, name) == 0 else name for index, name in enumerate(node.input)]
+    if inputs == list(node.input):
+        return False
+    scope.replace(node, [edited(node, _trimmed(inputs))])
+    return True
+
+
+def _trimmed(names: list[str]) -> list[str]:
+    return names[: max(index for index, name in enumerate(names) if name) + 1]
+
+
+def _squeeze_of(scope: Scope, node: NodeProto) -> NodeProto | None:
+    """Return the Squeeze that takes the axis of directions off the node's first output, if nothing else reads that."""
+    reader = scope.sole_consumer(node.output[0])
+    return (
+        reader
+        if reader is not None and is_op(reader, "Squeeze") and integers(scope, reader, "axes", 1) == [1]
+        else None
+    )
+
+
+def _take_last_state(scope: Scope, node: NodeProto) -> bool:
+    squeeze = _squeeze_of(scope, node)
+    cut = scope.sole_consumer(squeeze.output[0]) if squeeze else None
+    if cut is None or not _is_plain(node) or _direction(node) != "forward" or not any(node.output[1:2]):
+        return False
+    if sliced_axes(scope, cut, 3) != {0: SliceBounds(-1, None)}:
+        return False
+    scope.bypass(cut, node.output[1])
+    return True
+
+
+def _run_backwards(scope: Scope, node: NodeProto) -> bool:
+    """The new flip cancels against the one with which a bidirectional layer puts this sequence back in order."""
+    perm, source = [0, 1, 2], scope.producer(node.input[0])
+    while source is not None and is_op(source, "Transpose") and len(step := attribute(source, "perm", ())) == 3:
+        perm, source = [step[axis] for axis in perm], scope.producer(source.input[0])
+    squeeze = _squeeze_of(scope, node)
+    if source is None or flipped_axes(scope, source, 3) != {perm[0]} or _direction(node) != "forward":
+        return False
+    if not _is_plain(node) or (squeeze is None and scope.is_read(node.output[0])):
+        return False
+    build = scope.builder(label(node))
+    inputs = [build.transpose(source.input[0], perm), *node.input[1:]]
+    scope.replace(node, [*build.nodes, edited(node, inputs, direction="reverse")])
+    if squeeze is not None:
+        build = scope.builder(label(squeeze))
+        build.flip(build.like(squeeze, squeeze.input), [0])
+        scope.replace(squeeze, build.finish(squeeze.output[0]))
+    return True
+
+
+def _merge_directions(scope: Scope, forward: NodeProto, backward: NodeProto) -> None:
+    pair = forward, backward
+    settings = [edited(node, node.input[:1], [], direction=None) for node in pair]
+    if list(map(_direction, pair)) != ["forward", "reverse"] or forward.op_type != backward.op_type:
+        return
+    if settings[0].input != settings[1].input or settings[0].attribute != settings[1].attribute:
+        return
+    operands = [[optional_input(node, index) for node in pair] for index in range(1, 7)]
+    weights = [[scope.constant(name) for name in names] for names in operands[:3] if any(names)]
+    is_plain = all(item.name in ("hidden_size", "linear_before_reset") for item in settings[0].attribute)
+    if (
+        not is_plain
+        or any(all(names) != any(names) for names in operands)
+        or len(forward.output) != len(backward.output)
+    ):
+        return
+    if any(value is None for values in weights for value in values):
+        return
+    if depends_on(scope, backward.input, forward) or depends_on(scope, forward.input, backward):
+        return
+    build = scope.builder(label(forward))
+    joined = [build.op("Concat", *names, axis=0) if any(names) else "" for names in operands]
+    outputs = [build.name("out") for _ in forward.output]
+    build.nodes.append(edited(forward, _trimmed([forward.input[0], *joined]), outputs, direction="bidirectional"))
+    for index, output in enumerate(outputs):
+        for position, node in enumerate(pair):
+            if scope.is_read(node.output[index]):
+                build.slice(output, [position], [position + 1], [0 if index else 1])
+                build.finish(node.output[index])
+    scope.replace(forward, build.nodes)
+    scope.replace(backward, [])
+
+
+def _join_sequences(scope: Scope, node: NodeProto) -> bool:
+    """Replace the Concat of a bidirectional node's two sequences by one rearrangement of its output."""
+    parts = {}
+    for cut in scope.consumers(node.output[0]):
+        squeeze = _squeeze_of(scope, cut)
+        if squeeze is not None and (bounds := sliced_axes(scope, cut, 4)) in _DIRECTIONS:
+            parts[_DIRECTIONS.index(bounds)] = squeeze.output[0]
+    names = [parts.get(0, ""), parts.get(1, "")]
+    concat = scope.sole_consumer(names[0])
+    if concat is None or _direction(node) != "bidirectional" or not is_op(concat, "Concat") or concat.input != names:
+        return False
+    if attribute(concat, "axis") not in (2, -1):
+        return False
+    build = scope.builder(label(concat))
+    build.reshape(build.transpose(node.output[0], [0, 2, 1, 3]), [0, 0, 2 * attribute(node, "hidden_size")])
+    scope.replace(concat, build.finish(concat.output[0]))
+    return True

@@ -1,0 +1,105 @@
+"""Whether the inputs tested anything. Any model agrees with a reference that is constant, or has no foreground."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.runtime.runnable import OutputTraits
+from tf2onnx_ctpad.validate.check.gate import Gate
+from tf2onnx_ctpad.validate.constancy import is_constant, is_nearly_constant
+from tf2onnx_ctpad.validate.evidence import Evidence
+from tf2onnx_ctpad.validate.metrics import Sums
+
+_MOST_SETTINGS = 16  # An output up to this size, such as a count, may stay the same beside others that vary.
+_MOST_LISTED = 8
+
+
+class Coverage:
+    def __init__(self, gate: Gate, has_data: bool) -> None:
+        self._gate = gate
+        self._has_data = has_data
+        self._varied: set[str] = set()
+        self._lively: set[str] = set()  # These vary in more than a few elements.
+        self._constant: dict[str, list[Array]] = {}  # The last two runs of each output that has not varied.
+        self._traits: Mapping[str, OutputTraits] = {}
+        self._fed: dict[str, tuple[float, float]] = {}
+
+    def add(self, evidence: Evidence) -> None:
+        self._traits = evidence.traits
+        for trial in evidence.trials:
+            for name, value in trial.feed.items():
+                if value.size > 1 and value.dtype.kind in "fiu":
+                    low, high = self._fed.get(name, (np.inf, -np.inf))
+                    self._fed[name] = min(low, float(value.min())), max(high, float(value.max()))
+            for name, value in trial.expected.items():
+                traits = self._traits.get(name, OutputTraits())
+                if name in trial.random_runs or not traits.is_from_values:
+                    self._lively.add(name)
+                    self._varied.add(name)
+                if name not in self._lively and not is_nearly_constant(value, traits):
+                    self._lively.add(name)
+                if name not in self._varied and value.size:
+                    runs = [*self._constant.pop(name, [])[-1:], value]
+                    is_one_number = len(runs) == 1 and value.size <= _MOST_SETTINGS
+                    if is_one_number or is_constant(runs, traits):
+                        self._constant[name] = runs
+                    else:
+                        self._varied.add(name)
+
+    def _constant_outputs(self) -> list[str]:
+        runs = {name: own for name, own in self._constant.items() if name not in self._varied}
+        return [name for name, own in runs.items() if is_constant(own, self._traits.get(name, OutputTraits()))]
+
+    def require_a_test(self, totals: Mapping[str, Sums]) -> None:
+        """Raise if a pass would mean nothing."""
+        for name in filter(self._gate.needs_classes, totals):
+            fitting = totals[name].fitting(totals[name].extent).values()
+            if not fitting:
+                raise CtpadError(f"no way to read classes from {name!r} fits its values. Name one with --reading")
+            if not any(counts.has_foreground for counts in fitting):
+                raise self._untested(f"has no foreground in {name!r}: it decides on the same class everywhere")
+        for name in self._constant_outputs():
+            if self._constant[name][-1].size > _MOST_SETTINGS or not self._varied:
+                raise self._untested(f"gives a constant for {name!r}")
+
+    def _untested(self, finding: str) -> CtpadError:
+        fed = "; ".join(f"{name} from {low:.3g} to {high:.3g}" for name, (low, high) in self._fed.items())
+        return CtpadError(
+            f"nothing was tested, since on every input the reference {finding}. "
+            f"It was fed {fed or 'no signal'}. {self._advice()}"
+        )
+
+    def _advice(self) -> str:
+        if not self._has_data:
+            return "The likely cause is that noise does not excite it: give real --data"
+        return (
+            "The likely cause is that the model was trained on another scale, as when 12-bit pixels lie in a 16-bit "
+            "file: give --normalize or --range. Otherwise add data that shows what the model looks for"
+        )
+
+    def warnings(self, totals: Mapping[str, Sums]) -> Iterator[str]:
+        for name in dict.fromkeys([*self._constant_outputs(), *totals]):
+            if name in self._constant_outputs() or (name not in self._lively and not self._gate.needs_classes(name)):
+                yield f"the reference for {name!r} is nearly constant, so this test is weak. {self._advice()}"
+
+    def notes(self, totals: Mapping[str, Sums]) -> Iterator[str]:
+        for name in filter(self._gate.needs_classes, totals):
+            fitting = totals[name].fitting(totals[name].extent)
+            ways = " and as ".join(dict.fromkeys(reading.describe() for reading in fitting))
+            doubt = ". Its ops do not settle which is meant, so each must hold: --reading names one" * (
+                len(fitting) > 1
+            )
+            yield from [f"the output {name!r} was read as {ways}{doubt}"] if fitting else []
+            channels = self._gate.outputs[name].ending.channels or 0
+            if len(fitting) == 1 and channels > 1 and next(iter(fitting)).axis is not None:
+                absent = [str(label) for label in range(channels) if label not in next(iter(fitting.values())).expected]
+                listed = ", ".join([*absent[:_MOST_LISTED], *["..."] * (len(absent) > _MOST_LISTED)])
+                yield from (
+                    [f"no input shows these classes of {name!r}, so their loss would go unseen: {listed}"]
+                    if absent
+                    else []
+                )

@@ -1,0 +1,81 @@
+"""An ONNX model as something that `check` can run and look inside."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tf2onnx_ctpad.common.options import CUDA_GRAPH
+from tf2onnx_ctpad.data.axes import input_channels
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.size_multiples import size_multiples
+from tf2onnx_ctpad.ir.state import state_of
+from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.passes.lower.faults import SATURATING_INT8
+from tf2onnx_ctpad.runtime import availability, sessions
+from tf2onnx_ctpad.runtime.bound_model import BoundModel
+from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Runnable, fed_inputs
+from tf2onnx_ctpad.validate import inner_values
+from tf2onnx_ctpad.validate.onnx_outputs import output_traits
+
+_NAMES_OF_CHANNELS = ("c", "channel", "channels", "num_channels")
+
+
+def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
+    """Open the model. Its state is fed back from call to call, and is not among its inputs and outputs."""
+    scope = ModelEditor(loaded.model).root
+    state = state_of(loaded.model)
+    every_output = [value.name for value in loaded.model.graph.output]
+    outputs = [name for name in every_output if name not in state.values()]
+    traits = {name: output_traits(scope, name) for name in outputs}
+    if settings.provider == "cpu" and any(item.float16_layers for item in traits.values()):
+        settings = replace(settings, rounds_float16=True)
+    model = BoundModel(loaded, settings, binds=sessions.wants_graphs(loaded, settings))
+    if model.graph_problem:
+        raise CtpadError(f"it cannot run with {CUDA_GRAPH}=1: {model.graph_problem}")
+
+    def run_calls(feeds: Sequence[Feed]) -> list[list[Array]]:
+        model.reset()
+        return [list(model.run(feed).values()) for feed in feeds]
+
+    return Runnable(
+        f"onnxruntime {availability.version()} ({settings.provider})",
+        [_with_channels(scope, item) for item in fed_inputs(loaded.model)],
+        outputs,
+        run_calls,
+        traits,
+        is_stateful=bool(state),
+        inspector=inner_values.inspector(loaded, settings),
+        placement=lambda feed: sessions.real_placement(loaded, settings, feed),
+        size_multiple=functools.cache(lambda: _size_multiple(scope)),
+    )
+
+
+def _with_channels(scope: Scope, item: InputSpec) -> InputSpec:
+    """Some exporters leave every axis dynamic, although the first layer takes only one number of channels."""
+    axis, count = input_channels(scope, item.name)
+    named = [index for index, symbol in enumerate(item.symbols) if symbol.lower() in _NAMES_OF_CHANNELS]
+    shape = item.shape and tuple(size or (count if index == axis else size) for index, size in enumerate(item.shape))
+    return replace(item, shape=shape, channel_axis=next(iter(named), None) if axis is None else axis)
+
+
+def as_written(loaded: OnnxFile) -> Runnable:
+    """Open a model as a reference. It computes what its nodes say, whatever stale shapes or an optimiser make of them.
+
+    A quantized model is optimised, since only then are its layers computed in integers that do not saturate.
+    """
+    plain = loaded.copy()
+    plain.model.graph.ClearField("value_info")
+    is_quantized = sessions.is_quantized(loaded) or sessions.has_fault(loaded, SATURATING_INT8)
+    settings = sessions.SessionSettings("cpu", optimise=is_quantized, uses_library=False)
+    return onnx_runnable(plain, settings)
+
+
+def _size_multiple(scope: Scope) -> int:
+    found = size_multiples(scope)
+    return math.lcm(*found.to_run.values()) if found else 1
