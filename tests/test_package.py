@@ -16,22 +16,27 @@ ROOT = Path(__file__).parents[1]
 # A module may import its own level and those before it.
 LEVELS = [
     {"common", "errors", "__version__"},
-    {"kernel", "symbolic"},
-    {"graph"},
+    {"kernel", "shapes"},
+    {"ir"},
     {"conv_transpose"},
-    {"passes"},
-    {"handlers", "runtime"},
-    {"data", "placement", "sources"},
-    {"measuring"},
-    {"commands"},
+    {"targets"},
+    {"passes", "float16.rewrite", "float16.emulation"},
+    {"runtime"},
+    {"data", "placement"},
+    {"pipeline"},
+    {"handlers"},
+    {"load"},
+    {"validate", "float16"},
+    {"converting", "fixing"},
+    {"bench"},
     {"convert"},
     {"cli"},
     {"__init__", "__main__", "_autoload", "_packaging"},
 ]
 ONLY_IN = {
     "tf2onnx": {"handlers"},
-    "tensorflow": {"handlers", "sources", "demo_networks"},
-    "keras": {"sources", "demo_networks"},
+    "tensorflow": {"handlers", "load", "demo_networks"},
+    "keras": {"load", "demo_networks"},
     "onnxruntime": {"runtime"},
     "rich": {"cli"},
 }
@@ -53,22 +58,28 @@ def test_imports_through_require_count():
     assert list(imports("tf = require('tensorflow')\nimportlib.import_module('a.b')")) == [["tensorflow"], ["a", "b"]]
 
 
+def part_of(names):
+    """Return the entry of LEVELS that a module of the package belongs to."""
+    both = ".".join(names[:2])
+    return both if any(both in level for level in LEVELS) else names[0]
+
+
 def test_imports_point_one_way():
     level = {name: index for index, names in enumerate(LEVELS) for name in names}
     for path in SOURCES:
         parts = path.relative_to(ROOT).with_suffix("").parts
-        owner = "handlers" if parts[0] == "handlers" else parts[1]
-        assert owner in level, path
+        owner = "handlers" if parts[0] == "handlers" else part_of(parts[1:])
         for package, *rest in imports(path.read_text()):
             assert {owner, path.stem} & ONLY_IN.get(package, {owner}), (path, package)
             if package.startswith("tf2onnx_ctpad"):
-                assert level["handlers" if package.endswith("handlers") else rest[0]] <= level[owner], (path, rest)
+                imported = "handlers" if package.endswith("handlers") else part_of(rest)
+                assert level[imported] <= level[owner], (path, rest)
             elif owner in ("common", "kernel") or path.stem == "geometry":
                 assert package in sys.stdlib_module_names, (path, package)
 
 
-def test_the_graph_package_knows_no_transposed_convolution():
-    for path in ROOT.glob("tf2onnx_ctpad/graph/*.py"):
+def test_the_ir_package_knows_no_transposed_convolution():
+    for path in ROOT.glob("tf2onnx_ctpad/ir/*.py"):
         assert not re.search(r"ConvTranspose|KERNEL_OP|\bDOMAIN\b", path.read_text()), path
 
 

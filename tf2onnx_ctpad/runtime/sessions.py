@@ -84,7 +84,7 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
     further: dict[str, Any] = {"enable_fallback": 0}
     if settings.rounds_float16:
         loaded = OnnxFile(emulation.with_true_rounding(loaded.model), loaded.path)
-        further["disabled_optimizers"] = float16.KEEP_IDENTITIES
+        further["disabled_optimizers"] = emulation.KEEP_IDENTITIES
     try:
         result = ort.InferenceSession(_serialised(loaded, options), options, providers=providers, **further)
     except Exception as error:
@@ -116,7 +116,7 @@ def is_quantized(loaded: OnnxFile) -> bool:
 def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     options = {"cudnn_conv_algo_search": "HEURISTIC" if settings.reproducible else "EXHAUSTIVE"}
     # Without TF32 the provider takes no tensor-core engine at all, not even for float16.
-    is_wanted = settings.tf32 or float16.has_float16_convolution(loaded.model)
+    is_wanted = settings.tf32 or emulation.has_float16_convolution(loaded.model)
     tf32 = is_wanted and not has_fault(loaded, faults.TF32_FOURIER)
     if release() >= (1, 18):  # Older releases refuse the option.
         options[TF32] = str(int(tf32))
