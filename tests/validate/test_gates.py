@@ -193,3 +193,45 @@ def test_comparing_takes_at_most_twice_the_output(gain, tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (2 + 2) * 8 * x.nbytes  # The first two are the runs' own outputs.
+
+
+def head(ending, weights, bias):
+    constants = {"w": np.float32(weights).reshape(-1, 1, 1, 1), "b": np.float32(bias)}
+    return parsed_model(f"z = Conv(x, w, b) {ending}", "float[N,1,H,W] x", **constants)
+
+
+CELLS = np.float32(np.random.default_rng(0).random([1, 1, 16, 16]) > 0.7) * 0.8 + np.float32(0.1)
+SIGMOID, SOFTMAX = "y = Sigmoid(z)", "y = Softmax<axis=1>(z)"
+
+
+@pytest.mark.parametrize(
+    "right, wrong",
+    [
+        (SIGMOID, "y = Identity(z)"),
+        (SIGMOID, "y = Relu(z)"),
+        (SOFTMAX, "y = Identity(z)"),
+        (SOFTMAX, "s = Softmax<axis=1>(z) y = Softmax<axis=1>(s)"),
+        (SOFTMAX, "y = LogSoftmax<axis=1>(z)"),
+        ("y = LogSoftmax<axis=1>(z)", SOFTMAX),
+    ],
+)
+def test_a_confident_model_with_another_activation_fails_though_its_mask_is_the_same(right, wrong):
+    reference, model = (head(ending, [20, -20], [-10, 10]) for ending in (right, wrong))
+    report = check(model, reference, data=CELLS, minimum={"dice": 0.98})
+    assert not report.passed
+    assert "activation" in report.after.differences[0].problem
+    assert "--min" not in str(check(model, reference, data=CELLS))
+    assert check(head(right, [20.2, -20], [-10, 10.1]), reference, data=CELLS, minimum={"dice": 0.98}).passed
+
+
+@pytest.mark.parametrize("gate", [{"minimum": {"psnr": 40}}, {"atol": 0.01}])
+def test_no_loose_gate_passes_an_empty_mask(gate):
+    with pytest.raises(CtpadError, match="nothing was tested"):
+        check(head(SIGMOID, [0], [-5]), head(SIGMOID, [10], [-5]), data=CELLS / 16, **gate)
+
+
+def test_one_file_on_which_a_tagger_finds_nothing_is_no_test():
+    tagger = head("g = GlobalAveragePool(z) f = Flatten(g) y = Sigmoid(f)", [1, 2], [-9, -9])
+    with pytest.raises(CtpadError, match="no foreground"):
+        check(tagger, tagger, data=CELLS, minimum={"dice": 0.98})
+    assert check(tagger, tagger, data=CELLS * 20, minimum={"dice": 0.98}).passed

@@ -116,7 +116,8 @@ def test_stacks_that_do_not_state_their_axes(fed):
             file.write(page)
     np.testing.assert_allclose(fed([1, *"dhw", 1], "pages.tif")[0], stack[None, ..., None] / 255, atol=1e-6)
     tifffile.imwrite("bands.tif", np.moveaxis(stack, 0, -1))
-    np.testing.assert_allclose(fed([1, *"hw", 1], "bands.tif")[0][0, ..., 0], stack.mean(0) / 255, atol=1e-6)
+    fed([1, *"hw", 1], "bands.tif")
+    np.testing.assert_allclose(every_piece()[:, 0, ..., 0], stack / 255, atol=1e-6)
     assert fed([1, *"hw", 3], "bands.tif")[0] == 2
 
 
@@ -233,3 +234,62 @@ def test_data_that_cannot_be_read_is_not_passed_over(fed, name, tmp_path):
         (tmp_path / "data" / name).write_bytes(b"\x93NUMPY\x01\x00\x08\x00{'descr'" if "npy" in name else b"other")
     code, message = fed([1, 6, 8, 3], "data")
     assert code == 2 and name in message
+
+
+@pytest.mark.parametrize("name, options", [("a.tif", {"imagej": True}), ("a.ome.tif", {})])
+def test_a_stack_that_is_labelled_as_channels_is_not_averaged(fed, name, options):
+    stack = np.random.default_rng(2).integers(0, 256, (20, 6, 8), np.uint8)
+    tifffile.imwrite(name, stack, **options)
+    for shape in (["n", 1, 6, 8], ["n", 6, 8]):
+        fed(shape, name)
+        np.testing.assert_allclose(every_piece().reshape(stack.shape), stack / 255, atol=1e-6)
+
+
+def test_a_volume_is_sliced_for_an_input_with_no_channels(fed):
+    stack = np.random.default_rng(2).integers(0, 256, (5, 6, 8), np.uint8)
+    tifffile.imwrite("a.tif", stack, photometric="minisblack")
+    fed(["n", 6, 8], "a.tif")
+    np.testing.assert_allclose(every_piece()[:, 0], stack / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "codec, values, top, options",
+    [
+        ("jpegls", PIXELS, 255, {}),
+        ("jpeg2k", PIXELS * np.uint16(16), 4095, {"bitspersample": 12}),
+        ("jpeg8", PIXELS * np.uint16(16), 4095, {"bitspersample": 12, "lossless": True}),
+        ("jpegxr", PIXELS, 255, {}),
+    ],
+)
+def test_what_only_imagecodecs_reads_has_its_own_depth(fed, tmp_path, codec, values, top, options):
+    (tmp_path / "a.img").write_bytes(getattr(imagecodecs, f"{codec}_encode")(values, **options))
+    np.testing.assert_allclose(fed([1, 6, 8, 3], "a.img")[0][0], values / top, atol=1e-6)
+
+
+def test_a_folder_is_searched_by_content_as_well_as_by_suffix(fed, tmp_path):
+    (tmp_path / "d").mkdir()
+    with (tmp_path / "d/a.lsm").open("wb") as stream:
+        tifffile.imwrite(stream, PIXELS)
+    (tmp_path / "d/b.hdr").write_bytes(imagecodecs.rgbe_encode(np.float32(PIXELS)))
+    fed([1, 6, 8, 3], "d")
+    assert len(every_piece()) == 2
+    (tmp_path / "d/c.IMA").write_bytes(bytes(128) + b"DICM")
+    assert fed([1, 6, 8, 3], "d")[0] == 2
+
+
+def test_a_mask_page_is_no_picture(fed):
+    with tifffile.TiffWriter("a.tif") as file:
+        file.write(PIXELS, photometric="rgb", metadata=None)
+        file.write(PIXELS[..., 0] > 99, subfiletype=4, photometric=4, metadata=None)
+    fed([1, 6, 8, 3], "a.tif")
+    assert len(every_piece()) == 1
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.npy"])
+def test_percentiles_fill_an_input_of_bytes(fed, name):
+    deep = PIXELS * np.uint16(16)
+    tifffile.imwrite("a.tif", deep)
+    np.save("a.npy", deep[None])
+    low, high = np.percentile(deep, [1, 99])
+    x, _ = fed([1, 6, 8, 3], name, "--normalize", "percentile:1,99", dtype=TensorProto.INT8)
+    np.testing.assert_allclose(x[0], ((deep - low) / (high - low)).clip(0, 1) * 255 - 128, atol=0.501)

@@ -12,14 +12,15 @@ from pathlib import Path
 
 from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.data import pictures
-from tf2onnx_ctpad.data.reading import FORMATS, SOUND_SUFFIXES
+from tf2onnx_ctpad.data.reading import FORMATS, SOUND_SUFFIXES, TIFF_SIGNATURES
 from tf2onnx_ctpad.errors import CtpadError
 
 _SUFFIX = re.compile(r"(?i)(\.ome|\.nii)?\.\w+$")
 _READ = (".npy", ".npz", ".tif", ".tiff", ".btf", ".svs", ".nii", *SOUND_SUFFIXES)
 # These are data too. They are refused by name, since passing over them would shrink the test in silence.
 _NOT_READ = (".dcm", ".nrrd", ".mha", ".mhd", ".czi", ".nd2", ".lif", ".heic", ".exr", ".m4a", ".aac", ".mp4")
-_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"RIFF", b"\x93NUMPY")
+_NOT_READ_VOLUMES = (".img", ".mgh", ".mgz", ".mnc")
+_SIGNATURES = (b"\x89PNG", b"RIFF", b"\x93NUMPY", *TIFF_SIGNATURES, *pictures.CODECS)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _files_in(path: Path, seen: set[str]) -> Iterator[Path]:
 
 @functools.cache
 def _suffixes() -> tuple[str, ...]:
-    return (*_READ, ".nii.gz", *_NOT_READ, *pictures.suffixes())
+    return (*_READ, ".nii.gz", *_NOT_READ, *_NOT_READ_VOLUMES, *pictures.suffixes())
 
 
 def _should_be_data(path: Path) -> bool:
@@ -81,8 +82,8 @@ def _should_be_data(path: Path) -> bool:
         return True
     if not path.is_file():
         return False
-    if path.suffix[1:2].isalpha() or not os.access(path, os.R_OK):
-        return path.name.lower().endswith(_suffixes())
+    if (is_known := path.name.lower().endswith(_suffixes())) or not os.access(path, os.R_OK):
+        return is_known
     with path.open("rb") as stream:
         head = stream.read(132)
     return head.startswith(_SIGNATURES) or head[128:] == b"DICM"

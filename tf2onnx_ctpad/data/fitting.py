@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,9 @@ class Fitting:
             raise self._misfit()
         self._roles = self._roles_for(first)
         self._channels = dict(zip(self._roles, self._shape, strict=True)).get("c", 1) or first.values.shape[-1]
-        if first.is_series and self._channels == 1:
+        is_stack = not (first.is_colour or first.has_alpha or first.sample_rate) and first.values.shape[-1] > 1
+        if is_stack and self._channels == 1:  # They are stains, points in time, or slices that tifffile mislabelled.
+            self._steps.append(f"each of its {first.values.shape[-1]} channels taken")
             self._images = [part for image in self._images for part in _split(image, -1)]
         self._own_range = statistics.value_range(self._blocks)
         self._source, self._target = self._intervals(scaling)
@@ -59,6 +62,8 @@ class Fitting:
             # tifffile labels the slices of an ImageJ stack as channels, unless it is told their axis.
             self._steps.append(f"its {own[-1]} channels taken for the depth")
             return [replace(image, values=np.moveaxis(image.values, -1, 0)[..., None])]
+        if len(own) == 4 and len(shape) == 3 and _is_batched(shape):
+            return self._slices(image)
         if len(own) != 4 or len(shape) != 4:
             return [image]
         axes = [axis for axis in ((2, 0) if shape[-1] == count else (0, 2)) if own[axis] == count != 1]
@@ -68,7 +73,10 @@ class Fitting:
             return [replace(image, values=np.moveaxis(image.values[..., 0], axes[0], -1))]
         if self._item.channel_axis is None and not _could_be_channels(count, image):
             return [image]
-        self._steps.append(f"each slice along axis {image.depth_axis} taken")
+        return self._slices(image)
+
+    def _slices(self, image: Media) -> list[Media]:
+        self._note(f"each slice along axis {image.depth_axis} taken")
         return [replace(image, values=values) for values in np.moveaxis(image.values, image.depth_axis, 0)]
 
     def _roles_for(self, image: Media) -> str:
@@ -82,8 +90,7 @@ class Fitting:
             roles for roles in (f"{spatial}c", f"c{spatial}", f"b{spatial}", spatial) if len(roles) == len(shape)
         ]
         is_column = spatial == "s" and len(shape) == 2 and _could_be_channels(shape[1], image)  # As [samples, 1] is.
-        is_batched = shape[:1] == (1,) or (shape[:1] == (None,) and None not in shape[1:] and len(shape) > 1)
-        if is_batched and not is_column:
+        if _is_batched(shape) and not is_column:
             candidates = [roles for roles in candidates if roles[0] != "s"]
         for roles in candidates:
             if "c" not in roles or _could_be_channels(shape[roles.index("c")], image):
@@ -123,7 +130,7 @@ class Fitting:
         """Return two values of the file, and the two that they become."""
         first, dtype = self._images[0], self._item.dtype
         if isinstance(scaling, Normalization):
-            return scaling.interval(self._blocks, first.type_range, self._name), (0, 1)
+            return scaling.interval(self._blocks, first.type_range, self._name), _target(scaling, dtype)
         source = first.type_range if first.is_display_range and first.type_range else self._own_range
         if scaling is not None:
             return source, scaling
@@ -206,14 +213,24 @@ def scaled(values: Array, source: Range, target: Range) -> Array:
     return np.asarray((values.astype(np.float64) - source[0]) * factor + target[0], values.dtype)
 
 
-def normalized(array: Array, normalization: Normalization, name: str) -> Array:
+def _target(normalization: Normalization, dtype: np.dtype[Any]) -> Range:
+    """Return what 0 and 1 are for an input. One of 8 or 16 bits has them at the ends of its range."""
+    return (normalization.kind != "none" and range_of(dtype)) or (0, 1)
+
+
+def normalized(array: Array, normalization: Normalization, dtype: np.dtype[Any], name: str) -> Array:
     """Scale an array that is already in a model's layout."""
 
     def parts() -> Iterator[Array]:
         return (np.asarray(array[block], np.float32) for block in blocks(array.shape))
 
     source = normalization.interval(parts, range_of(array.dtype), name)
-    return scaled(array.astype(np.result_type(array.dtype, np.float32)), source, (0, 1))
+    values = scaled(array.astype(np.result_type(array.dtype, np.float32)), source, _target(normalization, dtype))
+    return values if dtype.kind == "f" else values.round().clip(*range_of(dtype) or ()).astype(dtype)
+
+
+def _is_batched(shape: Sequence[int | None]) -> bool:
+    return bool(shape) and (shape[0] == 1 or (shape[0] is None and None not in shape[1:] and len(shape) > 1))
 
 
 def _could_be_channels(size: int | None, image: Media) -> bool:

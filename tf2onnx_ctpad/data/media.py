@@ -22,7 +22,6 @@ class Media:
     has_alpha: bool = False  # That is its last channel.
     depth_axis: int = 0  # A volume is sliced along this for a 2D model.
     is_unlabelled: bool = False  # The file does not say whether its axes are spatial or channels.
-    is_series: bool = False  # Its channels may be points in time.
     no_data: float | None = None  # The value of a pixel that was not measured.
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,17 @@ from tf2onnx_ctpad.ir.nodes import Array
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _ANIMATIONS = ("AVIF", "GIF", "PNG", "WEBP")  # In other formats, a further frame is a thumbnail or a layer.
 _ORIENTATION = 0x0112
-_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
-_JPEG_XR = b"II\xbc"
+# imagecodecs reads these where Pillow cannot, as with a JPEG that has 12 bits or is lossless.
+CODECS = {
+    b"\xff\xd8\xff": ["jpeg8", "jpegls"],
+    b"\xff\x0a": ["jpegxl"],
+    b"\0\0\0\x0cJXL ": ["jpegxl"],
+    b"II\xbc": ["jpegxr"],
+    b"#?RADIANCE": ["rgbe"],
+    b"#?RGBE": ["rgbe"],
+}
+_JPEG_BITS = re.compile(rb"\xff[\xc1-\xc3\xf7]\0[\x0b-\x14]([\x09-\x10])")  # In the header of a frame.
+_JPEG_2000_BITS = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)  # This is one less than their number.
 
 
 def suffixes() -> set[str]:
@@ -38,24 +48,22 @@ def _formats() -> list[str]:
 
 def read_pictures(path: Path, head: bytes) -> list[Media] | None:
     """Return each frame, or None if the file is no picture."""
-    if head.startswith((*_JPEG_XL, _JPEG_XR)):
-        values = _decoded(path, "jpegxr" if head.startswith(_JPEG_XR) else "jpegxl")
-        return [_media(frame) for frame in (values if values.ndim > 3 else [values])]
     pillow = require("PIL.Image")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pillow.DecompressionBombWarning)  # Our own limit is checked below.
             image = pillow.open(path, formats=_formats())
     except pillow.UnidentifiedImageError:
-        return None
+        codecs = next((names for signature, names in CODECS.items() if head.startswith(signature)), None)
+        return _decoded(path, codecs) if codecs else None
     except pillow.DecompressionBombError as error:
         raise CtpadError(f"{path} is too large: {summary(error)}") from error
     with image:
         count = getattr(image, "n_frames", 1) if image.format in _ANIMATIONS else 1
         require_room([count, image.height, image.width, len(image.getbands())], str(path))
         orientation = image.getexif().get(_ORIENTATION, 1)
-        if count == 1 and (deep := _deep_colour(path, head, image)) is not None:
-            return [_media(upright(deep, orientation))]
+        if count == 1 and (codec := _deep_colour_codec(path, head, image)):
+            return [replace(item, values=upright(item.values, orientation)) for item in _decoded(path, [codec])]
         frames = require("PIL.ImageSequence").Iterator(image) if count > 1 else [image]
         return [_media(upright(_pixels(frame), orientation)) for frame in frames]
 
@@ -68,20 +76,26 @@ def _pixels(image: Any) -> Array:
     return values.astype(np.uint16) if is_widened else values
 
 
-def _deep_colour(path: Path, head: bytes, image: Any) -> Array | None:
+def _deep_colour_codec(path: Path, head: bytes, image: Any) -> str | None:
     if image.mode not in ("LA", "RGB", "RGBA"):
         return None
     if image.format == "PPM" and int(re.sub(rb"#.*", b"", head).split()[3]) > 255:
         raise CtpadError(f"{path} has 16-bit colours, which no decoder here reads from PPM. Save it as PNG or TIFF")
     if image.format == "JPEG2000" or (image.format == "PNG" and head[24] == 16):
-        return _decoded(path, "png" if image.format == "PNG" else "jpeg2k")
+        return "png" if image.format == "PNG" else "jpeg2k"
     return None
 
 
-def _decoded(path: Path, codec: str) -> Array:
-    values = np.atleast_3d(getattr(require("imagecodecs"), f"{codec}_decode")(path.read_bytes()))
+def _decoded(path: Path, codecs: list[str]) -> list[Media]:
+    content = path.read_bytes()
+    values = np.atleast_3d(require("imagecodecs").imread(content, codec=codecs))
     require_room(values.shape, str(path))
-    return np.asarray(values)
+    frames = [_media(frame) for frame in (values if values.ndim > 3 else [values])]
+    pattern = {"jpeg8": _JPEG_BITS, "jpeg2k": _JPEG_2000_BITS}.get(codecs[0])
+    if values.dtype == np.uint16 and pattern and (found := pattern.search(content)):
+        bits = found[1][0] + (pattern is _JPEG_2000_BITS)
+        return [replace(frame, type_range=(0, 2**bits - 1)) for frame in frames]
+    return frames
 
 
 def _media(values: Array) -> Media:

@@ -17,7 +17,7 @@ from tf2onnx_ctpad.errors import CtpadError, require, summary
 
 FORMATS = ".npy, .npz, a picture, a sound or NIfTI"
 SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".w64", ".sph")
-_TIFFS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GZIP = b"\x1f\x8b"
 _SOUNDS = (b"fLaC", b"OggS", b"ID3", b"FORM")
 
@@ -26,7 +26,7 @@ def read_media(location: PathLike) -> list[Media]:
     """Return all that a file holds, such as each frame of an animation or each point in time of a microscope's."""
     path, head = Path(location), read_head(location)
     try:
-        if head.startswith(_TIFFS):
+        if head.startswith(TIFF_SIGNATURES):
             return read_tiff(path)
         start = zlib.decompressobj(31).decompress(head, 400) if head.startswith(_GZIP) else head
         if start[344:347] == b"n+1" or start[4:7] == b"n+2":
@@ -66,4 +66,4 @@ def _volume(path: Path, is_second_version: bool, is_packed: bool) -> Media:
         values = np.asarray(image.dataobj) if is_stored_as_meant else image.get_fdata(dtype=np.float32)
     if values.dtype.kind not in "iuf":
         raise CtpadError(f"{path} holds values of type {values.dtype}, which no model takes as a volume")
-    return Media(values.reshape(*values.shape[:3], -1), range_of(values.dtype), depth_axis=2, is_series=True)
+    return Media(values.reshape(*values.shape[:3], -1), range_of(values.dtype), depth_axis=2)

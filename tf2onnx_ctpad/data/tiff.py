@@ -25,7 +25,7 @@ _PREVIEWS = ("Thumbnail", "Label", "Macro")  # A slide scanner stores these besi
 def read_tiff(path: Path) -> list[Media]:
     with require("tifffile").TiffFile(path) as file:
         first, *others = file.series
-        found = [first, *(item for item in others if not item.keyframe.is_reduced and item.name not in _PREVIEWS)]
+        found = [first, *(item for item in others if _is_picture(item))]
         require_room([sum(math.prod(series.shape) for series in found)], str(path))
         if odd := [series.dtype for series in found if series.dtype.kind not in "buif"]:
             raise CtpadError(f"{path} holds values of type {odd[0]}, which no model takes as a picture")
@@ -34,6 +34,10 @@ def read_tiff(path: Path) -> list[Media]:
             # A stack that was written page by page has a series for each.
             return list(_images(file, first, np.stack([_decoded(path, series) for series in found]), "I" + first.axes))
         return [item for series in found for item in _images(file, series, _decoded(path, series), series.axes)]
+
+
+def _is_picture(series: Any) -> bool:
+    return not (series.keyframe.is_reduced or series.keyframe.is_mask or series.name in _PREVIEWS)
 
 
 def _decoded(path: Path, series: Any) -> Array:

@@ -21,7 +21,7 @@ def _layouts(values: Array, traits: OutputTraits) -> list[tuple[int, ...]]:
     return [tuple(other for other in range(values.ndim) if other != axis) for axis in (None, *channels)]
 
 
-def is_constant(runs: Sequence[Array], traits: OutputTraits) -> bool:
+def is_constant(runs: Sequence[Array], traits: OutputTraits, atol: float = 0) -> bool:
     """Return whether one number for each channel would pass for all these runs of an output."""
     runs = [run for run in runs if run.size and run.dtype.kind in "fiub"]
     if len({run.ndim for run in runs}) != 1:
@@ -32,7 +32,7 @@ def is_constant(runs: Sequence[Array], traits: OutputTraits) -> bool:
             continue
         low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
         scale = 1 if traits.is_saturating else np.maximum(np.abs(low), np.abs(high))
-        rounding = _ROUNDING * scale if runs[0].dtype.kind == "f" else 0
+        rounding = np.maximum(_ROUNDING * scale, 2 * atol) if runs[0].dtype.kind == "f" else 0
         if np.isfinite([low, high]).all() and (high - low <= rounding).all():
             return True
     return False

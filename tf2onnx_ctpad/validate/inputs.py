@@ -73,7 +73,8 @@ def parsed_normalizations(given: str | Mapping[str, str] | None) -> dict[str, No
 def normalizations_for(inputs: Sequence[InputSpec], given: Mapping[str, Normalization]) -> dict[str, Normalization]:
     named = by_input(given, inputs, "--normalize")
     for item in inputs:
-        if item.dtype.kind != "f" and item.name in named and named[item.name].kind != "none":
+        kinds = ("none", "unit", "percentile") if item.dtype.kind in "iu" and item.dtype.itemsize <= 2 else ("none",)
+        if item.dtype.kind != "f" and item.name in named and named[item.name].kind not in kinds:
             raise CtpadError(f"--normalize {named[item.name]} needs an input of floats, not {item.describe()}")
     return named
 
@@ -219,8 +220,11 @@ class FeedMaker:
 
     def _conformed(self, item: InputSpec, value: Any, name: str) -> Array:
         array = np.asarray(value)
-        if item.name in self._normalize and item.dtype.kind == "f" and array.dtype.kind in "biuf":
-            array = normalized(array, self._normalize[item.name], name)
+        how = self._normalize.get(item.name)
+        if how and how.kind != "none" and array.dtype.kind in "biuf":
+            array = normalized(array, how, item.dtype, name)
+        elif how and item.dtype.kind == "f" and array.dtype.kind in "biu":
+            array = array.astype(item.dtype)
         return conform(item, array, "the data")
 
     @property
@@ -356,7 +360,7 @@ class FeedMaker:
             return np.asarray(random.random(shape) < 0.5 if shape else False)
         if item.dtype.kind == "f" and bounds is None and item.name in self._normalize:
             pixels = random.integers(0, 256, shape, np.uint8)
-            return normalized(pixels, self._normalize[item.name], item.name).astype(item.dtype)
+            return normalized(pixels, self._normalize[item.name], item.dtype, item.name).astype(item.dtype)
         if item.dtype.kind == "f":
             low, high = bounds or (-1 if values in (Values.SIGNED, Values.SIGNED_FLOATS) and shape else 0, 1)
             return np.asarray(random.uniform(low, high, shape), item.dtype)

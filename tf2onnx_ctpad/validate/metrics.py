@@ -21,6 +21,8 @@ CLASS_MEASURES = ("dice", "iou", "agreement")
 MOST_DECIBELS = 300.0  # Equal outputs get this, since JSON has no infinity.
 _USUAL_SCALES = ((0, 1), (-1, 1), (0, 255))
 _MOST_OUTSIDE = 0.01  # A scale fits if no more than this share of the values lie outside it.
+# Each usual activation changes a slope by 2 or more, which is a quarter of the variance. Rounding is far below that.
+_MOST_DRIFT = 0.15
 Classes = dict[int, dict[str, float]]  # Dice and IoU for each class that either side has.
 
 
@@ -33,16 +35,24 @@ class ClassCounts:
     both: Counter[int] = field(default_factory=Counter)
     agreeing: int = 0
     positions: int = 0
+    drift: float = 0  # The squared error of the values, where the classes agree.
 
     def add(self, other: ClassCounts) -> None:
         for own, more in ((self.actual, other.actual), (self.expected, other.expected), (self.both, other.both)):
             own.update(more)
         self.agreeing += other.agreeing
         self.positions += other.positions
+        self.drift += other.drift
 
-    def count(self, actual: Array, expected: Array) -> None:
-        actual, expected = (own.reshape(-1, own.shape[-1]) for own in (actual, expected))
+    def count(self, reading: Reading, ours: Array, theirs: Array) -> None:
+        ours, theirs = (own.reshape(-1, own.shape[-1]) for own in (ours, theirs))
+        actual, expected = reading.classes(ours), reading.classes(theirs)
         agrees = (actual == expected).all(axis=1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            errors = np.subtract(
+                *(real(own[agrees].astype(np.float64), reading.quantization) for own in (ours, theirs))
+            )
+            self.drift += float(np.nansum(np.square(errors)))
         self.agreeing += int(agrees.sum())
         self.positions += len(agrees)
         is_flagged = actual.shape[1] > 1
@@ -53,10 +63,13 @@ class ClassCounts:
             )
             counter.update({int(label): int(count) for label, count in zip(labels, counts, strict=True) if count})
 
-    @property
-    def has_foreground(self) -> bool:
-        """Whether some class is in one place of the reference, and not in another."""
-        return self.positions < 2 or any(count < self.positions for count in self.expected.values())
+    def has_foreground(self, reading: Reading) -> bool:
+        """Whether some class is in one place of the reference and not in another, or a lone decision finds one."""
+        if self.positions > 1:
+            return any(count < self.positions for count in self.expected.values())
+        return reading.kind in ("labels", "scores") or (
+            1 in self.expected if reading.axis is None else bool(self.expected)
+        )
 
     def classes(self) -> Classes:
         """A class that neither side has is left out, since its Dice is undefined."""
@@ -79,6 +92,7 @@ class Sums:
     counts: dict[Reading, ClassCounts] = field(default_factory=dict)
     extent: Extent = field(default_factory=Extent)
     elements: int = 0
+    total: float = 0
     signal: float = 0
     noise: float = 0
     inside: Counter[tuple[int, int]] = field(default_factory=Counter)  # The reference's values in each usual scale.
@@ -88,12 +102,22 @@ class Sums:
             self.counts.setdefault(reading, ClassCounts()).add(counts)
         self.extent |= other.extent
         self.elements += other.elements
+        self.total += other.total
         self.signal += other.signal
         self.noise += other.noise
         self.inside.update(other.inside)
 
     def fitting(self, extent: Extent) -> dict[Reading, ClassCounts]:
         return {reading: counts for reading, counts in self.counts.items() if reading.fits(extent)}
+
+    @property
+    def variation(self) -> float:
+        """The reference's squared distance from its mean, which is the noise of the best constant."""
+        return max(self.signal - self.total * self.total / max(self.elements, 1), 0)
+
+    def has_drifted(self) -> bool:
+        """Whether the classes are the reference's and the values are not, as after a lost Sigmoid or Softmax."""
+        return any(own.drift > _MOST_DRIFT * self.variation > 0 for own in self.fitting(self.extent).values())
 
     def decibels(self, name: str, peak: float | None) -> float:
         """Without a known peak, PSNR takes the smallest that fits, so that a few outliers cannot raise it."""
@@ -117,6 +141,7 @@ def sums_of(actual: Array, expected: Array, ending: Ending, readings: Sequence[R
         low, high = float(theirs.min(initial=math.inf)), float(theirs.max(initial=-math.inf))
         sums.extent |= Extent(low, high, sums.extent.is_whole and bool((theirs == np.rint(theirs)).all()))
         with np.errstate(over="ignore"):
+            sums.total += float(theirs.sum())
             sums.signal += float(np.square(theirs).sum())
             sums.noise += float(np.square(ours - theirs).sum())
         sums.inside.update({scale: int(((scale[0] <= theirs) & (theirs <= scale[1])).sum()) for scale in _USUAL_SCALES})
@@ -126,5 +151,5 @@ def sums_of(actual: Array, expected: Array, ending: Ending, readings: Sequence[R
         counts = sums.counts[reading] = ClassCounts()
         ours, theirs = reading.channels_last(actual), reading.channels_last(expected)
         for block in blocks(theirs.shape, -1):
-            counts.count(reading.classes(ours[block]), reading.classes(theirs[block]))
+            counts.count(reading, ours[block], theirs[block])
     return sums

@@ -115,7 +115,7 @@ def readings_of(ending: Ending, shape: tuple[int, ...]) -> list[Reading]:
     if kind in ("labels", "values"):
         return [Reading("labels")] * (kind == "labels")
     axes = [axis for axis in channel_axes(shape, ending.axis, ending.channels) if shape[axis] > 1]
-    scores = [Reading("scores", axis) for axis in axes]
+    scores = [Reading("scores", axis, quantization=quantization) for axis in axes]
     if kind == "scores" and scores:
         return scores
     mask_axes: Sequence[int | None] = axes if axes and class_axis(ending, shape) is not None else (None,)

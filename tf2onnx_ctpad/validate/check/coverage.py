@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.runtime.runnable import OutputTraits
-from tf2onnx_ctpad.validate.check.gate import Gate
+from tf2onnx_ctpad.validate.check.gate import Gate, measure_of
 from tf2onnx_ctpad.validate.constancy import is_constant, is_nearly_constant
 from tf2onnx_ctpad.validate.evidence import Evidence
 from tf2onnx_ctpad.validate.metrics import Sums
@@ -19,7 +20,8 @@ _MOST_LISTED = 8
 
 
 class Coverage:
-    def __init__(self, gate: Gate, has_data: bool) -> None:
+    def __init__(self, gate: Gate, has_data: bool, atol: float) -> None:
+        self._atol = atol
         self._gate = gate
         self._has_data = has_data
         self._varied: set[str] = set()
@@ -45,26 +47,38 @@ class Coverage:
                 if name not in self._varied and value.size:
                     runs = [*self._constant.pop(name, [])[-1:], value]
                     is_one_number = len(runs) == 1 and value.size <= _MOST_SETTINGS
-                    if is_one_number or is_constant(runs, traits):
+                    if is_one_number or is_constant(runs, traits, self._atol):
                         self._constant[name] = runs
                     else:
                         self._varied.add(name)
 
     def _constant_outputs(self) -> list[str]:
         runs = {name: own for name, own in self._constant.items() if name not in self._varied}
-        return [name for name, own in runs.items() if is_constant(own, self._traits.get(name, OutputTraits()))]
+        return [
+            name for name, own in runs.items() if is_constant(own, self._traits.get(name, OutputTraits()), self._atol)
+        ]
 
     def require_a_test(self, totals: Mapping[str, Sums]) -> None:
         """Raise if a pass would mean nothing."""
-        for name in filter(self._gate.needs_classes, totals):
-            fitting = totals[name].fitting(totals[name].extent).values()
-            if not fitting:
+        for name, total in totals.items():
+            if not self._gate.needs_classes(name) and not self._passes_an_empty_mask(name, total):
+                continue
+            if not (fitting := total.fitting(total.extent)):
                 raise CtpadError(f"no way to read classes from {name!r} fits its values. Name one with --reading")
-            if not any(counts.has_foreground for counts in fitting):
+            if not any(counts.has_foreground(reading) for reading, counts in fitting.items()):
                 raise self._untested(f"has no foreground in {name!r}: it decides on the same class everywhere")
         for name in self._constant_outputs():
             if self._constant[name][-1].size > _MOST_SETTINGS or not self._varied:
-                raise self._untested(f"gives a constant for {name!r}")
+                raise self._untested(f"gives a constant for {name!r}" + ", within --atol" * bool(self._atol))
+
+    def _passes_an_empty_mask(self, name: str, total: Sums) -> bool:
+        """Return whether an output has classes, and a PSNR or SNR is asked of it that a constant could reach."""
+        keys = self._gate.keys_of(name)
+        if not keys or not self._gate.outputs[name].has_classes or not total.fitting(total.extent):
+            return False
+        output, constant = self._gate.outputs[name], replace(total, noise=total.variation)
+        is_enough = all(constant.decibels(measure_of(key), output.peak) >= self._gate.minimum[key] for key in keys)
+        return is_enough or output.ending.kind == "scores"  # There each class has a constant of its own.
 
     def _untested(self, finding: str) -> CtpadError:
         fed = "; ".join(f"{name} from {low:.3g} to {high:.3g}" for name, (low, high) in self._fed.items())

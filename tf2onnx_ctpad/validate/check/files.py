@@ -17,6 +17,7 @@ from tf2onnx_ctpad.validate.readings import Extent, Reading
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "agreement": "agreement", "psnr": "PSNR", "snr": "SNR"}
 _MOST_CLASSES = 6
+_DRIFTED = "its values are far off even where its classes agree, as after a lost or doubled activation"
 
 
 @dataclass(frozen=True)
@@ -74,15 +75,18 @@ class FileSums:
         order = [name for name in (*map(measure_of, self.gate.minimum), "dice") if name in CLASS_MEASURES]
         return min(fitting, key=lambda reading: fitting[reading].measures()[order[0]], default=None)
 
-    def judged(self, extent: Extent) -> tuple[FileResult, list[Difference]]:
-        """Return the file's result with its differences, which a minimum may have overruled."""
-        gate, fitting, worst = self.gate, self.sums.fitting(extent), self.worst_reading(extent)
+    def judged(self, total: Sums) -> tuple[FileResult, list[Difference]]:
+        """Return the file's result with its differences, which a minimum may overrule. `total` is of all files."""
+        gate, fitting, worst = self.gate, self.sums.fitting(total.extent), self.worst_reading(total.extent)
         by_reading = [counts.measures() for counts in fitting.values()]
         measures = {name: min(own[name] for own in by_reading) for name in CLASS_MEASURES if by_reading}
         measures |= {name: self.sums.decibels(name, gate.outputs[self.output].peak) for name in self.ratios}
         held_to = tuple(key for key in gate.keys_of(self.output) if measure_of(key) in measures)
         below = tuple(key for key in held_to if measures[measure_of(key)] < gate.minimum[key])
         own = self.differences
+        sees_values = any(measure_of(key) not in CLASS_MEASURES for key in held_to)
+        if fitting and gate.outputs[self.output].has_scale and not sees_values and total.has_drifted():
+            own = [item if item.passed or item.problem else replace(item, problem=_DRIFTED) for item in own]
         if below or (held_to and self.output in gate.measured):
             own = [
                 item if item.trial in self.unmeasured else replace(item, passed=not below and not item.problem)

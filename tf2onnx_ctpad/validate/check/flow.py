@@ -223,7 +223,7 @@ class _Run:
     def _start(self, first: Evidence) -> None:
         options, loaded, before = self._options, self._loaded, self._reference.before
         self.gate = gate_for(first, options.minimum, options.reading)
-        self.coverage = Coverage(self.gate, has_data=bool(first.trials[0].file))
+        self.coverage = Coverage(self.gate, bool(first.trials[0].file), options.tolerance.atol or 0)
         only_the_input = Evidence([Trial(first.trials[0].feed, {})], first.traits)
         judge = Judge(
             loaded, self._model, options.settings, only_the_input, STRICT, options.tolerance, self.gate.measured

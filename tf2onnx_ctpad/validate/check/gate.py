@@ -25,6 +25,7 @@ class Output:
     ending: Ending
     rank: int
     peak: float | None  # The full scale for PSNR.
+    has_scale: bool  # Its values are probabilities, so they mean something beyond their classes.
 
     @property
     def has_classes(self) -> bool:
@@ -116,7 +117,9 @@ def _outputs(evidence: Evidence, reading: Mapping[str, str]) -> dict[str, Output
     for name, ending in endings.items():
         dtype = steady[name].dtype
         scale = ending.bounds or (range_of(dtype) if dtype.itemsize == 1 and not ending.quantization else None)
-        outputs[name] = Output(ending, steady[name].ndim, scale and scale[1] - scale[0])
+        own = evidence.traits.get(name, OutputTraits()).ending
+        has_scale = ending.kind == "probabilities" or ending.kind == own.kind in ("scores", "shares")
+        outputs[name] = Output(ending, steady[name].ndim, scale and scale[1] - scale[0], has_scale)
     return outputs
 
 

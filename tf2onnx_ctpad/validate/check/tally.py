@@ -80,7 +80,7 @@ class Tally:
         piece.count(difference, actual, trial.expected[name])
         self._files.setdefault((file, name), FileSums(self._gate, file, name)).add(piece)
         self.totals[name].add(piece.sums)
-        result, (judged,) = piece.judged(self.totals[name].extent)
+        result, (judged,) = piece.judged(self.totals[name])
         if self._draws:
             self._draw(piece, rank(self._gate, result), judged, trial, actual)
         return result.passed
@@ -101,7 +101,7 @@ class Tally:
     def row(self, repeat: int) -> ModelRow:
         if self.error:
             return replace(self._row, error=self.error)
-        judged = [own.judged(self.totals[own.output].extent) for own in self._files.values()]
+        judged = [own.judged(self.totals[own.output]) for own in self._files.values()]
         pictures = {(item.output, item.trial): item.picture for item in self.drawn}
         differences = [
             replace(item, picture=pictures.get((item.output, item.trial))) for _, own in judged for item in own
