@@ -6,16 +6,15 @@ import zipfile
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 from tf2onnx.graph import ExternalTensorStorage
 
 from tf2onnx_ctpad.common.files import PathLike, atomic_writer
-from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.ir import external
 from tf2onnx_ctpad.ir.build import UniqueNames
-from tf2onnx_ctpad.ir.nodes import Array, all_tensors, copied
-from tf2onnx_ctpad.ir.scope import ReadExternal
-from tf2onnx_ctpad.ir.storage import OnnxFile, save
+from tf2onnx_ctpad.ir.model import OnnxModel
+from tf2onnx_ctpad.ir.nodes import all_tensors, copied
+from tf2onnx_ctpad.ir.storage import save
 from tf2onnx_ctpad.ir.weights import WeightStore
 
 MODEL_ENTRY = "__MODEL_PROTO.onnx"
@@ -26,7 +25,6 @@ _INLINE_BYTES = 4096
 class ConvertedModel:
     model: ModelProto
     storage: Any  # With `large_model` this is tf2onnx's table of weights, and otherwise it is None.
-    outcomes: list[LayerOutcome]
 
     @property
     def weight_bytes(self) -> int:
@@ -37,47 +35,28 @@ class ConvertedModel:
 
     def save(self, path: PathLike) -> None:
         if self.storage is None:
-            save(OnnxFile(self.model), path)
+            save(OnnxModel(self.model), path)
         else:
             _save_zip(self.model, self.storage, path)
 
 
-def with_weights(
-    model: ModelProto, weights: WeightStore, outcomes: list[LayerOutcome], is_large: bool
-) -> ConvertedModel:
-    """Move the weights that `model` refers to into it, or into a table beside it if it `is_large`."""
-    if is_large:
-        return ConvertedModel(model, _from_store(model, weights), outcomes)
-    weights.embed(model)
-    return ConvertedModel(model, None, outcomes)
-
-
-def reader(storage: Any) -> ReadExternal | None:
-    def read(tensor: TensorProto) -> Array:
-        return external.to_array(tensor, storage.name_to_tensor_data[external.location_of(tensor)])
-
-    return None if storage is None else read
-
-
-def update_storage(model: ModelProto, storage: Any) -> None:
-    """Move the weights that the pass made into the table, and drop those that it replaced."""
+def with_weights(model: ModelProto, weights: WeightStore, storage: Any) -> ConvertedModel:
+    """Move the weights that `model` refers to into it, or else all large ones into the table of `storage`."""
+    if storage is None:
+        weights.embed(model)
+        return ConvertedModel(model, None)
     table = storage.name_to_tensor_data
+    table.update((external.location_of(tensor), content) for tensor, content in weights.release(model))
     names = UniqueNames(set(table))
     for tensor in all_tensors(model):
         if len(content := tensor.raw_data) > _INLINE_BYTES:
-            location = names.fresh("ctpad_weights")
-            table[location] = content
+            table[location := names.fresh("ctpad_weights")] = content
             external.point_at(tensor, location=location)
-    for unused in set(table) - set(map(external.location_of, external.external_tensors(model))):
-        del table[unused]
+    return ConvertedModel(model, storage)
 
 
-def _from_store(model: ModelProto, weights: WeightStore) -> Any:
-    storage = ExternalTensorStorage()
-    for tensor, content in weights.release(model):
-        storage.name_to_tensor_data[external.location_of(tensor)] = content
-    update_storage(model, storage)
-    return storage
+def new_storage() -> Any:
+    return ExternalTensorStorage()
 
 
 def _embedded(model: ModelProto, storage: Any) -> ModelProto:

@@ -19,7 +19,6 @@ from tf2onnx_ctpad.errors import CtpadError, LayerError, UnsupportedOps, summary
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.ir.state import store_first_values
 from tf2onnx_ctpad.ir.weights import WeightStore
-from tf2onnx_ctpad.targets import Target
 from tf2onnx_ctpad_handlers import refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
 from tf2onnx_ctpad_handlers.freezing.functions import TF1_REMEDY, refuse_to_freeze_state
@@ -58,17 +57,17 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def translate(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, target: Target) -> Draft:
+def translate(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
     """Lower the graph's complex numbers, match its idioms, and turn each of its ops into ONNX nodes."""
     if state_as_io and not frozen.values.state_io:
         refuse_to_freeze_state(frozen.values.state, TF1_REMEDY)
     try:
-        return _translate(frozen, options, state_as_io, target)
+        return _translate(frozen, options, state_as_io)
     except LayerError as error:
         sentences = [error.reason]
         if layer := refusals.keras_layer_of(error.layer, frozen):
             sentences.append(f"It is in {layer}")
-        if advice := _better_opset(frozen, options, state_as_io, target):
+        if advice := _better_opset(frozen, options, state_as_io):
             sentences.append(advice)
         raise LayerError(error.layer, ". ".join(sentences)) from error
 
@@ -82,15 +81,11 @@ def refuse_unsupported_ops(draft: Draft) -> None:
     if draft.options.continue_on_error:
         warn(f"{problem}. The file will not load")
         return
-    advice = _better_opset(draft.frozen, draft.options, draft.conversion.state_as_io, draft.conversion.target)
+    advice = _better_opset(draft.frozen, draft.options, draft.conversion.state_as_io)
     raise UnsupportedOps(f"{problem}. {advice or refusals.advice(unknown)}")
 
 
-def record_state(draft: Draft) -> None:
-    store_first_values(draft.model, {item.name: item.first_value for item in draft.conversion.frozen.state_io})
-
-
-def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, target: Target) -> Draft:
+def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
     with calling_tf2onnx("pin the shapes"):
         frozen, shapes = pinned(source, options.shape_override or {})
     frozen = _with_state_io(_without_complex_numbers(frozen, options))
@@ -98,7 +93,6 @@ def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, 
     conversion = state.Conversion(
         is_strict=not options.continue_on_error,
         state_as_io=state_as_io,
-        target=target,
         pinned_shapes=shapes,
         frozen=frozen.values,
         weights=weights,
@@ -115,6 +109,7 @@ def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, 
     clean_up(model)
     _import_custom_domains(model)
     _warn_of_unused_names(source, model, options)
+    store_first_values(model, {item.name: item.first_value for item in conversion.frozen.state_io})
     return Draft(model, weights, source, options, conversion)
 
 
@@ -142,15 +137,13 @@ def _with_state_io(frozen: FrozenGraph) -> FrozenGraph:
     )
 
 
-def _better_opset(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, target: Target) -> str | None:
+def _better_opset(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> str | None:
     """Return the advice to use a later opset, if the model has been seen to convert at one."""
     given = options.opset or constants.PREFERRED_OPSET
     for opset in (opset for opset in _ADVISED_OPSETS if opset > given):
         with suppress(CtpadError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if not refusals.unsupported_ops(
-                _translate(frozen, replace(options, opset=opset), state_as_io, target).model
-            ):
+            if not refusals.unsupported_ops(_translate(frozen, replace(options, opset=opset), state_as_io).model):
                 return f"The model converts with --opset {opset}"
     return None
 

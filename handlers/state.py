@@ -27,7 +27,7 @@ class Conversion:
     is_our_call: bool = False  # Otherwise it is a call of stock's that has our opset.
     is_strict: bool = False  # A node that fails to convert is then an error. Stock's Python API would carry on.
     state_as_io: bool = False
-    target: Target = CUDA
+    target: Target = CUDA  # Only a call of stock's has one here, and only the pipeline reads it.
     pinned_shapes: Mapping[str, Shape] = field(default_factory=dict)  # These are for a TFLite model's inputs.
     frozen: FrozenValues = field(default_factory=FrozenValues)
     weights: WeightStore | None = None  # Only our calls have one, since a caller of stock may read its graph.

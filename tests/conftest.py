@@ -9,7 +9,7 @@ import pytest
 
 from tf2onnx_ctpad import CtpadError, kernel_library
 from tf2onnx_ctpad.cli.main import main
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.placement import null_cuda, probe
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -96,7 +96,7 @@ def place(null_libraries):
     """The real CUDA provider's answer for each model."""
 
     def ask(*models, kernel=None):
-        answers = probe.ask([OnnxFile(model) for model in models], kernel)
+        answers = probe.ask([OnnxModel(model) for model in models], kernel)
         assert [answer for answer in answers if isinstance(answer, CtpadError)] == []
         return answers
 

@@ -15,17 +15,17 @@ Unless `verify` is false, each runs its result beside the source. A model that d
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike
-from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.converting import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError, tell
 from tf2onnx_ctpad.float16.step import Ranges, float16_inputs
 from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject, SourceOptions, locate
+from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.validate.inputs import Data, InputOptions, parsed_normalizations
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
@@ -44,7 +44,7 @@ def from_keras(
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *,
-    strategy: str = BY_TARGET, verify: bool = True, float16: bool = False, float16_data: Data | None = None,
+    strategy: str | None = None, verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True, any_size: bool = False,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names.
@@ -57,15 +57,15 @@ def from_keras(
     )
     choice = SourceOptions(state_as_io=state_as_io, any_size=any_size)
     source = SourceObject("keras object", model, choice, input_signature)
-    options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    return _convert(source, ConvertOptions(request, stock, output_path))
 
 
 def from_function(
     function: Any, input_signature: Any = None, opset: int | None = None, custom_ops: Any = None,
     custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
-    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
+    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
 ) -> _Result:
@@ -75,8 +75,8 @@ def from_function(
         shape_override, target, large_model,
     )
     source = SourceObject("function", function, SourceOptions(state_as_io=state_as_io), input_signature)
-    options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    return _convert(source, ConvertOptions(request, stock, output_path))
 
 
 def from_graph_def(
@@ -84,7 +84,7 @@ def from_graph_def(
     opset: int | None = None, custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None,
     inputs_as_nchw: _Names = None, outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None,
     target: Any = None, large_model: bool = False, tensors_to_rename: dict[str, str] | None = None,
-    output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
+    output_path: PathLike | None = None, *, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None,
 ) -> _Result:
@@ -96,16 +96,15 @@ def from_graph_def(
     if not input_names or not output_names:
         raise CtpadError("from_graph_def needs input_names and output_names")
     source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
-    renames = tensors_to_rename or {}
-    options = ConvertOptions(stock, strategy, output_path, renames=renames, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    return _convert(source, ConvertOptions(request, stock, output_path, renames=tensors_to_rename or {}))
 
 
 def from_tflite(
     tflite_path: PathLike, input_names: _Names = None, output_names: _Names = None, opset: int | None = None,
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
-    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str = BY_TARGET,
+    large_model: bool = False, output_path: PathLike | None = None, *, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
 ) -> _Result:
@@ -116,8 +115,8 @@ def from_tflite(
     )
     choice = SourceOptions(input_names, output_names, state_as_io=state_as_io)
     source = SourceFile(*locate(tflite_path, "tflite"), choice)
-    options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    return _convert(source, ConvertOptions(request, stock, output_path))
 
 
 def from_saved_model(
@@ -125,7 +124,7 @@ def from_saved_model(
     custom_ops: Any = None, custom_op_handlers: Any = None, custom_rewriter: Any = None, inputs_as_nchw: _Names = None,
     outputs_as_nchw: _Names = None, extra_opset: Any = None, shape_override: Any = None, target: Any = None,
     large_model: bool = False, output_path: PathLike | None = None, *, tag: str | None = None,
-    signature_def: str | None = None, concrete_function: int | None = None, strategy: str = BY_TARGET,
+    signature_def: str | None = None, concrete_function: int | None = None, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
 ) -> _Result:
@@ -136,15 +135,19 @@ def from_saved_model(
     )
     choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
-    options = ConvertOptions(stock, strategy, output_path, verify=verify)
-    return _convert(source, options, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    return _convert(source, ConvertOptions(request, stock, output_path))
 
 
 # fmt: on
 
 
-def _convert(source: Source, options: ConvertOptions, float16: InputOptions | None, normalize: _Normalize) -> _Result:
-    options = replace(options, float16_inputs=float16, normalize=parsed_normalizations(normalize))
+def _request(strategy: str | None, verify: bool, float16: InputOptions | None, normalize: _Normalize) -> Request:
+    return Request(strategy=strategy, float16=float16, normalize=parsed_normalizations(normalize), verify=verify)
+
+
+def _convert(source: Source, options: ConvertOptions) -> _Result:
+    guard_outputs(options.outputs, [*source.files(), *options.request.inputs.files()])
     result = convert_source(source, options)
     if result.verification:
         result.verification.tell_python_caller()

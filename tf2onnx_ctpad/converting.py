@@ -9,24 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
+from tf2onnx_ctpad.common.files import PathLike, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
-from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
-from tf2onnx_ctpad.data.normalization import Normalization
-from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, require_choice
-from tf2onnx_ctpad.float16.step import Float16Outcome, to_float16
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.errors import CtpadError, CtpadWarning
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.random_ops import random_ops_notice
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceOptions, locate
 from tf2onnx_ctpad.load.startup import open_source
 from tf2onnx_ctpad.load.unused_options import warn_of_unused_options
-from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.passes.serving_record import record_target, recorded
-from tf2onnx_ctpad.pipeline import lower, run_passes
+from tf2onnx_ctpad.passes.job import Goal
+from tf2onnx_ctpad.pipeline import Request, Rewritten, rewrite
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.targets import CPU, split_targets
-from tf2onnx_ctpad.validate.inputs import InputOptions, record_normalizations
 from tf2onnx_ctpad.validate.verdicts import Verification, not_tried
 from tf2onnx_ctpad.validate.verification import verify
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
@@ -39,19 +33,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ConvertOptions:
+    request: Request = field(default_factory=Request)  # Its target is among those of `tf2onnx`.
     tf2onnx: Tf2onnxOptions = field(default_factory=Tf2onnxOptions)
-    strategy: str = BY_TARGET
     output: PathLike | None = None
     output_frozen_graph: PathLike | None = None
     renames: Mapping[str, str] = field(default_factory=dict)  # New names, keyed by tensor name.
     rename_inputs: Sequence[str] = ()  # New names, by position.
     rename_outputs: Sequence[str] = ()
-    verify: bool = True
-    float16_inputs: InputOptions | None = None  # If given, use float16 and measure value ranges on these.
-    normalize: Mapping[str, Normalization] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        require_choice("strategy", self.strategy, STRATEGIES)
 
     @property
     def outputs(self) -> list[PathLike | None]:
@@ -62,8 +50,8 @@ class ConvertOptions:
 class ConversionResult:
     source: OpenedSource
     converted: ConvertedModel
+    rewritten: Rewritten
     verification: Verification | None
-    float16: Float16Outcome | None
     notices: list[str]  # What the user must know about the model.
 
     def write(self, options: ConvertOptions) -> None:
@@ -74,38 +62,26 @@ class ConversionResult:
 
 
 def convert_source(source: Source, options: ConvertOptions, progress: Progress = quietly) -> ConversionResult:
-    """Load and freeze the source, translate it, run the passes, compute in float16, and verify. Nothing is written."""
+    """Load and freeze the source, translate it, run the pipeline, and verify. Nothing is written."""
     target, stock_targets = split_targets(options.tf2onnx.target)
     options = replace(options, tf2onnx=replace(options.tf2onnx, target=stock_targets or None))
-    rewriting = RewriteOptions(
-        Goal.CONVERT, options.strategy, target=target, is_for_float16=options.float16_inputs is not None
-    )
     progress(f"Loading {source.name}")
     opened = _load(source, options)
     from tf2onnx_ctpad_handlers import converted_model, driver  # TensorFlow is known to be there by now.
 
     progress("Converting")
-    draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io, target)
-    model, weights = draft.model, draft.weights
-    outcomes = run_passes(model, rewriting, weights.read, weights.tensor)
-    driver.refuse_unsupported_ops(draft)
-    driver.record_state(draft)
-    record_normalizations(model, options.normalize)
-
-    float16 = None
-    if options.float16_inputs is not None:
-        progress("Measuring for float16")
-        float16 = to_float16(model, options.float16_inputs, options.verify, weights.read, weights.tensor)
-        lower(ModelEditor(model, weights.read, weights.tensor), rewriting)
-    record_target(model, target, weights.read)
-    notices = [random_ops_notice(model), _frozen_state_notice(draft.conversion.frozen)]
-    converted = converted_model.with_weights(model, weights, outcomes, options.tf2onnx.large_model)
+    draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io)
+    model, request = OnnxModel(draft.model, weights=draft.weights), replace(options.request, target=target)
+    rewritten = rewrite(model, request, progress, before_running=lambda: driver.refuse_unsupported_ops(draft))
+    notices = [random_ops_notice(draft.model), _frozen_state_notice(draft.conversion.frozen)]
+    storage = converted_model.new_storage() if options.tf2onnx.large_model else None
+    converted = converted_model.with_weights(draft.model, draft.weights, storage)
 
     verification = None
-    if options.verify:
+    if request.verify:
         progress("Verifying")
         verification = _verify(opened, converted, options, source.options)
-    return ConversionResult(opened, converted, verification, float16, list(filter(None, notices)))
+    return ConversionResult(opened, converted, rewritten, verification, list(filter(None, notices)))
 
 
 def _frozen_state_notice(values: FrozenValues) -> str | None:
@@ -130,7 +106,6 @@ def verify_again(source: SourceFile, converted: ConvertedModel, options: Convert
 def _load(source: Source, options: ConvertOptions) -> OpenedSource:
     if options.tf2onnx.dequantize and source.kind != "tflite":
         raise CtpadError("--dequantize is only for TFLite models")
-    refuse_overwrites(options.outputs, [*source.files(), *(options.float16_inputs or InputOptions()).files()])
     warn_of_unused_options(source, options.tf2onnx, options.output_frozen_graph)
     if any(opset.domain == "ai.onnx.contrib" for opset in options.tf2onnx.extra_opset or ()):
         with contextlib.suppress(ImportError):
@@ -143,23 +118,18 @@ def _verify(
 ) -> Verification:
     from tf2onnx_ctpad_handlers import driver
 
-    target = recorded(converted.model).target
-
-    def unfused() -> OnnxFile:
+    def unfused() -> OnnxModel:
         """Convert again without folding, so that a diagnosis finds each of TensorFlow's tensors."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CtpadWarning)  # The first conversion has already warned.
-            draft = driver.translate(opened.frozen, options.tf2onnx, reading.state_as_io, target)
-            run_passes(
-                draft.model, RewriteOptions(Goal.FIX, "crop", target=CPU), draft.weights.read, draft.weights.tensor
-            )
-            driver.record_state(draft)
+            draft = driver.translate(opened.frozen, options.tf2onnx, reading.state_as_io)
+            rewrite(OnnxModel(draft.model, weights=draft.weights), Request(Goal.FIX, CPU, "crop"))
         draft.weights.embed(draft.model)
-        return OnnxFile(draft.model)
+        return OnnxModel(draft.model)
 
     as_nchw = [opened.frozen.renames.get(name, name) for name in options.tf2onnx.as_nchw]
     try:
-        inputs = (options.float16_inputs or InputOptions()).as_recorded_in(converted.model)
+        inputs = options.request.inputs.as_recorded_in(converted.model)
         return verify(opened, converted, as_nchw, unfused, inputs, reading.any_size)
     except CtpadError as error:
         if not options.tf2onnx.continue_on_error:

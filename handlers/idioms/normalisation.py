@@ -175,19 +175,8 @@ def _by_layer(op: Op, found: _Found) -> str:
 
 
 def _over_last_axes(op: Op, epsilon: float, x: str, axes: list[int]) -> str:
-    """Subtract the mean, and then normalise.
-
-    On the CPU, onnxruntime up to 1.26 gets the variance from the mean of the squares. That is 2% off at a mean of 100
-    deviations, and NaN at 1,000.
-    """
     build = op.build
     _, scale, shift = op.inputs
-    count = np.size(np.asarray(op.constant(1)))
-    if len(axes) == 1:  # This is several times as fast as ReduceMean, and any shift near the mean will do.
-        mean = build.op("MatMul", x, build.constant(np.full((count, 1), 1 / count, np.float32)))
-    else:
-        mean = build.reduce("ReduceMean", x, axes)
-    x = build.op("Sub", x, mean)
     if build.opset >= 17:
         return op.main("LayerNormalization", x, scale, shift, axis=axes[0], epsilon=epsilon)
     # These are exactly the nodes that onnxruntime fuses.

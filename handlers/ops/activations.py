@@ -10,8 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from tf2onnx_ctpad.ir.build import Builder
-from tf2onnx_ctpad.targets import Feature
-from tf2onnx_ctpad_handlers import state
+from tf2onnx_ctpad.passes.lower.atan import arctangent, first_quadrant
 from tf2onnx_ctpad_handlers.ops.op import Op
 
 Formula = Callable[[Builder, str, Callable[[float], str]], str]
@@ -21,7 +20,7 @@ def emit_formula(formula: Formula, op: Op, in_float32: bool = True) -> None:
     """Compute `op` by `formula`, which gets the builder, the input, and a function that makes constants."""
     if op.build.opset < 9:
         op.refuse("needs opset 9 or later")
-    dtype = TensorProto.FLOAT if in_float32 and op.dtype() == TensorProto.FLOAT16 else op.dtype()
+    dtype = _working_type(op) if in_float32 else op.dtype()
     value = formula(op.build, op.cast(0, dtype), functools.partial(op.build.number, dtype=dtype))
     op.build.nodes[-1].name = op.node.name
     op.finish(value if dtype == op.dtype() else op.build.cast(value, op.dtype()))
@@ -54,7 +53,7 @@ def erfc(op: Op) -> None:
 
     def formula(build: Builder, x: str, number: Callable[[float], str]) -> str:
         t = build.op("Div", number(2), build.op("Add", build.op("Abs", x), number(2)))
-        exponent = _polynomial(build, build.op("Sub", t, number(0.5)), list(map(number, coefficients)))
+        exponent = build.polynomial(build.op("Sub", t, number(0.5)), coefficients, _working_type(op))
         tail = build.op("Mul", t, build.op("Exp", build.op("Sub", exponent, build.op("Mul", x, x))))
         return build.op("Where", build.op("Less", x, number(0)), build.op("Sub", number(2), tail), tail)
 
@@ -62,22 +61,21 @@ def erfc(op: Op) -> None:
 
 
 def atan(op: Op) -> None:
-    """Emit a polynomial, since the CUDA provider has no Atan. Above 1, it takes pi / 2 - atan(1 / x)."""
-
-    def formula(build: Builder, x: str, number: Callable[[float], str]) -> str:
-        angle = _first_quadrant(op, build.op("Abs", x), number(1), number)
-        return build.op("Mul", angle, build.op("Sign", x))
-
-    if state.current().target.has(Feature.CUDA) or op.dtype() != TensorProto.FLOAT:
-        emit_formula(formula, op)
-    else:
+    """Runtimes have Atan for float32 alone."""
+    if op.dtype() == TensorProto.FLOAT:
         op.finish(op.main("Atan", op.inputs[0]))
+    else:
+        emit_formula(lambda build, x, _: arctangent(build, x, _working_type(op)), op)
+
+
+def _working_type(op: Op) -> int:
+    return TensorProto.FLOAT if op.dtype() == TensorProto.FLOAT16 else op.dtype()
 
 
 def atan2(op: Op) -> None:
     def formula(build: Builder, y: str, number: Callable[[float], str]) -> str:
-        x = op.cast(1, TensorProto.FLOAT) if op.dtype() == TensorProto.FLOAT16 else op.inputs[1]
-        angle = _first_quadrant(op, build.op("Abs", y), build.op("Abs", x), number)
+        x = op.cast(1, _working_type(op))
+        angle = first_quadrant(build, build.op("Abs", y), build.op("Abs", x), _working_type(op))
         angle = build.op("Where", has_sign_bit(build, x, number(0)), build.op("Sub", number(math.pi), angle), angle)
         return build.op("Where", has_sign_bit(build, y, number(0)), build.op("Neg", angle), angle)
 
@@ -87,31 +85,6 @@ def atan2(op: Op) -> None:
 def has_sign_bit(build: Builder, x: str, zero: str) -> str:
     """Return whether `x` is negative or -0, which its reciprocal tells from 0."""
     return build.op("Less", build.op("Add", x, build.op("Reciprocal", x)), zero)
-
-
-def _first_quadrant(op: Op, y: str, x: str, number: Callable[[float], str]) -> str:
-    """Return the angle of a point whose coordinates are not negative. That of the origin is 0."""
-    build, is_double = op.build, op.dtype() == TensorProto.DOUBLE
-    is_steep = build.op("Greater", y, x)
-    larger = build.op("Max", build.op("Where", is_steep, y, x), number(2.3e-308 if is_double else 1.2e-38))
-    t = build.op("Div", build.op("Where", is_steep, x, y), larger)
-    coefficients = list(map(number, _atan_quotient(19 if is_double else 8)))
-    angle = build.op("Mul", t, _polynomial(build, build.op("Mul", t, t), coefficients))
-    return build.op("Where", is_steep, build.op("Sub", number(math.pi / 2), angle), angle)
-
-
-def _polynomial(build: Builder, x: str, coefficients: list[str]) -> str:
-    value = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        value = build.op("Add", build.op("Mul", value, x), coefficient)
-    return value
-
-
-@functools.cache
-def _atan_quotient(degree: int) -> list[float]:
-    """Return a polynomial p with atan(t) = t * p(t * t) between 0 and 1."""
-    fitted = np.polynomial.Chebyshev.interpolate(lambda s: np.arctan(s**0.5) / s**0.5, degree, [0, 1])
-    return [float(value) for value in fitted.convert(kind=np.polynomial.Polynomial).coef]
 
 
 @functools.cache

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from onnx import numpy_helper
 from tf2onnx import handler, utils
 
 from tf2onnx_ctpad.common.constants import DOMAIN
@@ -25,9 +24,7 @@ class Op:
         self.node = node
         self.type: str = node.type
         self.inputs: list[str] = list(node.input)
-        weights = state.current().weights
-        make_tensor = weights.tensor if weights else numpy_helper.from_array
-        self.build = Builder(graph.opset, utils.make_name, node.name, make_tensor)
+        self.build = Builder(graph.opset, utils.make_name, node.name, state.current().weights)
         self._stock_arguments = stock_arguments
 
     def attribute(self, name: str, default: Any = None) -> Any:

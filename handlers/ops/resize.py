@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from fractions import Fraction
@@ -176,7 +177,12 @@ def _weigh_taps(op: Op, taps: list[resize_taps.Taps]) -> None:
     """Each output pixel gathers only the pixels that it needs. A matrix product would spread one NaN everywhere."""
     build = op.build
     value = op.to_onnx_layout(op.cast(0, FLOAT), 4)
-    for axis, (pixels, weights) in enumerate(taps, 2):
+    before, after = (op.spatial(shape or [None] * 4) for shape in (op.shape(), op.graph.get_shape(op.node.output[0])))
+    # A dynamic size is taken to be long. Growing one axis before the other shrinks would take both their lengths.
+    growths = [
+        (new if new and new > 0 else math.inf) > (old or 1 << 30) for old, new in zip(before, after, strict=True)
+    ]
+    for axis, (pixels, weights) in sorted(enumerate(taps, 2), key=lambda item: growths[item[0] - 2]):
         weighted = build.op("Mul", build.op("Gather", value, pixels, axis=axis), weights)
         value = build.reduce("ReduceSum", weighted, [axis], keepdims=False)
     build.nodes[-1].name = op.node.name

@@ -12,15 +12,16 @@ from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
 from tf2onnx_ctpad.errors import LayerError, printable
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes, is_op, keep_only, label
 from tf2onnx_ctpad.ir.random_ops import random_ops_notice
-from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.passes.serving_record import record_target
-from tf2onnx_ctpad.pipeline import run_passes
+from tf2onnx_ctpad.ir.weights import WeightStore
+from tf2onnx_ctpad.pipeline import Request, rewrite
 from tf2onnx_ctpad.targets import Target
 from tf2onnx_ctpad_handlers import Graph, converted_model, state
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.matching.context import OP_PREFIX
+from tf2onnx_ctpad_handlers.ops.scatter import SCATTER_OF_ROWS
 from tf2onnx_ctpad_handlers.patches.patch import argument
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
 
@@ -50,6 +51,8 @@ def clean_up(model: ModelProto) -> None:
     """Remove what tf2onnx leaves for its own optimisers, and refuse an idiom that it has skipped."""
     keep_only(model.opset_import, lambda item: item.domain != DOMAIN)  # It has the plugin's version, not our op's.
     for node in all_nodes(model):
+        if is_op(node, SCATTER_OF_ROWS):
+            node.op_type = "ScatterND"
         if is_op(node, "Identity"):
             del node.input[1:]  # Some handlers leave the other inputs in place.
         if is_op(node, "Transpose"):
@@ -60,13 +63,12 @@ def clean_up(model: ModelProto) -> None:
 
 
 def _run_passes(model: ModelProto, target: Target, storage: Any) -> None:
-    options = RewriteOptions(Goal.CONVERT, target=target)
-    outcomes = run_passes(model, options, converted_model.reader(storage))
-    record_target(model, target, converted_model.reader(storage))
+    weights = WeightStore()
+    weights.adopt(model, {} if storage is None else storage.name_to_tensor_data)
+    outcomes = rewrite(OnnxModel(model, weights=weights), Request(target=target)).layers
+    converted_model.with_weights(model, weights, storage)
     if notice := random_ops_notice(model):
         _logger.warning("%s", printable(notice))
-    if storage is not None:
-        converted_model.update_storage(model, storage)
     _logger.info("tf2onnx-ctpad %s converted %d transposed convolution(s)", __version__, len(outcomes))
     for item in outcomes:
         line = f"  {layer_text(item.name, item.place)}: pads {pads_text(item.pads)}; {action_text(item)}"

@@ -22,7 +22,7 @@ def save_protobuf(original: Any, path: str, message: Any, *args: Any, **kwargs: 
 
 
 def save_zip(original: Any, target_path: str, model_proto: ModelProto, external_tensor_storage: Any) -> None:
-    converted = ConvertedModel(model_proto, external_tensor_storage, [])
+    converted = ConvertedModel(model_proto, external_tensor_storage)
     for step in before_saving:
         step(converted, stock_argument("args"))
     converted.save(target_path)

@@ -12,7 +12,7 @@ import onnxruntime
 from onnx import ModelProto, ValueInfoProto
 
 from lab.cases.layer_space import Array
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.nodes import copied
 from tf2onnx_ctpad.shapes.engine import MOST_VALUES, SymbolicSizes
 from tf2onnx_ctpad.shapes.expressions import Size, Unknown, axis_size, element
@@ -63,7 +63,7 @@ def mistakes_in_onnx(model: ModelProto, feed: Mapping[str, Array]) -> list[str]:
     session = onnxruntime.InferenceSession(exposed.SerializeToString(), options, providers=["CPUExecutionProvider"])
     results = zip((value.name for value in exposed.graph.output), session.run(None, feed), strict=True)
     tensors = {name: value for name, value in (*feed.items(), *results) if isinstance(value, np.ndarray)}
-    return list(mistakes(ModelEditor(model).root.sizes, tensors))
+    return list(mistakes(graph_of(model).sizes, tensors))
 
 
 def mistakes_in_tensorflow(function: Any, x: Array) -> list[str]:

@@ -29,16 +29,16 @@ def files(tmp_path, monkeypatch):
 @pytest.fixture
 def plant(monkeypatch):
     """Make the passes end the model with one more op."""
-    run_passes = fixing.run_passes
+    rewrite = fixing.rewrite
 
     def planted(op_type):
         def faulty(model, *arguments):
-            outcomes = run_passes(model, *arguments)
-            model.graph.node[-1].output[0] = "right"
-            model.graph.node.append(onnx.helper.make_node(op_type, ["right"], [model.graph.output[0].name]))
+            outcomes = rewrite(model, *arguments)
+            model.proto.graph.node[-1].output[0] = "right"
+            model.proto.graph.node.append(onnx.helper.make_node(op_type, ["right"], [model.proto.graph.output[0].name]))
             return outcomes
 
-        monkeypatch.setattr(fixing, "run_passes", faulty)
+        monkeypatch.setattr(fixing, "rewrite", faulty)
 
     return planted
 

@@ -74,7 +74,7 @@ def test_a_planted_fault_is_named(op_type, onnx_type, name, saved, plant, cli, t
     assert cli("convert", "saved", "-o", "m.onnx", "--no-verify").code == 0
     if op_type == "Tanh":  # the other is folded into the convolution, which `check` then names
         report = check("m.onnx", "saved", before=False)
-        assert report.first_divergent_op.endswith(name) and report.first_divergent_layer is None
+        assert report.first_divergent_op.endswith(name)
 
 
 @pytest.mark.parametrize("onnx_type, text", [("Not", "is not valid"), ("Det", "squash")])

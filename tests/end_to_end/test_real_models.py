@@ -41,7 +41,7 @@ def test_deepbrain(models, cli, tmp_path, library):
 
     result = cli("check", folder / "graph_v2.stock.onnx", folder / "graph_v2.pb", *checking)
     report = json.loads(result.out)
-    assert (result.code, report["first_divergent_layer"]) == (1, "conv3d_transpose/conv3d_transpose")
+    assert (result.code, report["first_divergent_op"]) == (1, "conv3d_transpose/conv3d_transpose")
     assert report["after"]["max_error"] > 0.99
 
     stored, feed = np.load(bundle), {"img:0": np.load(data), "training:0": np.array(False)}

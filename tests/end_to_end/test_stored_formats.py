@@ -64,6 +64,9 @@ def test_gpu_bundle_of_version_2():
     assert {entry.status for entry in gpu_onnxruntime.check_model(Mode.REHEARSAL, case)} == {Status.PASSED}
 
 
+DROPPED_IN_VERSION_2 = {"check": "first_divergent_layer", "bench": "variants"}
+
+
 def paths(value, prefix=""):
     if isinstance(value, dict):
         return {path for key, item in value.items() for path in {f"{prefix}.{key}", *paths(item, f"{prefix}.{key}")}}
@@ -79,11 +82,11 @@ def test_json_reports_keep_every_field(name, command, cli, tmp_path, monkeypatch
     onnx.save(fix(V1 / "kernel.onnx", strategy="explicit"), tmp_path / "m.onnx")
     today = json.loads(cli(*command, "m.onnx", "--json").out)
     stored = json.loads((V1 / f"{name}.json").read_text())
-    assert (today["format"], today["version"]) == (stored["format"], stored["version"])
-    assert paths(stored) <= paths(today)
+    assert (today["format"], today["version"]) == (stored["format"], 1 + (name in DROPPED_IN_VERSION_2))
+    assert {path.split(".")[1] for path in paths(stored) - paths(today)} <= {DROPPED_IN_VERSION_2.get(name)}
 
 
 def test_the_report_on_files_keeps_every_field():
     report = check(V030 / "channels_last.onnx", V030 / "channels_last_reference.npz", minimum={"dice": 0.98})
     stored = json.loads((V030 / "check.json").read_text()) | {"before": None}  # A bundle has no row for stock.
-    assert paths(stored) <= paths(json.loads(report.to_json()))
+    assert paths(stored) - paths(json.loads(report.to_json())) == {".first_divergent_layer"}

@@ -11,7 +11,7 @@ from lab.cases.kernel_calls import call, decoder_layer, run_on_cpu
 from lab.cases.onnx_layers import draw, layer_model, make_model, random_array
 from support import assert_close, open_session, ops, run
 from tf2onnx_ctpad import CtpadError, CtpadWarning, fix, session
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.runtime import sessions
 
 X, W, B = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1), random_array([2], 2)
@@ -28,7 +28,7 @@ def test_every_spelling_through_the_library(seed, library):
 
 def test_session_runs_the_kernel_and_says_when_it_cannot(library, monkeypatch, tmp_path):
     def ops_that_ran():
-        return [node.op for node in sessions.real_placement(OnnxFile(MODEL), sessions.SessionSettings(), {"x": X})]
+        return [node.op for node in sessions.real_placement(OnnxModel(MODEL), sessions.SessionSettings(), {"x": X})]
 
     assert ops_that_ran() == ["PaddedConvTranspose"]
     expected = session(MODEL, "cpu").run(None, {"x": X})[0]

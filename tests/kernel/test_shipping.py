@@ -42,13 +42,13 @@ def test_two_builds_at_once_compile_once_and_the_copy_serves_with_no_compiler(li
     counting = f'[ "$2" ] && echo >> {tmp_path}/compiles'
     (tools / "g++").write_text(f'#!/bin/sh\n{counting}\nexec {find_toolchain().cxx} "$@" -O0\n')
     (tools / "g++").chmod(0o755)
-    command = [sys.executable, "-m", "tf2onnx_ctpad", "build-kernel", "--cpu-only", "--ort-include", "old", "-o"]
+    command = [sys.executable, "-m", "tf2onnx_ctpad", "build-kernel", "--cpu-only", "-o"]
     environment = {"PATH": str(tools), "CTPAD_CACHE": str(tmp_path / "a cache")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     builds = [subprocess.Popen([*command, tmp_path / name], env=environment, **pipes) for name in "ab"]
     (path, note), _ = (child.communicate() for child in builds)
     assert (tmp_path / "compiles").read_text() == "\n" and Path(path.strip()).parent == tmp_path / "a"
-    assert "CPU kernel alone" in note and "--ort-include has no effect" in note and re.search(r"glibc 2\.\d+", note)
+    assert "CPU kernel alone" in note and re.search(r"glibc 2\.\d+", note)
 
     shutil.rmtree(tmp_path / "a cache")
     onnx.save(MODEL, tmp_path / "m.onnx")

@@ -125,7 +125,7 @@ def test_check_names_the_layer_of_a_folded_model():
     weights[-2][0, 0, 0, 0] += 0.02
     model.set_weights(weights)
     report = check(converted, model, before=False)
-    assert not report.passed and "late" in report.first_divergent_layer
+    assert not report.passed and "late" in report.first_divergent_op
 
 
 def tf1_checkpoint():

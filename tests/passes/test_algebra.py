@@ -6,9 +6,9 @@ import pytest
 from lab.cases.onnx_graphs import run_plainly
 from lab.cases.onnx_layers import random_array
 from support import assert_close, ops, parsed_model
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import copied
-from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.pipeline import run_passes
+from tf2onnx_ctpad.pipeline import Request, rewrite
 
 CONSTANTS = {
     "w": random_array([4, 4], 1),
@@ -58,6 +58,6 @@ CASES = {
 @pytest.mark.parametrize("body", CASES)
 def test_rules_and_near_misses(body):
     model, x = parsed_model(body, "float[N, 4] x", **CONSTANTS), random_array([3, 4])
-    run_passes(result := copied(model), RewriteOptions(Goal.CONVERT))
+    rewrite(OnnxModel(result := copied(model)), Request())
     assert ops(result) == CASES[body]
     assert_close(run_plainly(result, x)[0], run_plainly(model, x)[0])

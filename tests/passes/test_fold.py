@@ -8,8 +8,8 @@ from onnx import TensorProto, helper
 from lab.cases.onnx_layers import make_model, random_array
 from support import STRATEGIES, assert_close, open_session, ops, run
 from tf2onnx_ctpad import fix
-from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
-from tf2onnx_ctpad.pipeline import run_passes
+from tf2onnx_ctpad.ir.model import OnnxModel
+from tf2onnx_ctpad.pipeline import Request, rewrite
 
 X, W = random_array([2, 4, 3, 3]), random_array([4, 3, 3, 3], 1)
 CONSTANTS = {
@@ -145,7 +145,7 @@ def test_layout_pass_keeps_the_values_of_random_graphs(seed):
         add(op, inputs, result, **attributes)
     model = make_model(graph, {"x": shapes["x"]}, {name: len(shapes[name]) for name in list(shapes)[-2:]}, constants)
     tidied, x = onnx.load_from_string(model.SerializeToString()), random_array(shapes["x"], seed)
-    run_passes(tidied, RewriteOptions(Goal.CONVERT))
+    rewrite(OnnxModel(tidied), Request())
     onnx.checker.check_model(tidied, full_check=True)
     for actual, expected in zip(*(open_session(item).run(None, {"x": x}) for item in (tidied, model)), strict=True):
         assert_close(actual, expected, 1e-4)

@@ -7,14 +7,16 @@ from onnx import helper
 
 from lab.cases.onnx_layers import layer_model, make_model, random_array
 from support import assert_close, ops, run
-from tf2onnx_ctpad import fix, pipeline
+from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.conv_transpose import kernel_op
 from tf2onnx_ctpad.conv_transpose.strategies import explicit
 from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.ir import editor, inference
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import edited
-from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
+from tf2onnx_ctpad.passes import stages
+from tf2onnx_ctpad.pipeline import Request, rewrite
 from tf2onnx_ctpad.shapes.traits import SINGLE_OP_DOMAINS
 
 X, W = random_array([1, 2, 3, 4]), random_array([2, 2, 3, 3], 1)
@@ -49,7 +51,7 @@ def test_a_new_pass_takes_one_registration_and_needs_no_layer(monkeypatch):
                 replacement.op_type = "Abs"
                 scope.replace(node, [replacement])
 
-    monkeypatch.setattr(pipeline, "PASSES", [*pipeline.PASSES, pipeline.Pass(negate_to_abs, Goal.FIX_AND_FOLD)])
+    monkeypatch.setattr(stages, "OPTIMISE", [*stages.OPTIMISE, stages.Pass(negate_to_abs)])
     model = make_model([helper.make_node("Neg", ["x"], ["y"])], {"x": [2]}, {"y": 1}, {})
     assert (ops(fix(model)), ops(fix(model, fold=True, verify=False))) == (["Neg"], ["Abs"])
 
@@ -63,7 +65,7 @@ def test_a_conversion_without_a_layer_is_tidied_too():
     ]
     model = make_model(graph, {"x": X.shape}, {"y": 4}, {"w": W, "two": np.float32(2)})
     expected = run(model, X)
-    assert pipeline.run_passes(model, RewriteOptions(Goal.CONVERT)) == []
+    assert rewrite(OnnxModel(model), Request()).layers == []
     assert ops(model) == ["Conv"]
     assert_close(run(model, X), expected)
 

@@ -58,15 +58,15 @@ def test_bench_times_what_is_served(flags, tf32, engine, folder):
         RECORDABLE, "0"
     )
     assert engines[-1] == engine
-    assert report["other_shapes"] != report["shapes"] and report["variants"][0]["alternating_ms"]["median"] > 0
+    assert report["other_shapes"] != report["shapes"] and report["candidates"][0]["alternating_ms"]["median"] > 0
 
 
 def test_the_probe_launches_one_of_onnxruntimes_own_kernels(folder):
     code = """
 import numpy
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 model, feed = availability.probe_model("ConvTranspose"), {"x": numpy.ones((1, 1, 1, 1), "f")}
-print([node.op for node in sessions.real_placement(OnnxFile(model), sessions.SessionSettings("cuda"), feed)])
+print([node.op for node in sessions.real_placement(OnnxModel(model), sessions.SessionSettings("cuda"), feed)])
 print(availability._computes_on_cuda(model))
 """
     assert pretend.run(code, folder)[0].stdout.split("\n")[:2] == ["['ConvTranspose', 'Relu']", "False"]

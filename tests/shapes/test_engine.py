@@ -7,7 +7,7 @@ from lab import real_sizes
 from lab.cases import onnx_graphs
 from lab.cases.onnx_layers import random_array
 from support import parsed_model
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
 from tf2onnx_ctpad.shapes.expressions import Size, axis_size, maximum
 from tf2onnx_ctpad.shapes.traits import ONNX_OPS
 
@@ -48,7 +48,7 @@ SHAPES = {
 @pytest.mark.parametrize("body", SHAPES)
 def test_shapes_by_rule(body):
     model = parsed_model(body, w=random_array([2, 2, 3, 3]))
-    found = ModelEditor(model).root.sizes.shape("y")
+    found = graph_of(model).sizes.shape("y")
     is_new = [size.terms and "'x'" not in str(size) for size in found]
     assert [UNPROVED if new else size.value or size for size, new in zip(found, is_new, strict=True)] == SHAPES[body]
     for shape in ([1, 2, 4, 6], [3, 2, 7, 3]):

@@ -61,11 +61,11 @@ def test_a_fault_fails_at_any_scale_and_its_layer_is_named(fault, strategy, scal
     source = decoder(scale=scale)
     assert check(fix(source, strategy=strategy), source, before=False).passed
     report = check(fix(decoder(**fault, scale=scale), strategy=strategy), source, before=False)
-    assert (report.passed, report.first_divergent_layer, report.passes_without_optimiser) == (False, "second", False)
+    assert (report.passed, report.first_divergent_op, report.passes_without_optimiser) == (False, "second", False)
 
 
 def test_a_fault_outside_the_layers_blames_none_of_them():
-    assert check(decoder(last="Neg"), decoder()).first_divergent_layer is None
+    assert check(decoder(last="Neg"), decoder()).first_divergent_op not in ("first", "second")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_stated_tolerance_is_the_one_that_passes(files, cli):
     onnx.save(decoder(second_weights=nudged()), "nudged.onnx")
     failure = cli("check", "nudged.onnx", "old.onnx")
     needed = float(re.search(r"would pass with --atol (\S+)\.\n", failure.out)[1])
-    assert failure.code == 1 and "first layer to diverge is 'second'" in failure.out
+    assert failure.code == 1 and "first op to diverge is 'second'" in failure.out
     assert [cli("check", "nudged.onnx", "old.onnx", "--atol", needed * factor).code for factor in (1, 0.98)] == [0, 1]
 
 
@@ -245,7 +245,7 @@ def test_html_shows_a_wrong_border_and_escapes_names(files, cli):
 def test_bench_writes_the_fastest_variant_that_agrees(files, cli, name, library):
     result = cli("bench", name, "-o", "best.onnx", "--runs", 3, "--shape", "1,2,8,8", "--json", "--provider", "cpu")
     report = json.loads(result.out)
-    variants = {variant["name"]: variant for variant in report["variants"]}
+    variants = {item["variant"]: item for item in report["candidates"]}
     assert result.code == 0 and list(variants) == ["as it is", "crop", "grow", "subpixel", "kernel", "explicit"]
     assert all(variant["agrees"] and variant["timing_ms"]["runs"] == 3 for variant in variants.values())
     assert (variants["grow"]["nodes"], variants["explicit"]["layers_off_gpu"]) == (4, 2)

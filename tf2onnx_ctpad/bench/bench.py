@@ -17,16 +17,16 @@ from tf2onnx_ctpad.conv_transpose.wrong_side import restored_notice
 from tf2onnx_ctpad.errors import CtpadError, printable
 from tf2onnx_ctpad.fixing import reference_for
 from tf2onnx_ctpad.ir import state
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes
-from tf2onnx_ctpad.ir.storage import OnnxFile
-from tf2onnx_ctpad.passes.job import Goal, RewriteOptions
+from tf2onnx_ctpad.passes.job import Goal
 from tf2onnx_ctpad.passes.lower.faults import faults_under, find_faults
 from tf2onnx_ctpad.passes.serving_record import RECORDABLE, ServingRecord, recorded, write_record
+from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
-from tf2onnx_ctpad.runtime.timing import Timing
 from tf2onnx_ctpad.targets import CUDA, CUDA_NHWC, TARGETS, Feature
 from tf2onnx_ctpad.validate.comparison import Tolerance
 from tf2onnx_ctpad.validate.evidence import Evidence
@@ -36,24 +36,8 @@ from tf2onnx_ctpad.validate.onnx_runnable import as_written, onnx_runnable
 from tf2onnx_ctpad.validate.policies import STRICT
 from tf2onnx_ctpad.validate.trials import Effort, make_trials
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _JUDGED_RUNS = 3
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One rewrite of the model, with its result when no provider option is switched."""
-
-    name: str
-    nodes: int
-    layers_off_gpu: int  # Counted by `audit`'s rules.
-    layers_fallen_back: int = 0  # Layers that got `crop` instead.
-    same_as: str | None = None  # An earlier variant that is the same file, and was timed in its place.
-    skipped: str | None = None
-    agrees: bool | None = None
-    max_error: float | None = None
-    timing_ms: Timing | None = None
-    alternating_ms: Timing | None = None  # The time of a run when the input size changes every time.
 
 
 @dataclass(frozen=True)
@@ -62,20 +46,19 @@ class BenchReport:
     provider: str
     gpu: str | None
     shapes: dict[str, list[int]]
-    variants: tuple[Variant, ...]
+    candidates: tuple[Result, ...]  # Each variant, and then each distinct one under each set of options.
     fastest: str  # The variant of the candidate with the lowest median, whether or not it has won.
     options: dict[str, str] = field(default_factory=dict)  # The CUDA provider options of every timed session.
     other_shapes: dict[str, list[int]] | None = None  # The shapes that alternated with `shapes`.
     why_cpu: str | None = None  # Why the provider "auto" chose the CPU.
     entries: dict[str, str] = field(default_factory=dict)  # The configuration entries of every timed session.
-    candidates: tuple[Result, ...] = ()  # Each distinct variant under each set of benchmarked options.
     winner: Result | None = None  # None if another candidate's interquartile range overlaps that of the fastest.
     tied: tuple[str, ...] = ()  # The overlapping candidates, with the fastest first.
     snippet: str | None = None  # Python code that serves the winner on CUDA.
 
     @property
     def ok(self) -> bool:
-        return all(variant.agrees is not False for variant in self.variants if variant.name != AS_IT_IS)
+        return all(item.agrees is not False or item.options or item.variant == AS_IT_IS for item in self.candidates)
 
     def to_json(self) -> str:
         header = {"format": "tf2onnx-ctpad bench", "version": FORMAT_VERSION, "ok": self.ok}
@@ -84,7 +67,7 @@ class BenchReport:
 
 @dataclass(frozen=True)
 class BenchOptions:
-    rewrite: RewriteOptions
+    request: Request
     settings: sessions.SessionSettings  # Outputs are compared under these, but timed as they are served.
     inputs: InputOptions
     tolerance: Tolerance
@@ -97,17 +80,17 @@ class BenchOptions:
             raise CtpadError("--runs must be at least 1")
 
 
-def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly) -> tuple[BenchReport, OnnxFile]:
+def bench(loaded: OnnxModel, options: BenchOptions, progress: Progress = quietly) -> tuple[BenchReport, OnnxModel]:
     is_cuda = options.settings.provider == "cuda"
     stored = sessions.served_options(loaded, {}) if is_cuda else {}
     settings = replace(options.settings, options=stored | dict(options.settings.options))
     progress("Rewriting the model")
-    if is_cuda and not options.rewrite.has(Feature.CUDA):  # The winner will be recorded for that provider.
-        options = replace(options, rewrite=replace(options.rewrite, target=CUDA))
-    variants = rewrites(loaded, options.rewrite, [CUDA_NHWC] if is_cuda else [])
-    truth = as_written(reference_for(loaded, options.rewrite.match)[0])
+    if is_cuda and not recorded(loaded.proto).target.has(Feature.CUDA):  # The winner is for that provider.
+        options = replace(options, request=replace(options.request, target=CUDA))
+    variants = rewrites(loaded, options.request, [CUDA_NHWC] if is_cuda else [])
+    truth = as_written(reference_for(loaded, options.request.match)[0])
     evidence = Evidence.of(
-        truth, make_trials(truth, options.inputs.as_recorded_in(loaded.model), [], Effort(is_single=True))
+        truth, make_trials(truth, options.inputs.as_recorded_in(loaded.proto), [], Effort(is_single=True))
     )
     trial = evidence.trials[0]  # Every sample of data is compared, and the first is timed.
 
@@ -126,7 +109,7 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     race = Race(serving, trial.feed, compare, options.runs, other, progress)
     *_, results = race.run(candidate_groups(variants, settings.provider, options.settings.options, stored))
     plain = {result.variant: result for result in results if not result.options}
-    is_faulty = _needs_repair(loaded, options.rewrite)
+    is_faulty = _needs_repair(loaded, options.request)
     first = leaders([result for result in results if not (is_faulty and result.variant == AS_IT_IS)])
     if not first:
         skipped = plain[variants[DEFAULT].same_as or DEFAULT].skipped
@@ -134,19 +117,20 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
 
     fastest = variants[first[0].variant].model
     _record_winner(fastest, with_options(serving, first[0].options))
-    winner = first[0] if len(first) == 1 else None
+    winner = _described(first[0], variants[first[0].variant]) if len(first) == 1 else None
+    listed = [replace(plain[own.same_as or name], variant=name) for name, own in variants.items()]
+    listed += [result for result in results if result.options]
     report = BenchReport(
         truth.engine.replace("(cpu)", f"({settings.provider})"),
         settings.provider,
         availability.gpu_name() if is_cuda else None,
         trial.shapes,
-        tuple(_variant(name, rewrite, plain[rewrite.same_as or name]) for name, rewrite in variants.items()),
+        tuple(_described(result, variants[result.variant]) for result in listed),
         first[0].variant,
         options=sessions.cuda_options(loaded, replace(serving, captures=True)) if is_cuda else {},
         other_shapes={name: list(value.shape) for name, value in other.items()} if other else None,
         why_cpu=settings.why_cpu,
         entries=sessions.entries(loaded, serving),
-        candidates=tuple(results),
         winner=winner,
         tied=() if winner else tuple(result.label for result in first),
         snippet=_snippet(winner, fastest, serving, options) if winner and is_cuda else None,
@@ -154,46 +138,42 @@ def bench(loaded: OnnxFile, options: BenchOptions, progress: Progress = quietly)
     return report, fastest
 
 
-def _needs_repair(loaded: OnnxFile, options: RewriteOptions) -> bool:
+def _needs_repair(loaded: OnnxModel, request: Request) -> bool:
     """The file may agree on the inputs that are tried, and still be wrong on others. It is then only the baseline."""
-    root = ModelEditor(loaded.model, loaded.read_external).root
-    has_fault = any(fault.rewrite for _, _, fault in find_faults(root, faults_under(options.target.features)))
-    return has_fault or bool(state.defaults(loaded.model) or restored_notice(loaded.model, options.match))
+    root = graph_of(loaded)
+    target = request.target or recorded(loaded.proto).target
+    has_fault = any(fault.rewrite for _, _, fault in find_faults(root, faults_under(target.features)))
+    return has_fault or bool(state.defaults(loaded.proto) or restored_notice(loaded.proto, request.match))
 
 
-def _record_winner(fastest: OnnxFile, settings: sessions.SessionSettings) -> None:
+def _record_winner(fastest: OnnxModel, settings: sessions.SessionSettings) -> None:
     """The CPU says nothing of the CUDA provider's options, so there a variant keeps those that it has."""
-    record = recorded(fastest.model)
+    record = recorded(fastest.proto)
     if settings.provider == "cuda":
         target = record.target if record.target.has(Feature.CUDA) else CUDA
         record = ServingRecord(target, {name: "1" for name in RECORDABLE if is_on(settings.options, name)})
-    write_record(fastest.model, record)
+    write_record(fastest.proto, record)
 
 
-def _variant(name: str, rewrite: Rewrite, result: Result) -> Variant:
-    return Variant(
-        name,
-        nodes=sum(1 for _ in all_nodes(rewrite.model.model)),
+def _described(result: Result, rewrite: Rewrite) -> Result:
+    return replace(
+        result,
+        nodes=sum(1 for _ in all_nodes(rewrite.model.proto)),
         layers_off_gpu=sum(not layer.on_gpu for layer in audit(rewrite.model, target=CUDA.name).layers),
         layers_fallen_back=rewrite.layers_fallen_back,
         same_as=rewrite.same_as,
-        skipped=result.skipped,
-        agrees=result.agrees,
-        max_error=result.max_error,
-        timing_ms=result.timing_ms,
-        alternating_ms=result.alternating_ms,
     )
 
 
-def _snippet(winner: Result, model: OnnxFile, serving: sessions.SessionSettings, options: BenchOptions) -> str:
+def _snippet(winner: Result, model: OnnxModel, serving: sessions.SessionSettings, options: BenchOptions) -> str:
     """Return code that serves the winner. If that rewrite is not being saved, start with the command that makes it."""
     original = str(model.path or "MODEL.onnx")
     is_unwritten = not options.output and winner.variant != AS_IT_IS
     path = "best.onnx" if is_unwritten else options.output or original
     lines = serving_snippet(path, model, with_options(serving, winner.options))
     if is_unwritten:
-        fold = " --fold" if options.rewrite.goal is Goal.FIX_AND_FOLD else ""
+        fold = " --fold" if options.request.goal is Goal.FIX_AND_FOLD else ""
         kind = "target" if winner.variant in TARGETS else "strategy"
-        flags = f"--{kind} {winner.variant} --match {options.rewrite.match}{fold}"
+        flags = f"--{kind} {winner.variant} --match {options.request.match}{fold}"
         lines.insert(0, printable(f"# First run: tf2onnx-ctpad fix {shell_word(original)} -o {path} {flags}"))
     return "\n".join(lines)

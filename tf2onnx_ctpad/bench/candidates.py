@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from tf2onnx_ctpad.common.options import Options, describe, is_on, spoils_later_runs
 from tf2onnx_ctpad.conv_transpose.strategies.registry import DEFAULT, STRATEGIES
 from tf2onnx_ctpad.errors import CtpadWarning
-from tf2onnx_ctpad.fixing import fix_options, repair
-from tf2onnx_ctpad.ir.storage import OnnxFile
-from tf2onnx_ctpad.passes.job import RewriteOptions
+from tf2onnx_ctpad.fixing import fix_request, repair
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.passes.serving_record import RECORDABLE, ServingRecord, recorded, write_record
+from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.targets import CUDA, Target
 
 AS_IT_IS = "as it is"
@@ -21,7 +21,7 @@ AS_IT_IS = "as it is"
 
 @dataclass(frozen=True)
 class Rewrite:
-    model: OnnxFile
+    model: OnnxModel
     layers_fallen_back: int = 0  # Layers that got `crop` instead.
     same_as: str | None = None  # An earlier rewrite that gave the same file, and is timed in its place.
 
@@ -29,7 +29,7 @@ class Rewrite:
 @dataclass(frozen=True)
 class Candidate:
     variant: str
-    model: OnnxFile
+    model: OnnxModel
     options: Options  # Those that differ from what the model records.
 
 
@@ -37,20 +37,19 @@ def label(variant: str, options: Options) -> str:
     return f"{variant} with {describe(options)}" if options else variant
 
 
-def rewrites(loaded: OnnxFile, options: RewriteOptions, targets: Sequence[Target] = ()) -> dict[str, Rewrite]:
+def rewrites(loaded: OnnxModel, request: Request, targets: Sequence[Target] = ()) -> dict[str, Rewrite]:
     """Return the model as it is, under each strategy, and rewritten for each of `targets`."""
-    ways = {name: replace(options, strategy=name) for name in STRATEGIES}
-    ways |= {target.name: fix_options(loaded.model, target.name, match=options.match) for target in targets}
+    ways = {name: replace(request, strategy=name) for name in STRATEGIES}
+    ways |= {target.name: fix_request(loaded.proto, target.name, request.match) for target in targets}
     found = {AS_IT_IS: Rewrite(loaded.copy())}
     for name, way in ways.items():
-        model = loaded.copy()
         with warnings.catch_warnings():
-            if way.target is not CUDA:  # The race shows what each form and option is worth.
+            if (way.target or recorded(loaded.proto).target) is not CUDA:  # The race shows what each form is worth.
                 warnings.simplefilter("ignore", CtpadWarning)
-            outcomes = repair(model, way).outcomes
-        graph = model.model.graph
-        same_as = next((earlier for earlier, other in found.items() if other.model.model.graph == graph), None)
-        fallen_back = sum(bool(outcome.refusal) and outcome.applied == DEFAULT for outcome in outcomes)
+            model, rewritten, _ = repair(loaded, way)
+        graph = model.proto.graph
+        same_as = next((earlier for earlier, other in found.items() if other.model.proto.graph == graph), None)
+        fallen_back = sum(bool(outcome.refusal) and outcome.applied == DEFAULT for outcome in rewritten.layers)
         found[name] = Rewrite(model, fallen_back, same_as)
     return found
 
@@ -75,10 +74,10 @@ def candidate_groups(
     ]
 
 
-def _without_options(loaded: OnnxFile) -> OnnxFile:
+def _without_options(loaded: OnnxModel) -> OnnxModel:
     """A variant runs under the options of its group alone."""
-    record = recorded(loaded.model)
+    record = recorded(loaded.proto)
     if record.options:
         loaded = loaded.copy()
-        write_record(loaded.model, ServingRecord(record.target))
+        write_record(loaded.proto, ServingRecord(record.target))
     return loaded

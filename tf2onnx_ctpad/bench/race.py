@@ -12,7 +12,7 @@ from tf2onnx_ctpad.common.options import CHANNELS_LAST, FUSED_BIAS, Options, Ref
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.errors import CtpadError, LayerError
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.passes.lower.faults import faults_under, find_faults
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel, Launch
@@ -35,6 +35,10 @@ class Result:
     max_error: float | None = None
     timing_ms: Timing | None = None
     alternating_ms: Timing | None = None  # The time of a run when the input size changes every time.
+    nodes: int | None = None
+    layers_off_gpu: int | None = None  # Counted by `audit`'s rules.
+    layers_fallen_back: int = 0  # Layers that got `crop` instead.
+    same_as: str | None = None  # An earlier variant that is the same file, and was timed in its place.
 
     @property
     def label(self) -> str:
@@ -102,13 +106,13 @@ class Race:
     def _open(self, candidate: Candidate) -> BoundModel:
         settings = with_options(self.settings, candidate.options)
         model = candidate.model
-        if candidate.variant != AS_IT_IS and uses_kernel(model.model):  # Without the library, this is `crop` again.
+        if candidate.variant != AS_IT_IS and uses_kernel(model.proto):  # Without the library, this is `crop` again.
             availability.usable_kernel(settings.provider, may_build=False)
         if settings.provider == "cuda" and is_on(settings.options, FUSED_BIAS):
-            for problem in option_problems(ModelEditor(model.model).root, settings.options, has_kernel_library=True):
+            for problem in option_problems(graph_of(model.proto), settings.options, has_kernel_library=True):
                 raise CtpadError(problem.message)
         if settings.provider == "cuda" and is_on(settings.options, CHANNELS_LAST):
-            for scope, node, fault in find_faults(ModelEditor(model.model).root, faults_under(Feature.CHANNELS_LAST)):
+            for scope, node, fault in find_faults(graph_of(model.proto), faults_under(Feature.CHANNELS_LAST)):
                 raise LayerError(scope.name_of(node), fault.message)
         opened = BoundModel(model, settings)
         if opened.graph_problem:

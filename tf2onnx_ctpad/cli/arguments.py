@@ -12,6 +12,7 @@ from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.load.spec import KINDS, Source, SourceOptions
 from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu, refuse_early
+from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.validate.check.flow import CheckOptions
 from tf2onnx_ctpad.validate.check.references import locate_reference, needs_tensorflow
@@ -98,8 +99,10 @@ def normalizations(args: argparse.Namespace) -> dict[str, Normalization]:
     return parsed_normalizations(dict(args.normalize))
 
 
-def float16_inputs(args: argparse.Namespace) -> InputOptions | None:
-    return input_options(args) if args.float16 else None
+def request(args: argparse.Namespace) -> Request:
+    """Return what `convert` and `fix` have in common."""
+    float16 = input_options(args) if args.float16 else None
+    return Request(strategy=args.strategy, float16=float16, normalize=normalizations(args), verify=not args.no_verify)
 
 
 def _data(given: list[str]) -> DataFiles | None:
@@ -147,7 +150,6 @@ def optional_check(args: argparse.Namespace) -> CheckOptions | None:
     for flag in ("--html", "--json", "--save-reference", *inputs, "--atol", "--rtol", "--min", "--reading"):
         if _value_of(args, flag):
             raise CtpadError(f"{flag} needs --check")
-    # Released scripts may pass these, or a tolerance of 0, so they are no error.
     flags = ["--atol", "--rtol", "--provider", "--tf32", "--option", "--repeat", "--no-before"]
     warn_if_given(args, flags if args.float16 else [*flags, "--seed"], "without --check")
     return None

@@ -130,4 +130,4 @@ def _show_findings(terminal: Terminal, findings: tuple[Finding, ...]) -> None:
         terminal.say()
         line = ": ".join(filter(None, (severity, ", ".join(names), message)))
         terminal.say(line, "red" if severity == "error" else "yellow")
-        terminal.say(f"  to mend it: {remedy}")
+        terminal.say(f"  to fix it: {remedy}")

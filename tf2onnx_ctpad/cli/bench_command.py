@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import argparse
 
-from tf2onnx_ctpad.bench.bench import BenchOptions, BenchReport, Variant, bench
+from tf2onnx_ctpad.bench.bench import BenchOptions, BenchReport, bench
 from tf2onnx_ctpad.bench.race import Result
 from tf2onnx_ctpad.cli import arguments
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.common.files import refuse_overwrites
-from tf2onnx_ctpad.common.formats import refuse_to_replace_models
 from tf2onnx_ctpad.common.options import describe
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.fixing import fix_options
+from tf2onnx_ctpad.fixing import fix_request
 from tf2onnx_ctpad.ir.damage import blaming_damage
 from tf2onnx_ctpad.ir.storage import load, save
+from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.targets import Feature
 from tf2onnx_ctpad.validate.comparison import Tolerance
@@ -33,12 +33,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     serving.warn_of_ignored_options(settings)
     loaded = load(args.model)
     inputs = arguments.input_options(args)
-    reports = arguments.report_files(args)
-    loaded.protect(args.output, reports)
-    refuse_overwrites([args.output, *reports], inputs.files())
-    refuse_to_replace_models(reports)
+    guard_outputs([args.output], [*loaded.data_files(), *inputs.files()], arguments.report_files(args), args.model)
     options = BenchOptions(
-        fix_options(loaded.model, match=args.match, fold=args.fold),
+        fix_request(loaded.proto, match=args.match, fold=args.fold),
         settings,
         inputs,
         Tolerance(args.atol, args.rtol, settings.tf32),
@@ -46,7 +43,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         times_tf32=not args.no_tf32,
         output=args.output,
     )
-    with blaming_damage(loaded.model):
+    with blaming_damage(loaded.proto):
         report, fastest = bench(loaded, options, terminal.step)
     if args.output:
         if kept := keep_original(loaded, args.output, args.match):
@@ -55,12 +52,12 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if not terminal.json(report.to_json()):
         _show(terminal, report)
         _show_outcome(terminal, report, args.output)
-    if notice := restored_notice(loaded.model, options.rewrite.match):
+    if notice := restored_notice(loaded.proto, options.request.match):
         terminal.note(notice, "yellow")
-    if uses_kernel(fastest.model):
+    if uses_kernel(fastest.proto):
         terminal.note("The fastest variant has that speed only with the kernel library registered.")
-    is_for_cuda = options.rewrite.has(Feature.CUDA)
-    if is_for_cuda and not report.gpu and any(v.name == report.fastest and v.layers_off_gpu for v in report.variants):
+    is_off_gpu = any(item.variant == report.fastest and item.layers_off_gpu for item in report.candidates)
+    if is_off_gpu and recorded(loaded.proto).target.has(Feature.CUDA) and not report.gpu:
         terminal.warn("the fastest variant on this CPU has layers that CUDA would drop. For a GPU, use --provider cuda")
     return 0 if report.ok else 1
 
@@ -80,16 +77,8 @@ def _show(terminal: Terminal, report: BenchReport) -> None:
             f"'alternating' is the mean of a run at that size and one at {_described(report.other_shapes)}.", "dim"
         )
     baseline = next(result.timing_ms.median for result in report.candidates if result.timing_ms)
-    times = ["median", "middle half", "ratio", "alternating"]
-    columns = ["variant", *times, "nodes", "layers off GPU", "outputs", "note"]
-    terminal.table(columns, (_variant_cells(variant, baseline) for variant in report.variants))
-    if option_results := [result for result in report.candidates if result.options]:
-        terminal.say()
-        rows = (
-            [item.variant, describe(item.options), *_times(item, baseline), _VERDICTS[item.agrees], item.skipped or ""]
-            for item in option_results
-        )
-        terminal.table(["variant", "options", *times, "outputs", "note"], rows)
+    columns = ["variant", "median", "middle half", "ratio", "alternating", "nodes", "layers off GPU", "outputs", "note"]
+    terminal.table(columns, (_cells(result, baseline) for result in report.candidates))
 
 
 def _show_outcome(terminal: Terminal, report: BenchReport, output: str | None) -> None:
@@ -107,7 +96,7 @@ def _show_outcome(terminal: Terminal, report: BenchReport, output: str | None) -
             terminal.say(line)
 
 
-def _times(item: Variant | Result, baseline: float) -> list[str]:
+def _times(item: Result, baseline: float) -> list[str]:
     timing = item.timing_ms
     if timing is None:
         return ["-"] * 4
@@ -119,14 +108,14 @@ def _times(item: Variant | Result, baseline: float) -> list[str]:
     ]
 
 
-def _variant_cells(variant: Variant, baseline: float) -> list[str]:
+def _cells(variant: Result, baseline: float) -> list[str]:
     notes = [
         variant.skipped,
         variant.same_as and f"the same file as '{variant.same_as}'",
         variant.layers_fallen_back and f"{variant.layers_fallen_back} layer(s) got crop",
     ]
     return [
-        variant.name,
+        variant.label,
         *_times(variant, baseline),
         str(variant.nodes),
         str(variant.layers_off_gpu),

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tf2onnx_ctpad.cli.reports import KERNEL_STATUS
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.common.files import refuse_overwrites, write_atomically
+from tf2onnx_ctpad.common.files import write_atomically
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.kernel.facts import facts_of, requirements
 from tf2onnx_ctpad.kernel.library import VARIABLE, kernel_library
 from tf2onnx_ctpad.kernel.toolchain import find_nvcc
@@ -16,7 +17,7 @@ from tf2onnx_ctpad.kernel.toolchain import find_nvcc
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.step("Building the kernel library")
-    library = kernel_library(ort_include=args.ort_include, cpu_only=args.cpu_only)
+    library = kernel_library(cpu_only=args.cpu_only)
     facts = facts_of(library)
     if os.environ.get(VARIABLE):
         terminal.note(f"Nothing was built, since {VARIABLE} names a library.")
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         terminal.note(f"A machine needs: {'; '.join(requirements(library))}.")
         terminal.note(f"There, set {VARIABLE} to the file, or register it with onnxruntime yourself.")
         copy = Path(args.output, library.name).absolute()
-        refuse_overwrites([copy], [library])
+        guard_outputs([copy], [library])
         write_atomically(copy, library.read_bytes())
         library = copy
     terminal.stop_progress()

@@ -13,12 +13,13 @@ from tf2onnx_ctpad.cli import arguments, check_command
 from tf2onnx_ctpad.cli.gains import copies_sentence
 from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result, why_not_written
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.common.files import refuse_overwrites
-from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.common.constants import MOST_WEIGHT_BYTES
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.converting import ConversionResult, ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import copied
-from tf2onnx_ctpad.ir.storage import OnnxFile, load, save
+from tf2onnx_ctpad.ir.storage import load, save
 from tf2onnx_ctpad.load.spec import SourceFile, locate
 from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad.passes.serving_record import recorded
@@ -26,7 +27,6 @@ from tf2onnx_ctpad.targets import Feature
 from tf2onnx_ctpad.validate.check import references
 from tf2onnx_ctpad.validate.check.flow import CheckOptions, run_check
 from tf2onnx_ctpad.validate.check.report import CheckReport
-from tf2onnx_ctpad.validate.verification import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
 _TOO_LARGE_TO_ASK = "The model is large, so its copies between host and GPU were not counted. `audit` does that."
@@ -40,22 +40,16 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     kind, path = given
     source = SourceFile(*locate(path, kind), arguments.source_options(args))
     options = ConvertOptions(
+        arguments.request(args),
         _tf2onnx_options(args),
-        args.strategy,
         args.output,
         args.output_frozen_graph,
         rename_inputs=args.rename_inputs or (),
         rename_outputs=args.rename_outputs or (),
-        verify=not args.no_verify,
-        float16_inputs=arguments.float16_inputs(args),
-        normalize=arguments.normalizations(args),
     )
     check_options = arguments.optional_check(args)
-    refuse_overwrites(options.outputs, source.files())
-    if check_options:
-        refuse_overwrites([*options.outputs, *check_options.outputs], [*source.files(), *check_options.inputs.files()])
-        refuse_to_replace_models(check_options.outputs)
-
+    data = (check_options or options.request).inputs.files()
+    guard_outputs(options.outputs, [*source.files(), *data], check_options.outputs if check_options else ())
     refuse_early(source)
     terminal.step("Starting TensorFlow")
     keep_tensorflow_off_the_gpu()
@@ -72,14 +66,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     terminal.say(record.describe())
     show_interface(terminal, result.converted.model)
     terminal.say()
-    show_outcomes(terminal, result.converted.outcomes)
+    show_outcomes(terminal, result.rewritten.layers)
     if check_options is None and record.target.has(Feature.CUDA):  # `check` counts the copies itself.
         terminal.step("Asking the CUDA provider")
         is_small = result.converted.weight_bytes <= MOST_WEIGHT_BYTES
-        terminal.say(copies_sentence(OnnxFile(result.converted.embedded())) if is_small else _TOO_LARGE_TO_ASK)
+        terminal.say(copies_sentence(OnnxModel(result.converted.embedded())) if is_small else _TOO_LARGE_TO_ASK)
     for notice in result.notices:
         terminal.say(notice, "yellow")
-    show_result(terminal, result.float16, result.verification)
+    show_result(terminal, result.rewritten.float16, result.verification)
     return max(check_command.deliver(args, terminal, report) if report else 0, int(bool(refusal)))
 
 
@@ -90,9 +84,9 @@ def _checked(
     reference = references.from_opened(result.source, model, options.tf2onnx)
     checking = replace(checking, label=Path(options.output or "tf2onnx-ctpad").name)
     if result.converted.weight_bytes <= MOST_WEIGHT_BYTES:
-        return run_check(OnnxFile(model), reference, checking, terminal.step)
+        return run_check(OnnxModel(model), reference, checking, terminal.step)
     with tempfile.TemporaryDirectory() as folder:  # onnxruntime takes a model over 2 GB only from a file.
-        save(OnnxFile(copied(model)), Path(folder, "model.onnx"))
+        save(OnnxModel(copied(model)), Path(folder, "model.onnx"))
         return run_check(load(Path(folder, "model.onnx")), reference, checking, terminal.step)
 
 

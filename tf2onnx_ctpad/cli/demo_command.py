@@ -13,9 +13,10 @@ from onnx import ModelProto
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import scratch_beside, unused_stem, write_atomically
 from tf2onnx_ctpad.converting import ConvertOptions, convert_source
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.load.spec import SourceObject
 from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu
+from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.validate.check import references
 from tf2onnx_ctpad.validate.check.flow import CheckOptions, run_check
@@ -39,20 +40,20 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         ("3D U-Net: slow", demo_networks.instance_unet()),
     ):
         terminal.step(f"Converting {network.name}")
-        result = convert_source(SourceObject("keras object", network), ConvertOptions(verify=False))
+        result = convert_source(SourceObject("keras object", network), ConvertOptions(Request(verify=False)))
         ours = result.converted.model
         reference = references.from_opened(result.source, ours, Tf2onnxOptions())
         assert reference.before is not None
         before = replace(reference.before, make=functools.cache(reference.before.make))
         stock = before.make()
-        report = run_check(OnnxFile(ours), replace(reference, before=before), options, terminal.step)
-        for label, row, model in zip((title, ""), report.rows, (stock.model, ours), strict=True):
+        report = run_check(OnnxModel(ours), replace(reference, before=before), options, terminal.step)
+        for label, row, model in zip((title, ""), report.rows, (stock.proto, ours), strict=True):
             rows.append([label, *_cells(row, model)])
         passed &= report.passed
         if args.save:
             wanted = Path(args.save, network.name)
             stem = unused_stem(wanted, (".keras", ".onnx", ".stock.onnx"))
-            _save(stem, network, ours, stock.model)
+            _save(stem, network, ours, stock.proto)
             if stem != wanted:
                 terminal.warn(f"files named {wanted} exist, so the demo's are saved as {stem}.keras and the like")
     terminal.table(_COLUMNS, rows)

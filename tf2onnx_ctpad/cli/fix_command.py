@@ -10,16 +10,17 @@ from tf2onnx_ctpad.cli import arguments, check_command, flags
 from tf2onnx_ctpad.cli.gains import gains
 from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result, why_not_written
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.common.files import refuse_overwrites
-from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.conv_transpose.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.fixing import fix_options, reference_for, repair
+from tf2onnx_ctpad.fixing import fix_request, reference_for, repair
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.random_ops import random_ops_notice
-from tf2onnx_ctpad.ir.storage import OnnxFile, load, save
+from tf2onnx_ctpad.ir.storage import load, save
+from tf2onnx_ctpad.load.spec import Source
 from tf2onnx_ctpad.passes.serving_record import read_record
 from tf2onnx_ctpad.validate.check.flow import CheckOptions, run_check
-from tf2onnx_ctpad.validate.check.references import BeforeModel, Reference, from_onnx, open_reference
+from tf2onnx_ctpad.validate.check.references import BeforeModel, Reference, files_of, from_onnx, open_reference
 from tf2onnx_ctpad.validate.verdicts import Verdict
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 
@@ -33,48 +34,42 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         arguments.warn_if_given(args, flags.SOURCE_FLAGS, "without a source to --check against")
         check_options = check_options and replace(check_options, tf2onnx=Tf2onnxOptions())
     terminal.step(f"Repairing {args.model}")
-    loaded = load(args.model)
-    original = loaded.copy()
-    float16_inputs = arguments.float16_inputs(args)
-    original.protect(args.output, ())
-    refuse_overwrites([args.output], float16_inputs.files() if float16_inputs else ())
-    options = fix_options(loaded.model, args.target, args.strategy, args.match, args.fold)
-    reference = _reference(args, original, options.match, check_options) if check_options else None
-
-    result = repair(loaded, options, float16_inputs, not args.no_verify, arguments.normalizations(args))
+    original = load(args.model)
+    request = fix_request(original.proto, args.target, args.match, args.fold, arguments.request(args))
+    source = arguments.reference_source(args, *given) if given else None
+    inputs = [*original.data_files(), *(check_options or request).inputs.files(), *(files_of(source) if source else ())]
+    guard_outputs([args.output], inputs, check_options.outputs if check_options else (), edited=args.model)
+    reference = _reference(source, original, request.match, check_options) if check_options else None
+    loaded, rewritten, verification = repair(original, request)
     report = None
     if reference and check_options:
         report = run_check(loaded, reference, replace(check_options, label=Path(args.output).name), terminal.step)
-    if refusal := why_not_written(args, result.verification, report):
+    if refusal := why_not_written(args, verification, report):
         terminal.say(refusal, "bold red")
     else:
         kept = keep_original(original, args.output, args.match)
         save(loaded, args.output)
-        loaded = OnnxFile(loaded.model, Path(args.output))
+        loaded = OnnxModel(loaded.proto, Path(args.output))
         terminal.say(f"Wrote {args.output}")
         if kept:
             terminal.say(kept)
-    if record := read_record(loaded.model):
+    if record := read_record(loaded.proto):
         terminal.say(record.describe())
-    show_interface(terminal, loaded.model)
+    show_interface(terminal, loaded.proto)
     terminal.say()
-    show_outcomes(terminal, result.outcomes)
-    for notice in filter(None, [restored_notice(original.model, options.match), random_ops_notice(loaded.model)]):
+    show_outcomes(terminal, rewritten.layers)
+    for notice in filter(None, [restored_notice(original.proto, request.match), random_ops_notice(loaded.proto)]):
         terminal.say(notice, "yellow")
     # `check` counts the copies itself, and a model that is too large to verify is too large to load twice.
-    was_run = result.verification is not None and result.verification.verdict is not Verdict.NOT_TRIED
+    was_run = verification is not None and verification.verdict is not Verdict.NOT_TRIED
     terminal.say(gains(original, loaded, asks_the_provider=was_run and not check_options))
-    show_result(terminal, result.float16, result.verification)
+    show_result(terminal, rewritten.float16, verification)
     return max(check_command.deliver(args, terminal, report) if report else 0, int(bool(refusal)))
 
 
-def _reference(args: argparse.Namespace, original: OnnxFile, match: str, options: CheckOptions) -> Reference:
-    original.protect(args.output, options.outputs)
-    refuse_overwrites([args.output], options.inputs.files())
-    if given := arguments.given_source(args):
-        source = arguments.reference_source(args, *given)
-        reference = open_reference(source, original.model, options.tf2onnx, [args.output, *options.outputs])
+def _reference(source: Source | None, original: OnnxModel, match: str, options: CheckOptions) -> Reference:
+    if source:
+        reference = open_reference(source, original.proto, options.tf2onnx)
     else:
         reference = from_onnx(reference_for(original, match)[0])
-    refuse_to_replace_models(options.outputs)
     return replace(reference, before=BeforeModel("before fix", lambda: original))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.common.constants import MATCHES, MEASURES, PROVIDERS
-from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES
+from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.targets import TARGETS
 
 SOURCE_FLAGS = [  # The flags of `add_source` that say how to read a source, not where it is.
@@ -143,7 +143,6 @@ def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
 def add_tf2onnx(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as in tf2onnx.convert")
     group.add_argument("--opset", type=int, help="the version of ONNX's operators (default: tf2onnx's)")
-    group.add_argument("--op", dest="opset", type=int, help=argparse.SUPPRESS)  # This abbreviation predates --option.
     group.add_argument("--extra_opset", metavar="DOMAIN:VERSION", type=_opsets, help="further operator sets to use")
     group.add_argument("--large_model", action="store_true", help="write a zip, for a model over 2 GB")
     group.add_argument("--dequantize", action="store_true", help="remove a TFLite model's quantization")
@@ -168,7 +167,6 @@ def add_strategy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         choices=list(STRATEGIES),
-        default=BY_TARGET,
         help="how to write transposed convolutions (default: as the target needs)",
     )
 

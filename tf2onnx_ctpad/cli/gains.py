@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.targets import Feature
 
 
-def copies_sentence(converted: OnnxFile) -> str:
+def copies_sentence(converted: OnnxModel) -> str:
     (answer,) = probe.ask([converted])
     if not isinstance(answer, probe.Answer):
         return f"Copies between host and GPU were not counted: {answer}."
@@ -18,17 +18,17 @@ def copies_sentence(converted: OnnxFile) -> str:
     return f"Copies between host and GPU, in the CUDA provider's placement: {answer.copies or 'none'}.{advice}"
 
 
-def gains(original: OnnxFile, repaired: OnnxFile, asks_the_provider: bool) -> str:
-    if original.model == repaired.model:
+def gains(original: OnnxModel, repaired: OnnxModel, asks_the_provider: bool) -> str:
+    if original.proto == repaired.proto:
         return "Nothing needed changing."
     models = (original, repaired)
     counts = {}
-    is_for_cuda = recorded(repaired.model).target.has(Feature.CUDA)
+    is_for_cuda = recorded(repaired.proto).target.has(Feature.CUDA)
     if is_for_cuda:
-        counts["layers off the GPU"] = [len(unsafe_layers(item.model)) for item in models]
+        counts["layers off the GPU"] = [len(unsafe_layers(item.proto)) for item in models]
     if is_for_cuda and asks_the_provider:
         copies = [answer.copies for answer in probe.ask(models) if isinstance(answer, probe.Answer)]
         if len(copies) == len(models):
             counts["host/GPU copies in the CUDA provider's placement"] = copies
-    counts["nodes"] = [sum(1 for _ in all_nodes(item.model)) for item in models]
+    counts["nodes"] = [sum(1 for _ in all_nodes(item.proto)) for item in models]
     return f"Before and after: {'; '.join(f'{name} {before} -> {after}' for name, (before, after) in counts.items())}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.size_multiples import size_multiples
 from tf2onnx_ctpad.ir.state import state_of
 
@@ -33,7 +33,7 @@ def _row(side: str, value: ValueInfoProto) -> list[str]:
 
 def sizes_sentence(model: ModelProto) -> str | None:
     """Say which sizes the model takes, unless they are fixed."""
-    found = size_multiples(ModelEditor(model).root)
+    found = size_multiples(graph_of(model))
     if found is None:
         return None
     needed = _multiples_text(found.to_run)

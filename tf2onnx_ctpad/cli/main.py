@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.cli import flags
@@ -19,9 +19,6 @@ from tf2onnx_ctpad.common.constants import PROVIDERS
 from tf2onnx_ctpad.errors import CtpadError, printable, summary
 from tf2onnx_ctpad.targets import STOCK_TARGETS
 
-# An abbreviation keeps the meaning that it had before one of these flags came to share its first letters.
-_LATER_EVERYWHERE = ["--import", "--weights", "--any-size", "--min", "--normalize", "--reading"]
-_LATER_FLAGS = {"fix": ["--target"]}
 # Each command's help leads with an example, and with the flags that most people need.
 _EXAMPLES = {
     "convert": "unet.keras -o unet.onnx --any-size",
@@ -50,11 +47,6 @@ _LEADING_FLAGS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")
-
-    def _get_option_tuples(self, option_string: str) -> list[Any]:
-        matches = super()._get_option_tuples(option_string)
-        later = [*_LATER_EVERYWHERE, *_LATER_FLAGS.get(self.prog.rpartition(" ")[2], [])]
-        return [match for match in matches if match[1] not in later] or matches
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -137,7 +129,6 @@ def build_parser() -> argparse.ArgumentParser:
     flags.add_running(bench)
 
     kernel = command("build-kernel", "compile the bundled kernel, and print the library's path", "[options]")
-    kernel.add_argument("--ort-include", metavar="DIR", help="no longer needed")
     kernel.add_argument("-o", "--output", metavar="DIR", help="also write it there, to copy to another machine")
     kernel.add_argument("--cpu-only", action="store_true", help="leave out the CUDA back end, even if nvcc is there")
 

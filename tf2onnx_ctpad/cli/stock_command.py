@@ -59,7 +59,9 @@ def _verify(converted: ConvertedModel, args: Any) -> None:
         shape_override=args.shape_override,
         continue_on_error=args.continue_on_error,
     )
-    options = ConvertOptions(stock, rename_inputs=args.rename_inputs or (), rename_outputs=args.rename_outputs or ())
+    options = ConvertOptions(
+        tf2onnx=stock, rename_inputs=args.rename_inputs or (), rename_outputs=args.rename_outputs or ()
+    )
     verification = verify_again(SourceFile(kind, Path(path), reading), converted, options)
     if verification.verdict is Verdict.DIFFERS:
         raise ModelDiffers(f"{verification.message} It was not written. `tf2onnx-ctpad convert --no-verify` writes it")

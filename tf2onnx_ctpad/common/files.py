@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -49,17 +49,6 @@ def atomic_writer(path: PathLike, mode_of: PathLike | None = None) -> Iterator[B
 def write_atomically(path: PathLike, content: bytes, mode_of: PathLike | None = None) -> None:
     with atomic_writer(path, mode_of) as stream:
         stream.write(content)
-
-
-def refuse_overwrites(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
-    """Raise if writing one of `outputs` would destroy one of `inputs`, or another output. None is passed over."""
-    taken = {os.path.realpath(path) for path in inputs if path}
-    for output in filter(None, outputs):
-        if os.fspath(output).endswith(("/", os.sep)):  # `Path` would drop the slash, and write a file of that name.
-            raise CtpadError(f"cannot write {output}: it is a folder. Add a file's name, as in {output}NAME")
-        if os.path.realpath(output) in taken:
-            raise CtpadError(f"cannot write {output}: this command also reads or writes that file. Choose another name")
-        taken.add(os.path.realpath(output))
 
 
 def unused_stem(stem: Path, suffixes: Sequence[str]) -> Path:

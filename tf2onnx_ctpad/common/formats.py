@@ -5,19 +5,14 @@ from __future__ import annotations
 import json
 import re
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
 
-from tf2onnx_ctpad.common.files import PathLike, read_head
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.common.files import read_head
 
 # A GraphDef opens with a node (field 1) whose own first field is its name; a SavedModel with version 1 and then a
 # MetaGraphDef (field 2). ONNX also opens with a version, but version 1 is long gone.
 _GRAPH_DEF = re.compile(rb"\n[\x80-\xff]*[\x00-\x7f]\n")
 _SAVED_MODEL = b"\x08\x01\x12"
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-# This matches a Keras architecture in JSON, and TensorFlow's and ONNX's text formats.
-_MODEL_AS_TEXT = re.compile(rb'"class_name"\s*:|^\s*(node|meta_graphs) \{|ir_version:', re.MULTILINE)
 
 
 def tensorflow_format(path: Path) -> str | None:
@@ -80,22 +75,3 @@ def checkpoint_meta(path: Path) -> Path | None:
     meta = path.with_name(f"{prefix}.meta")
     # Other tools also put a `.meta` file beside a model, so a file that exists must itself be part of a checkpoint.
     return meta if meta.is_file() and (prefix != path.name or not path.exists()) else None
-
-
-def refuse_to_replace_models(reports: Iterable[PathLike | None]) -> None:
-    """Raise if writing one of `reports` would destroy a model. `--json model.keras` is an easy slip."""
-    for path in (Path(report) for report in reports if report):
-        if path.is_file() and path.stat().st_size and _may_be_part_of_a_model(path):
-            raise CtpadError(
-                f"cannot write a report to {path}: it is a model, or other binary data. Choose another name. "
-                "If it was meant as the source, put it before the flag"
-            )
-
-
-def _may_be_part_of_a_model(path: Path) -> bool:
-    """Weights come in many formats, so only text and our own reference bundles count as safe to replace."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            return "manifest.npy" not in archive.namelist()
-    head = read_head(path)
-    return bool(_BINARY.search(head) or _MODEL_AS_TEXT.search(head) or tensorflow_format(path))

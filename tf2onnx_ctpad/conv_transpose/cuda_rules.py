@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import ModelProto, TensorProto
 
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
 
 TOO_MANY_AXES = "it has more than three spatial axes, which cuDNN refuses when the model runs"
 
@@ -38,4 +38,4 @@ def why_unsafe(layer: Layer) -> str | None:
 
 def unsafe_layers(model: ModelProto) -> list[str]:
     validate(model)
-    return [layer.name for layer in read_layers(ModelEditor(model).root) if why_unsafe(layer)]
+    return [layer.name for layer in read_layers(graph_of(model)) if why_unsafe(layer)]

@@ -9,7 +9,7 @@ from tf2onnx_ctpad.conv_transpose.geometry import Window, Windows, flat
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.ir.damage import blaming_damage
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
 
 
 def made_from_tensorflow(model: ModelProto) -> bool:
@@ -43,7 +43,7 @@ def resolve(layer: Layer, match: str) -> Windows | None:
 
 def _explicit_windows(layer: Layer, match: str) -> Windows:
     # tf2onnx splits a negative total between both sides, where TensorFlow extends only the end.
-    meant_tensorflow = match == "tensorflow" or (match == "ort" and made_from_tensorflow(layer.scope.index.model))
+    meant_tensorflow = match == "tensorflow" or (match == "ort" and made_from_tensorflow(layer.scope.index.model.proto))
     windows = []
     for index, (pad, extra) in enumerate(zip(layer.pads, layer.output_padding, strict=True)):
         if meant_tensorflow and pad.begin < 0 and pad.begin - pad.end in (0, 1):
@@ -57,7 +57,7 @@ def _explicit_windows(layer: Layer, match: str) -> Windows:
 
 def tensorflow_disagreement(layer: Layer) -> str | None:
     """Return how today's onnxruntime differs from the TensorFlow layer that this node came from, if it does."""
-    if not made_from_tensorflow(layer.scope.index.model) or not (
+    if not made_from_tensorflow(layer.scope.index.model.proto) or not (
         layer.output_shape or (layer.is_same and layer.kernel)
     ):
         return None
@@ -85,4 +85,4 @@ def wrong_side_layers(model: ModelProto) -> list[str]:
         return []
     with blaming_damage(model):
         validate(model)
-        return [layer.name for layer in read_layers(ModelEditor(model).root) if tensorflow_disagreement(layer)]
+        return [layer.name for layer in read_layers(graph_of(model)) if tensorflow_disagreement(layer)]

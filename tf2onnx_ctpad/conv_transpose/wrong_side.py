@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike, unused_stem, write_atomically
 from tf2onnx_ctpad.conv_transpose.windows import wrong_side_layers
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 
 
 def restored_notice(original: ModelProto, match: str) -> str | None:
@@ -23,12 +23,12 @@ def restored_notice(original: ModelProto, match: str) -> str | None:
     )
 
 
-def keep_original(original: OnnxFile, output: PathLike, given_match: str | None) -> str | None:
+def keep_original(original: OnnxModel, output: PathLike, given_match: str | None) -> str | None:
     """Copy such a file if `output` is about to replace it, and return a sentence on that. Its external weights stay."""
     path = original.path
     if path is None or given_match == "tensorflow" or os.path.realpath(path) != os.path.realpath(output):
         return None
-    if not wrong_side_layers(original.model):
+    if not wrong_side_layers(original.proto):
         return None
     copy = Path(f"{unused_stem(path.with_name(f'{path.stem}.original'), [path.suffix])}{path.suffix}")
     write_atomically(copy, path.read_bytes(), mode_of=path)

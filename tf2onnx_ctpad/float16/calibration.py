@@ -11,10 +11,10 @@ from tf2onnx_ctpad.data.axes import channel_axes
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.float16 import rewrite
 from tf2onnx_ctpad.ir.dependence import computed_from
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array, copied, is_kind, is_op, reads
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime.runnable import Feed, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.shapes.traits import PRODUCTS
@@ -40,11 +40,11 @@ _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum", "Eins
 
 def measure_vetoes(model: ModelProto, inputs: InputOptions) -> rewrite.Vetoes:
     """Return the values that must stay float32 for the model to pass `check` on these inputs."""
-    model = with_fixed_noise(OnnxFile(model), OnnxFile(model))[0].model  # The values keep their names.
-    runnable = onnx_runnable(OnnxFile(model), _PLAIN)
+    model = with_fixed_noise(OnnxModel(model), OnnxModel(model))[0].proto  # The values keep their names.
+    runnable = onnx_runnable(OnnxModel(model), _PLAIN)
     trials = make_trials(runnable, inputs, [], _EFFORT)
     feeds = [trial.feed for trial in trials]
-    scope = ModelEditor(model).root
+    scope = graph_of(model)
     varying = [*feeds[0], *(name for node in computed_from(scope, scope.inputs) for name in node.output)]
     names = [name for name in varying if name and scope.dtype(name) == TensorProto.FLOAT]
     largest = max(feeds, key=lambda feed: sum(value.size for value in feed.values()))
@@ -62,8 +62,10 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> rewrite.Vetoes:
         editor = ModelEditor(copied(model))
         float16_names = rewrite.compute_in_float16(editor.root, vetoes).float16_names
         editor.commit()
-        further = _behind_jumps(scope, _errors(model, editor.model, float16_names, groups, feeds, peaks), float16_names)
-        if not further and float16_names and _drifts(OnnxFile(editor.model), evidence):
+        further = _behind_jumps(
+            scope, _errors(model, editor.model.proto, float16_names, groups, feeds, peaks), float16_names
+        )
+        if not further and float16_names and _drifts(editor.model, evidence):
             further = set(
                 list(float16_names)[: len(float16_names) // 2 + 1]
             )  # Early errors have the most room to grow.
@@ -72,7 +74,7 @@ def measure_vetoes(model: ModelProto, inputs: InputOptions) -> rewrite.Vetoes:
         vetoes.inaccurate.update(further)
 
 
-def _drifts(float16_model: OnnxFile, evidence: Evidence) -> bool:
+def _drifts(float16_model: OnnxModel, evidence: Evidence) -> bool:
     """Return whether errors build up over many layers, with no single node at fault."""
     differences = Judge(float16_model, onnx_runnable(float16_model, _PLAIN), _PLAIN, evidence).differences()
     return any(not item.passed and item.max_error for item in differences)
@@ -91,7 +93,7 @@ def _groups(sizes: Mapping[str, int], names: Sequence[str]) -> list[list[str]]:
 def _peaks(model: ModelProto, groups: Sequence[Sequence[str]], feeds: Sequence[Feed]) -> dict[str, float]:
     peaks: dict[str, float] = {}
     for group in groups:
-        for values in read_values(OnnxFile(model), _EVERY_VALUE, group, feeds):
+        for values in read_values(OnnxModel(model), _EVERY_VALUE, group, feeds):
             peaks.update((name, max(peaks.get(name, 0), rewrite.peak_of(value))) for name, value in values.items())
     return peaks
 
@@ -138,9 +140,11 @@ def _errors(
     outputs = {value.name for value in model.graph.output}
     for group in groups:
         original_names = {float16_names.get(name, name): name for name in group}
-        float32_values = read_values(OnnxFile(model), _EVERY_VALUE, group, feeds)
+        float32_values = read_values(OnnxModel(model), _EVERY_VALUE, group, feeds)
         for exact, rounded in zip(
-            float32_values, read_values(OnnxFile(float16_model), _EVERY_VALUE, list(original_names), feeds), strict=True
+            float32_values,
+            read_values(OnnxModel(float16_model), _EVERY_VALUE, list(original_names), feeds),
+            strict=True,
         ):
             for float16_name, value in rounded.items():
                 name = original_names[float16_name]

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.ir.build import Builder
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
 from tf2onnx_ctpad.ir.nodes import attribute, copied, edited, is_kind, is_op, label
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.lower.cuda import has_float16_variance
@@ -20,7 +20,7 @@ KEEP_IDENTITIES = ["EliminateIdentity"]  # Disable these optimisers for a model 
 def has_float16_convolution(model: ModelProto) -> bool:
     return any(
         scope.dtype(node.input[1]) == TensorProto.FLOAT16
-        for scope, node in ModelEditor(model).root.walk()
+        for scope, node in graph_of(model).walk()
         if is_kind(node, Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION)
     )
 
@@ -45,7 +45,7 @@ def with_true_rounding(model: ModelProto) -> ModelProto:
             outputs = [unrounded.get(name, name) for name in node.output]
             scope.replace(node, [edited(node, outputs=outputs), *build.nodes])
     editor.commit()
-    return editor.model
+    return editor.model.proto
 
 
 def _write_out_cuda_kernels(root: Scope) -> None:

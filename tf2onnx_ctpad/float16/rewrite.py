@@ -29,7 +29,7 @@ from tf2onnx_ctpad.ir.nodes import (
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import spectral_nodes
 from tf2onnx_ctpad.passes.lower.centring import is_fused_with_its_sum
-from tf2onnx_ctpad.shapes.traits import MEASURING, PRODUCTS, Kind
+from tf2onnx_ctpad.shapes.traits import PRODUCTS, SHAPE_OPS, Kind
 
 LARGEST = 65504.0
 SMALLEST_PEAK = 1e-4  # Just below this, float16 starts to lose digits.
@@ -76,7 +76,7 @@ def compute_in_float16(root: Scope, vetoes: Vetoes) -> Float16Edits:
         follows = scope is root and any(name in result.float16_names for name in reads(node))
         if follows and any(why_kept(scope, product) for product in _products_behind_transpose(scope, node)):
             continue
-        if follows and is_kind(node, *MEASURING):
+        if follows and is_kind(node, *SHAPE_OPS):
             root.replace(node, [edited(node, [result.float16_names[node.input[0]]])])
         elif follows or (is_kind(node, *PRODUCTS) and _operands(scope, node)):
             if reason := why_kept(scope, node):

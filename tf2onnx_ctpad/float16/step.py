@@ -7,22 +7,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto
 
+from tf2onnx_ctpad.common.constants import MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.data.arrays import ANY_INPUT
 from tf2onnx_ctpad.errors import CtpadError, printable, warn_no_effect
 from tf2onnx_ctpad.float16 import rewrite
 from tf2onnx_ctpad.float16.calibration import measure_vetoes
 from tf2onnx_ctpad.float16.emulation import has_float16_convolution
-from tf2onnx_ctpad.ir import external
-from tf2onnx_ctpad.ir.build import MakeTensor
 from tf2onnx_ctpad.ir.editor import ModelEditor
-from tf2onnx_ctpad.ir.nodes import all_tensors, copied
-from tf2onnx_ctpad.ir.scope import ReadExternal
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.runnable import fed_inputs
 from tf2onnx_ctpad.validate.inputs import Data, InputOptions, by_input
-from tf2onnx_ctpad.validate.verification import MOST_WEIGHT_BYTES
 
 Ranges = tuple[float, float] | Mapping[str, tuple[float, float]]
 
@@ -50,14 +46,9 @@ def float16_inputs(float16: bool, data: Data | None, ranges: Ranges | None) -> I
     return InputOptions(ranges=named, data=data) if float16 else None
 
 
-def to_float16(
-    model: ModelProto,
-    inputs: InputOptions,
-    must_measure: bool,
-    read_external: ReadExternal,
-    make_tensor: MakeTensor = numpy_helper.from_array,
-) -> Float16Outcome:
-    """Make `model` compute in float16 wherever that is safe for `inputs`. It is rewritten in place."""
+def to_float16(editor: ModelEditor, inputs: InputOptions, must_measure: bool) -> Float16Outcome:
+    """Make the model compute in float16 wherever that is safe for `inputs`."""
+    model = editor.model.proto
     if has_float16_convolution(model):  # Its float32 layers were left so for a reason.
         warn_no_effect("--float16", "on a model that already has float16 convolutions")
         return Float16Outcome(0, [], None)
@@ -65,7 +56,9 @@ def to_float16(
     _require_known_values(model, inputs)
     try:
         availability.version()
-        whole = _with_weights(model, read_external)
+        if editor.model.weight_bytes > MOST_WEIGHT_BYTES:
+            raise CtpadError("it has too many weights for that")
+        whole = editor.model.embedded()
     except CtpadError as error:
         if must_measure:
             raise CtpadError(
@@ -75,7 +68,6 @@ def to_float16(
         vetoes, measured_on = rewrite.Vetoes(), None
     else:
         vetoes, measured_on = measure_vetoes(whole, inputs), described
-    editor = ModelEditor(model, read_external, make_tensor)
     edits = rewrite.compute_in_float16(editor.root, vetoes)
     editor.commit()
     if not edits.float16_nodes:
@@ -111,15 +103,3 @@ def _require_known_values(model: ModelProto, inputs: InputOptions) -> None:
 
 def _description(inputs: InputOptions) -> str:
     return "your data" if inputs.data is not None else "inputs in your range" if inputs.ranges else "generated inputs"
-
-
-def _with_weights(model: ModelProto, read_external: ReadExternal) -> ModelProto:
-    if sum(map(external.byte_count, all_tensors(model))) > MOST_WEIGHT_BYTES:
-        raise CtpadError("it has too many weights for that")
-    whole = copied(model)
-    for tensor in external.external_tensors(whole):
-        value = read_external(tensor)
-        if value is None:
-            raise CtpadError("its weights are not loaded")
-        external.inline(tensor, value.tobytes())
-    return whole

@@ -10,9 +10,9 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from tf2onnx_ctpad.ir.nodes import Array, edited
+from tf2onnx_ctpad.ir.weights import WeightStore
 
 TO_THE_END = 2**63 - 1
-MakeTensor = Callable[[Array, str], TensorProto]
 
 
 class UniqueNames:
@@ -33,29 +33,30 @@ class Builder:
     """A builder collects nodes in running order. Each method returns the name of the value that it made."""
 
     def __init__(
-        self, opset: int, fresh: Callable[[str], str], prefix: str, make_tensor: MakeTensor = numpy_helper.from_array
+        self, opset: int, fresh: Callable[[str], str], prefix: str, weights: WeightStore | None = None
     ) -> None:
         self.opset = opset
         self.nodes: list[NodeProto] = []
         self._fresh = fresh
         self._prefix = prefix
-        self._make_tensor = make_tensor
+        self._weights = weights
 
     def name(self, role: str) -> str:
         return self._fresh(f"{self._prefix}/ctpad_{role}")
 
     def inside(self, role: str) -> Builder:
         """Return a builder for a subgraph."""
-        return Builder(self.opset, self._fresh, f"{self._prefix}/{role}", self._make_tensor)
+        return Builder(self.opset, self._fresh, f"{self._prefix}/{role}", self._weights)
 
-    def op(self, op_type: str, *inputs: str, role: str = "", **attributes: Any) -> str:
-        name = self.name(role or op_type.lower())
-        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
-        return name
+    def op(self, op_type: str, *inputs: str, role: str = "", name: str = "", **attributes: Any) -> str:
+        output = self.name(role or op_type.lower())
+        self.nodes.append(helper.make_node(op_type, inputs, [output], name or output, **attributes))
+        return output
 
-    def like(self, node: NodeProto, inputs: Iterable[str], **attributes: Any) -> str:
-        """Add a copy of `node`, under its own name, with new inputs and a fresh output."""
+    def like(self, node: NodeProto, inputs: Iterable[str], name: str = "", **attributes: Any) -> str:
+        """Add a copy of `node` with new inputs and a fresh output. It keeps its name, unless it is given one."""
         self.nodes.append(edited(node, inputs, [self.name("out")], **attributes))
+        self.nodes[-1].name = name or node.name
         return self.nodes[-1].output[0]
 
     def finish(self, output: str) -> list[NodeProto]:
@@ -63,13 +64,16 @@ class Builder:
         self.nodes[-1].output[0] = output
         return self.nodes
 
+    def tensor(self, value: Array, name: str) -> TensorProto:
+        return self._weights.tensor(value, name) if self._weights else numpy_helper.from_array(value, name)
+
     def constant(self, value: Array, role: str = "constant") -> str:
         if self.opset < 9 and value.dtype.kind in "iu":  # Before opset 9, a Constant holds only floats.
             return self.op(
                 "Cast", self.constant(value.astype(np.float64)), to=helper.np_dtype_to_tensor_dtype(value.dtype)
             )
         name = self.name(role)
-        self.nodes.append(helper.make_node("Constant", [], [name], name, value=self._make_tensor(value, name)))
+        self.nodes.append(helper.make_node("Constant", [], [name], name, value=self.tensor(value, name)))
         return name
 
     def integers(self, values: Iterable[int]) -> str:
@@ -94,6 +98,13 @@ class Builder:
             return self.op("Range", self.number(0, TensorProto.INT64), limit, self.number(1, TensorProto.INT64))
         ones = self.op("ConstantOfShape", self.unsqueeze(limit, [0]), value=numpy_helper.from_array(np.ones(1, bool)))
         return self.squeeze(self.op("NonZero", ones), [0])
+
+    def polynomial(self, x: str, coefficients: Sequence[float], dtype: int) -> str:
+        """The coefficients start with the constant term."""
+        value = self.number(coefficients[-1], dtype)
+        for coefficient in reversed(coefficients[:-1]):
+            value = self.op("Add", self.op("Mul", value, x), self.number(coefficient, dtype))
+        return value
 
     def reduce(self, op_type: str, value: str, axes: Sequence[int], keepdims: bool = True) -> str:
         if self.opset >= (13 if op_type == "ReduceSum" else 18):

@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from tf2onnx_ctpad.ir.nodes import is_kind, reads
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.shapes.traits import MEASURING
+from tf2onnx_ctpad.shapes.traits import SHAPE_OPS
 
 
 def upstream(scope: Scope, name: str) -> list[NodeProto]:
@@ -18,7 +18,7 @@ def upstream(scope: Scope, name: str) -> list[NodeProto]:
         node = scope.producer(pending.pop())
         if node is not None and id(node) not in found:
             found[id(node)] = node
-            pending += () if is_kind(node, *MEASURING) else reads(node)
+            pending += () if is_kind(node, *SHAPE_OPS) else reads(node)
     return list(found.values())
 
 
@@ -34,6 +34,6 @@ def depends_on(scope: Scope, names: Iterable[str], source: NodeProto) -> bool:
 def computed_from(scope: Scope, inputs: Iterable[str]) -> Iterator[NodeProto]:
     varying = set(inputs)
     for node in scope.nodes:
-        if not is_kind(node, *MEASURING) and not varying.isdisjoint(reads(node)):
+        if not is_kind(node, *SHAPE_OPS) and not varying.isdisjoint(reads(node)):
             varying.update(node.output)
             yield node

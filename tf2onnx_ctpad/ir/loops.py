@@ -89,7 +89,7 @@ def _read(outer: Scope, node: NodeProto, body: Scope) -> Loop | None:
     count = len(graph.input) - 2
     if len(node.input[2:]) != count or len(node.output) != len(graph.output) - 1 or graph.sparse_initializer:
         return None
-    if outer.index.model.ir_version < 4:  # There a graph lists its initializers among its inputs.
+    if outer.index.model.proto.ir_version < 4:  # There a graph lists its initializers among its inputs.
         return None
     variables = list(map(Variable, node.input[2:], graph.input[2:], graph.output[1:], node.output))
     scans = list(map(ScanOutput, graph.output[1 + count :], node.output[count:]))

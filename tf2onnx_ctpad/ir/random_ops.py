@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import ModelProto, NodeProto
 
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.nodes import all_nodes, is_op, optional_input, traits_of
 from tf2onnx_ctpad.ir.scope import Scope
 
@@ -21,7 +21,7 @@ def is_random(scope: Scope, node: NodeProto) -> bool:
 def random_ops_notice(model: ModelProto) -> str | None:
     if not any(traits_of(node).is_random or is_op(node, "Dropout") for node in all_nodes(model)):
         return None
-    found = (scope.name_of(node) for scope, node in ModelEditor(model).root.walk() if is_random(scope, node))
+    found = (scope.name_of(node) for scope, node in graph_of(model).walk() if is_random(scope, node))
     names = list(dict.fromkeys(repr(name.partition("/ctpad_")[0]) for name in found))
     if len(names) > _MOST_NAMES:
         names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES} more"]

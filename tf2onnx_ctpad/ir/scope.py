@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto
 
 from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.ir import functions, inference
-from tf2onnx_ctpad.ir.build import Builder, MakeTensor, UniqueNames
+from tf2onnx_ctpad.ir.build import Builder, UniqueNames
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import (
     Array,
     Body,
@@ -34,7 +35,6 @@ from tf2onnx_ctpad.ir.nodes import (
 from tf2onnx_ctpad.ir.sizes import ScopeSizes
 from tf2onnx_ctpad.shapes.traits import SINGLE_OP_DOMAINS
 
-ReadExternal = Callable[[TensorProto], Array | None]
 MAIN_GRAPH = "main graph"
 _MAX_CALLS = 20_000  # Nested calls multiply, so a small file could otherwise keep us busy for ever.
 
@@ -43,10 +43,9 @@ _MAX_CALLS = 20_000  # Nested calls multiply, so a small file could otherwise ke
 class ModelIndex:
     """What all scopes of one model share."""
 
-    model: ModelProto
-    read_external: ReadExternal | None
-    make_tensor: MakeTensor
+    model: OnnxModel
     functions: dict[functions.Key, FunctionProto]
+    logged: set[str]  # A rule meets the same near miss in every sweep, and tells of it once.
     calls: Iterator[int] = field(default_factory=itertools.count)
     variants: dict[bytes, tuple[str, FunctionProto]] = field(default_factory=dict)
 
@@ -68,7 +67,7 @@ class Scope:
         self.parent = parent
         self.place = " > ".join(path) or MAIN_GRAPH
         self.is_main_graph = not path
-        owner = body if isinstance(body, FunctionProto) else index.model
+        owner = body if isinstance(body, FunctionProto) else index.model.proto
         self.opset: int = parent.opset if parent else standard_opset(owner)
         self.names: UniqueNames = parent.names if parent else UniqueNames(names_in(body))
         self.nodes = list(body.node)
@@ -101,7 +100,7 @@ class Scope:
         body = functions.bound(function, call)
 
         def infer() -> GraphProto:
-            return inference.infer(self.index.model, body, [self._type(name) for name in call.input])
+            return inference.infer(self.index.model.proto, body, [self._type(name) for name in call.input])
 
         return Scope(self.index, body, infer, None, (*path, f"{label(call)} (function {function.name})"))
 
@@ -183,12 +182,16 @@ class Scope:
         """Return whether `name` is an initializer or a Constant, without reading its value."""
         return name in self._home(name)._stored or is_op(self.producer(name), "Constant")
 
+    def is_overridable(self, name: str) -> bool:
+        """From IR 4 on, an initializer that is also an input is only a default."""
+        return name in self._home(name).inputs and self.index.model.proto.ir_version >= 4
+
     def constant(self, name: str) -> Array | None:
         """Return the value of `name`, if it is fixed and we can read it."""
         home = self._home(name)
         tensor = home._stored.get(name)
-        if name in home.inputs and self.index.model.ir_version >= 4:
-            return None  # From IR 4 on, an initializer that is also an input is only a default.
+        if self.is_overridable(name):
+            return None
         if (node := home._producers.get(name)) is not None and is_op(node, "Constant"):
             if (integers := attribute(node, "value_ints")) is not None:
                 return np.array(integers, np.int64)
@@ -196,14 +199,12 @@ class Scope:
         if tensor is None:
             return None
         try:
-            if tensor.data_location != TensorProto.EXTERNAL:
-                return numpy_helper.to_array(tensor)
-            return self.index.read_external(tensor) if self.index.read_external else None
+            return self.index.model.read(tensor)
         except (ValueError, TypeError, KeyError) as error:
             raise CtpadError(f"tensor {name!r} is malformed: {summary(error)}") from error
 
     def builder(self, prefix: str) -> Builder:
-        return Builder(self.opset, self.names.fresh, prefix, self.index.make_tensor)
+        return Builder(self.opset, self.names.fresh, prefix, self.index.model.weights)
 
     def store(self, build: Builder, name: str, value: Array) -> str:
         """Give one consumer `value` in place of the constant `name`, which stays intact if anything else reads it."""
@@ -213,7 +214,7 @@ class Scope:
             if name in self.inputs:
                 return build.constant(value, "weights")  # IR 3 lists it as an input, and inputs keep their shapes.
             self.forget_shape(name)
-        self._stored[name].CopyFrom(self.index.make_tensor(value, name))
+        self._stored[name].CopyFrom(build.tensor(value, name))
         return name
 
     def forget_shape(self, name: str) -> None:
@@ -256,7 +257,7 @@ class Scope:
             if domain in used and domain not in imported:
                 function.opset_import.add(domain=domain, version=version)
         variants = self.index.variants
-        taken = [*(item.name for item in self.index.model.functions), *(name for name, _ in variants.values())]
+        taken = [*(item.name for item in self.index.model.proto.functions), *(name for name, _ in variants.values())]
         name = UniqueNames(set(taken)).fresh(f"{function.name}_ctpad")
         return variants.setdefault(function.SerializeToString(deterministic=True), (name, function))[0]
 
@@ -287,7 +288,7 @@ class Scope:
             for name, value_type in self._declared.items():
                 if name not in described:
                     body.value_info.add(name=name, type=value_type)
-            if self.index.model.ir_version >= 4:  # Before that, an initializer would also have to be an input.
+            if self.index.model.proto.ir_version >= 4:  # Before that, an initializer would also have to be an input.
                 new = {id(node): node for node in kept if id(node) not in old and self._is_storable(node)}
                 for node in new.values():
                     body.initializer.append(node.attribute[0].t)

@@ -17,8 +17,9 @@ from tf2onnx_ctpad.common.constants import STATE_PREFIX, STATE_SUFFIX
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.damage import blaming_damage
 from tf2onnx_ctpad.ir.metadata import UnreadableEntry, read_entry, write_entry
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array, keep_only
-from tf2onnx_ctpad.ir.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.ir.storage import ModelLike, load
 
 KEY = "tf2onnx_ctpad.state"
 _VERSION = 1
@@ -27,12 +28,12 @@ _VERSION = 1
 def first_state(model: ModelLike) -> dict[str, Array]:
     """Return the value of each `state.NAME` input for the first call. It is empty for a model without state."""
     loaded = load(model)
-    with blaming_damage(loaded.model):
+    with blaming_damage(loaded.proto):
         return first_values(loaded)
 
 
-def first_values(loaded: OnnxFile) -> dict[str, Array]:
-    return _stored_apart(loaded.model) | {tensor.name: _value_of(loaded, tensor) for tensor in defaults(loaded.model)}
+def first_values(loaded: OnnxModel) -> dict[str, Array]:
+    return _stored_apart(loaded.proto) | {tensor.name: _value_of(loaded, tensor) for tensor in defaults(loaded.proto)}
 
 
 def state_of(model: ModelProto) -> dict[str, str]:
@@ -46,14 +47,14 @@ def defaults(model: ModelProto) -> list[TensorProto]:
     return [tensor for tensor in model.graph.initializer if tensor.name in names]
 
 
-def with_defaults(loaded: OnnxFile) -> OnnxFile:
+def with_defaults(loaded: OnnxModel) -> OnnxModel:
     """Return the model in a form that runs without being fed its state."""
-    values = _stored_apart(loaded.model)
+    values = _stored_apart(loaded.proto)
     if not values:
         return loaded
     result = loaded.copy()
-    result.model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in values.items())
-    result.model.ir_version = max(result.model.ir_version, 4)  # Before that, a default is a constant.
+    result.proto.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in values.items())
+    result.proto.ir_version = max(result.proto.ir_version, 4)  # Before that, a default is a constant.
     return result
 
 
@@ -94,6 +95,7 @@ def _decoded(fields: dict[str, Any]) -> Array:
     return np.frombuffer(base64.b64decode(fields["base64"]), fields["dtype"]).reshape(fields["shape"]).copy()
 
 
-def _value_of(loaded: OnnxFile, tensor: TensorProto) -> Array:
-    value = loaded.read_external(tensor) if tensor.data_location == TensorProto.EXTERNAL else None
-    return numpy_helper.to_array(tensor) if value is None else value
+def _value_of(loaded: OnnxModel, tensor: TensorProto) -> Array:
+    if (value := loaded.read(tensor)) is None:
+        raise CtpadError(f"the first value of {tensor.name!r} is external data. Give the model's path")
+    return value

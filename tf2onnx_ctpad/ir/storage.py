@@ -7,62 +7,32 @@ import itertools
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto
 
 from tf2onnx_ctpad.common.constants import MAX_NESTING
-from tf2onnx_ctpad.common.files import PathLike, read_head, refuse_overwrites, scratch_beside, write_atomically
+from tf2onnx_ctpad.common.files import PathLike, read_head, scratch_beside, write_atomically
 from tf2onnx_ctpad.common.formats import tensorflow_format
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir import external
-from tf2onnx_ctpad.ir.nodes import Array, all_bodies, all_tensors, copied, in_running_order, label
+from tf2onnx_ctpad.ir.model import OnnxModel
+from tf2onnx_ctpad.ir.nodes import all_bodies, all_tensors, in_running_order, label
 
 ModelLike = ModelProto | PathLike
 _INLINE_BYTES = 1024
 _PROTOBUF_LIMIT = 2**31 - 2**20
 
 
-@dataclass(frozen=True)
-class OnnxFile:
-    """A model whose external weights, if it has any, are still on disk beside `path`."""
-
-    model: ModelProto
-    path: Path | None = None
-
-    def read_external(self, tensor: TensorProto) -> Array | None:
-        if self.path is None:
-            return None
-        return external.to_array(tensor, b"".join(external.extent_of(tensor, self.path.parent).chunks()))
-
-    def copy(self) -> OnnxFile:
-        return OnnxFile(copied(self.model), self.path)
-
-    def data_files(self) -> set[Path]:
-        if self.path is None:
-            return set()
-        return {external.extent_of(tensor, self.path.parent).path for tensor in external.external_tensors(self.model)}
-
-    def files(self) -> list[Path]:
-        if self.path is None:  # Runtimes look for the external weights of such a model in the current folder.
-            return [Path(external.location_of(tensor)) for tensor in external.external_tensors(self.model)]
-        return [self.path, *self.data_files()]
-
-    def protect(self, rewritten: PathLike | None, reports: Sequence[PathLike | None]) -> None:
-        """Raise if an output would damage this model. Only its `rewritten` form may take its place."""
-        refuse_overwrites([rewritten, *reports], self.data_files())
-        refuse_overwrites(reports, [self.path])
-
-
-def load(model: ModelLike | OnnxFile) -> OnnxFile:
+def load(model: ModelLike | OnnxModel) -> OnnxModel:
     """Read and validate a file. A model that is already in memory is passed through, not copied."""
-    if isinstance(model, OnnxFile):
+    if isinstance(model, OnnxModel):
         return model
     if isinstance(model, ModelProto):
         _require_complete(model, "the model")
-        return OnnxFile(model)
+        return OnnxModel(model)
     if not isinstance(model, str | os.PathLike):
         raise CtpadError(f"expected an onnx.ModelProto or a path, not {type(model).__name__}")
     path = Path(model)
@@ -78,7 +48,7 @@ def load(model: ModelLike | OnnxFile) -> OnnxFile:
             f"{path} is cut off, damaged or not ONNX, or its nesting passes the limit of {MAX_NESTING} levels"
         ) from error
     _require_complete(proto, str(path))
-    loaded = OnnxFile(proto, path)
+    loaded = OnnxModel(proto, path)
     loaded.data_files()  # This raises now, rather than halfway through the work.
     return loaded
 
@@ -102,11 +72,11 @@ def _reads_ahead(nodes: Sequence[NodeProto]) -> NodeProto | None:
     return None
 
 
-def save(loaded: OnnxFile, path: PathLike) -> None:
+def save(loaded: OnnxModel, path: PathLike) -> None:
     """Write atomically. External weights go to one new file beside `path`, and `loaded` is changed to point there."""
-    model = loaded.model
+    model = loaded.proto
     target = Path(os.path.realpath(path))
-    refuse_overwrites([target], loaded.data_files())
+    guard_outputs([target], loaded.data_files())
     in_place = loaded.path is not None and loaded.path.absolute().parent.resolve() / loaded.path.name == target
     on_disk = external.external_tensors(model)
     sizes = [(tensor, len(tensor.raw_data)) for tensor in all_tensors(model)]

@@ -34,6 +34,13 @@ class WeightStore:
         external.point_at(tensor, location=location)
         return tensor
 
+    def adopt(self, model: ModelProto, table: dict[str, bytes]) -> None:
+        """Take the model's external tensors out of a table of their bytes."""
+        for tensor in external.external_tensors(model):
+            if (location := external.location_of(tensor)) in table:
+                self._arrays[location] = external.to_array(tensor, table.pop(location))
+        table.clear()
+
     def read(self, tensor: TensorProto) -> Array:
         return self._arrays[external.location_of(tensor)]
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tf2onnx_ctpad import __version__
-from tf2onnx_ctpad.common.files import PathLike, building_in_cache, cache_folder
-from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
+from tf2onnx_ctpad.common.files import building_in_cache, cache_folder
+from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.kernel import build
 from tf2onnx_ctpad.kernel.facts import facts_of
 from tf2onnx_ctpad.kernel.toolchain import find_nvcc, find_toolchain
@@ -19,15 +19,13 @@ from tf2onnx_ctpad.kernel.toolchain import find_nvcc, find_toolchain
 VARIABLE = "CTPAD_KERNEL_LIBRARY"
 
 
-def kernel_library(*, ort_include: PathLike | None = None, cpu_only: bool = False) -> Path:
+def kernel_library(*, cpu_only: bool = False) -> Path:
     """Return the path of the custom-op library for `ctpad::PaddedConvTranspose`.
 
     That is the one that CTPAD_KERNEL_LIBRARY names, or the cache's, or else one that is built now. It has the CUDA
     kernel if nvcc is found and `cpu_only` is false. Give the path to `SessionOptions.register_custom_ops_library`, or
     to its equivalent in C++ or C#.
     """
-    if ort_include:
-        warn_no_effect("--ort-include", "any more: the build needs none of onnxruntime's headers")
     return _named() or from_cache(cpu_only)
 
 

@@ -16,7 +16,7 @@ from tf2onnx_ctpad.ir.dependence import upstream
 from tf2onnx_ctpad.ir.nodes import Array, is_kind, is_op, reads
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.canonicalize.evaluation import can_evaluate, evaluate
-from tf2onnx_ctpad.shapes.traits import MEASURING, PRODUCTS, SELECTING, Kind
+from tf2onnx_ctpad.shapes.traits import PRODUCTS, SELECTING, SHAPE_OPS, Kind
 
 _SAMPLED_ROWS = 48
 _FEWEST_ROUNDED = 32  # A shorter row with so few digits could be a sinusoid by chance.
@@ -30,7 +30,7 @@ def spectral_nodes(root: Scope) -> set[int]:
     found = set(map(id, layers))
     signals = {name for node in forward for name in node.input}
     for node in reversed(root.nodes):
-        if not signals.isdisjoint(node.output) and not is_kind(node, *MEASURING):
+        if not signals.isdisjoint(node.output) and not is_kind(node, *SHAPE_OPS):
             found.add(id(node))
             signals.update(reads(node))
     spectra = {node.output[0] for node in forward}

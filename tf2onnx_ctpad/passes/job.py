@@ -1,4 +1,4 @@
-"""What a run of the pipeline was asked for, and what its passes tell each other."""
+"""What one round of the passes was asked for, and what they tell each other."""
 
 from __future__ import annotations
 
@@ -6,51 +6,42 @@ import enum
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tf2onnx_ctpad.common.constants import MATCHES
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.conv_transpose.strategies.interface import Strategy
-from tf2onnx_ctpad.conv_transpose.strategies.registry import BY_TARGET, STRATEGIES, Unchosen
-from tf2onnx_ctpad.errors import require_choice
-from tf2onnx_ctpad.targets import CUDA, Feature, Target
+from tf2onnx_ctpad.targets import Feature, Target
 
 
 class Goal(enum.Flag):
     """How much of the model may be changed."""
 
-    FIX = enum.auto()  # Only the transposed convolutions may change.
+    FIX = enum.auto()  # Only the transposed convolutions, and the nodes that a runtime gets wrong.
     FIX_AND_FOLD = enum.auto()  # Every node may change, and a second run must change nothing.
     CONVERT = enum.auto()  # Every node may change.
-
-
-@dataclass(frozen=True)
-class RewriteOptions:
-    goal: Goal
-    strategy: str = BY_TARGET
-    match: str = "ort"
-    target: Target = CUDA
-    is_target_named: bool = False  # Otherwise `fix` has taken it from the file.
-    is_for_float16: bool = False  # The float16 rewrite will follow.
-
-    def __post_init__(self) -> None:
-        require_choice("strategy", self.strategy, STRATEGIES)
-        require_choice("match", self.match, MATCHES)
-
-    @property
-    def strategies(self) -> tuple[str, ...]:
-        return self.target.strategies if isinstance(self.strategy, Unchosen) else (self.strategy,)
-
-    def has(self, feature: Feature) -> bool:
-        return self.target.has(feature)
 
 
 @dataclass
 class Job:
     """Layers are keyed by their `identity`."""
 
-    options: RewriteOptions
+    goal: Goal
+    match: str = "ort"
     folded_nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
     respelled: set[tuple[str, str]] = field(default_factory=set)  # These had `auto_pad` or `output_shape`.
     was_misinferred: bool = False  # For one of those, ONNX infers another size than runtimes give.
-    # Named strategies for the layers that must not get the one in `options`.
-    special_strategies: dict[tuple[str, str], dict[str, Strategy]] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Lowering(Job):
+    """Only the passes of the last stage get this, and with it the target."""
+
+    target: Target
+    strategy: str | None = None  # The user's choice, which overrides the target's.
+    is_for_float16: bool = False  # The float16 rewrite will follow.
+    adds_centring: bool = False  # Its layer normalisations are new, or were written for the GPU alone.
     outcomes: list[LayerOutcome] = field(default_factory=list)
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        return (self.strategy,) if self.strategy else self.target.strategies
+
+    def has(self, feature: Feature) -> bool:
+        return self.target.has(feature)

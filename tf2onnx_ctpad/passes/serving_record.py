@@ -16,10 +16,9 @@ from tf2onnx_ctpad.common.options import (
     without,
 )
 from tf2onnx_ctpad.errors import warn
-from tf2onnx_ctpad.ir.editor import ModelEditor
 from tf2onnx_ctpad.ir.metadata import UnreadableEntry, read_entry, write_entry
-from tf2onnx_ctpad.ir.scope import ReadExternal
-from tf2onnx_ctpad.passes.lower.channels_last import why_it_loses
+from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.passes.lower.channels_last import why_it_adds_work
 from tf2onnx_ctpad.passes.lower.tensorrt import refusals
 from tf2onnx_ctpad.targets import CUDA, TARGETS, TENSORRT, Feature, Target
 
@@ -68,14 +67,15 @@ def write_record(model: ModelProto, record: ServingRecord) -> None:
     write_entry(model, KEY, _VERSION, target=record.target.name, options=dict(record.options))
 
 
-def record_target(model: ModelProto, target: Target, read_external: ReadExternal | None) -> None:
+def record_target(root: Scope, target: Target) -> None:
     """Record `target` in a model that was rewritten for it, and warn of what that could not achieve."""
-    root = ModelEditor(model, read_external).root
     options = target.options
-    if Feature.CHANNELS_LAST in target.features and (reason := why_it_loses(root)):
-        warn(f"this network loses by {describe(options)}, since {reason}. The file records the default options")
+    if Feature.CHANNELS_LAST in target.features and (reason := why_it_adds_work(root)):
+        warn(
+            f"{describe(options)} would add work to this network, since {reason}. The file records the default options"
+        )
         options = {}
     if target is TENSORRT:
         for refusal in refusals(root):
-            warn(f"{refusal.node!r}: {refusal.message}. To mend it: {refusal.remedy or 'leave out --strategy'}")
-    write_record(model, ServingRecord(target, options))
+            warn(f"{refusal.node!r}: {refusal.message}. To fix it: {refusal.remedy or 'leave out --strategy'}")
+    write_record(root.index.model.proto, ServingRecord(target, options))

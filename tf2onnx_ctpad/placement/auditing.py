@@ -29,10 +29,11 @@ from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreemen
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.ir import state
 from tf2onnx_ctpad.ir.damage import blaming_damage
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.ir.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.ir.storage import ModelLike, load
 from tf2onnx_ctpad.passes.lower import tensorrt
 from tf2onnx_ctpad.passes.lower.faults import TF32_FOURIER, find_faults
 from tf2onnx_ctpad.passes.serving_record import ServingRecord, recorded, write_record
@@ -91,7 +92,7 @@ class AuditReport:
 
 
 def audit(
-    model: ModelLike | OnnxFile, placement: bool = False, *, target: str | None = None, options: GivenOptions = None
+    model: ModelLike | OnnxModel, placement: bool = False, *, target: str | None = None, options: GivenOptions = None
 ) -> AuditReport:
     """Inspect a ModelProto or a file. Judging its nodes by rule needs no onnxruntime.
 
@@ -100,26 +101,26 @@ def audit(
     The target, and each option that is not given, default to what the model records.
     """
     loaded = load(model)
-    with blaming_damage(loaded.model):
+    with blaming_damage(loaded.proto):
         return _audited(loaded, placement, target, options)
 
 
-def _audited(loaded: OnnxFile, placement: bool, target: str | None, options: GivenOptions) -> AuditReport:
-    validate(loaded.model)
-    record = recorded(loaded.model)
+def _audited(loaded: OnnxModel, placement: bool, target: str | None, options: GivenOptions) -> AuditReport:
+    validate(loaded.proto)
+    record = recorded(loaded.proto)
     chosen = record.target if target is None else named_target(target)
     command = f"tf2onnx-ctpad fix {shell_word(loaded.path or 'MODEL.onnx')} -o fixed.onnx"
     if chosen is not record.target:
         command += f" --target {chosen.name}"
         loaded = loaded.copy()
-        write_record(loaded.model, record := ServingRecord(chosen, chosen.options))
-    root = ModelEditor(loaded.model, loaded.read_external).root
+        write_record(loaded.proto, record := ServingRecord(chosen, chosen.options))
+    root = graph_of(loaded)
     layers, findings = _layers(root, chosen, command)
     served = {**record.options, **as_options(options)} if chosen.has(Feature.CUDA) else {}
-    findings += _model_findings(loaded.model, command)
-    findings += _state_findings(loaded.model, chosen, command)
+    findings += _model_findings(loaded.proto, command)
+    findings += _state_findings(loaded.proto, chosen, command)
     findings += _fault_findings(root, chosen, served, command)
-    findings += _load_findings(problem_by_rule(loaded.model))
+    findings += _load_findings(problem_by_rule(loaded.proto))
     report = AuditReport(layers, (), model=str(loaded.path) if loaded.path else None, target=chosen.name)
     if not chosen.has(Feature.CUDA):
         if options:
@@ -171,7 +172,7 @@ def _without_placement(report: AuditReport, reason: str, problem: LoadProblem | 
     return replace(report, findings=findings, placement_problem=reason)
 
 
-def _tried_on_the_cpu(report: AuditReport, loaded: OnnxFile, reason: str) -> AuditReport:
+def _tried_on_the_cpu(report: AuditReport, loaded: OnnxModel, reason: str) -> AuditReport:
     return _without_placement(report, reason, problem_on_the_cpu(loaded, report.target == CPU.name))
 
 
@@ -180,15 +181,15 @@ def _tensorrt_findings(root: Scope, command: str) -> Iterator[Finding]:
         yield Finding("tensorrt-refuses", "error", refusal.node, refusal.message, refusal.remedy or command)
 
 
-def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> AuditReport:
+def _with_placement(report: AuditReport, loaded: OnnxModel, command: str) -> AuditReport:
     (answer,) = probe.ask([loaded], options=report.options)
     if isinstance(answer, RefusedOption):
         raise answer
     if isinstance(answer, probe.Unloadable):
-        return _without_placement(report, "the model must load", refused(loaded.model, str(answer)))
+        return _without_placement(report, "the model must load", refused(loaded.proto, str(answer)))
     if isinstance(answer, CtpadError):
         return _tried_on_the_cpu(report, loaded, str(answer))
-    placement = explain(answer, loaded.model, availability.version(), command)
+    placement = explain(answer, loaded.proto, availability.version(), command)
     blamed = dict.fromkeys(item.cause for item in placement.transfers)
     known = {layer.name for layer in report.layers if not layer.on_gpu}
     findings = [
@@ -203,7 +204,7 @@ def _with_placement(report: AuditReport, loaded: OnnxFile, command: str) -> Audi
     return replace(report, layers=layers, findings=(*report.findings, *findings), placement=placement)
 
 
-def _quantization_findings(loaded: OnnxFile, placement: Placement, options: Options) -> Iterator[Finding]:
+def _quantization_findings(loaded: OnnxModel, placement: Placement, options: Options) -> Iterator[Finding]:
     """Advise the session entry for quantized weights, but only once the provider has shown that it saves copies."""
     if placement.copies and sessions.is_quantized(loaded) and not is_on(options, FOLD_QUANTIZED_WEIGHTS):
         (answer,) = probe.ask([loaded], options={**options, FOLD_QUANTIZED_WEIGHTS: "1"})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.nodes import Shape, copied
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.placement import rules
@@ -54,7 +54,7 @@ class Placement:
 
 
 def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -> Placement:
-    root = ModelEditor(answer.placed).root
+    root = graph_of(answer.placed)
     reader = _Reader(answer, _types_of(answer.placed) | _types_of(model), fix_command)
     transfers = tuple(reader.copy(scope, node) for scope, node in root.walk() if is_copy(node))
     blamed = dict.fromkeys(item.cause for item in transfers)
@@ -62,7 +62,7 @@ def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -
     listed = tuple(cause for node, cause in on_cpu if cause in blamed or not reader.is_shape_arithmetic(node))
     source = "gpu" if answer.gpu else "null-libraries"
     obstacles = [f"{cause.node!r} ({cause.op}) causes a copy between host and GPU" for cause in blamed]
-    obstacles += cuda_graphs.obstacles_in_nodes(ModelEditor(model).root, availability.release())
+    obstacles += cuda_graphs.obstacles_in_nodes(graph_of(model), availability.release())
     obstacles += cuda_graphs.obstacles_on_the_host(answer.io_on_host, root)
     return Placement(
         source,
@@ -84,7 +84,7 @@ def _types_of(model: ModelProto) -> dict[str, tuple[int, Shape | None]]:
         dims = value.type.tensor_type.shape.dim
         if len(dims) > 1 and dims[0].dim_value < 1:
             dims[0].dim_value = 1
-    values = ((scope, name) for scope, node in ModelEditor(single).root.walk() for name in (*node.input, *node.output))
+    values = ((scope, name) for scope, node in graph_of(single).walk() for name in (*node.input, *node.output))
     return {name: (scope.dtype(name), scope.shape(name)) for scope, name in values if scope.dtype(name)}
 
 

@@ -10,8 +10,8 @@ from onnx import ModelProto
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir import external
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, names_defined_in, nodes_in, standard_opset
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, sessions
 
 # onnxruntime has these in the standard domain, beyond ONNX's own.
@@ -62,7 +62,7 @@ def _exists(op_type: str, opset: int) -> bool:
     return True
 
 
-def problem_on_the_cpu(loaded: OnnxFile, is_for_the_cpu: bool) -> LoadProblem | None:
+def problem_on_the_cpu(loaded: OnnxModel, is_for_the_cpu: bool) -> LoadProblem | None:
     try:
         availability.version()
     except CtpadError:
@@ -71,7 +71,7 @@ def problem_on_the_cpu(loaded: OnnxFile, is_for_the_cpu: bool) -> LoadProblem | 
         sessions.open_session(loaded, sessions.SessionSettings("cpu", uses_library=False))
     except CtpadError as error:
         may_load_elsewhere = not is_for_the_cpu and any(text in str(error) for text in ("NOT_IMPLEMENTED", "_TRT"))
-        return None if may_load_elsewhere else refused(loaded.model, str(error))
+        return None if may_load_elsewhere else refused(loaded.proto, str(error))
     return None
 
 

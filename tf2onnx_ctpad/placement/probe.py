@@ -24,8 +24,8 @@ from tf2onnx_ctpad.common.options import (
     without,
 )
 from tf2onnx_ctpad.errors import CtpadError, summary
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes, label
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.placement import null_cuda
 from tf2onnx_ctpad.runtime import availability, placing, sessions
 
@@ -80,7 +80,7 @@ def is_copy(node: NodeProto) -> bool:
 
 
 def ask(
-    models: Sequence[OnnxFile], kernel_library: Path | None = None, options: Options | None = None
+    models: Sequence[OnnxModel], kernel_library: Path | None = None, options: Options | None = None
 ) -> list[Answer | CtpadError]:
     """Return each model's placement, or an error that says why there is none. Use the GPU if one works."""
     options = options or {}
@@ -95,7 +95,7 @@ def ask(
 
 
 def _ask_child(
-    models: Sequence[OnnxFile], libraries: Path | None, kernel_library: Path | None, gpu: str | None, options: Options
+    models: Sequence[OnnxModel], libraries: Path | None, kernel_library: Path | None, gpu: str | None, options: Options
 ) -> list[Answer | CtpadError]:
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -111,8 +111,8 @@ def _ask_child(
         return [CtpadError(f"the model cannot be handed to the provider: {summary(error)}")] * len(models)
 
 
-def _write_tagged(loaded: OnnxFile, path: Path, options: Options) -> list[str]:
-    model = loaded.copy().model
+def _write_tagged(loaded: OnnxModel, path: Path, options: Options) -> list[str]:
+    model = loaded.copy().proto
     names = []
     for number, node in enumerate(all_nodes(model)):
         names.append(label(node))

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from onnx import TensorProto, helper
 
 from tf2onnx_ctpad.errors import CtpadError, require
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.ir.state import first_values, state_of
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import availability, cuda_graphs, placing, sessions
 
 MOST_GRAPHS = 8
@@ -27,7 +27,7 @@ class BoundModel:
     """A model run with IO binding. It uses CUDA graphs if the options ask, unless it has a `graph_problem`."""
 
     def __init__(
-        self, loaded: OnnxFile, settings: sessions.SessionSettings, most_graphs: int = MOST_GRAPHS, binds: bool = True
+        self, loaded: OnnxModel, settings: sessions.SessionSettings, most_graphs: int = MOST_GRAPHS, binds: bool = True
     ) -> None:
         self._loaded = loaded
         self._capturing = replace(settings, captures=True)
@@ -36,11 +36,11 @@ class BoundModel:
             int(settings.options.get("device_id", 0)) if settings.provider == "cuda" else 0,
         )
         self.session = sessions.open_session(loaded, settings)
-        self._next_of = state_of(loaded.model)
-        self._outputs = [value.name for value in loaded.model.graph.output]
+        self._next_of = state_of(loaded.proto)
+        self._outputs = [value.name for value in loaded.proto.graph.output]
         self._is_bindable = binds and all(
             value.type.tensor_type.elem_type not in (TensorProto.UNDEFINED, TensorProto.STRING)
-            for value in (*loaded.model.graph.input, *loaded.model.graph.output)
+            for value in (*loaded.proto.graph.input, *loaded.proto.graph.output)
         )
         self._first_state = first_values(loaded)
         self._state: Values = self._first_state
@@ -57,7 +57,7 @@ class BoundModel:
     def _open_first_graph_session(self) -> Any:
         if availability.release() < (1, 23):
             raise CtpadError("onnxruntime before 1.23 does not tell which inputs and outputs it keeps on the host")
-        root = ModelEditor(self._loaded.model).root
+        root = graph_of(self._loaded)
         obstacles = cuda_graphs.obstacles_in_nodes(root, availability.release())
         obstacles += cuda_graphs.obstacles_on_the_host(placing.io_on_the_host(self.session), root)
         if obstacles or not self._is_bindable:

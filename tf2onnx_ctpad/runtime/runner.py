@@ -41,7 +41,7 @@ class Runner:
         if max_graphs < 1:
             raise CtpadError("max_graphs must be at least 1")
         loaded = load(model)
-        with blaming_damage(loaded.model):
+        with blaming_damage(loaded.proto):
             loaded, settings = serving.ready_to_serve(loaded, provider, reproducible, tf32, options)
             if cuda_graph and settings.provider == "cpu":
                 warn_no_effect("cuda_graph", "on the CPU")

@@ -22,16 +22,19 @@ from tf2onnx_ctpad.conv_transpose.windows import wrong_side_layers
 from tf2onnx_ctpad.errors import CtpadError, LayerError, require, require_choice, warn, warn_no_effect
 from tf2onnx_ctpad.float16.emulation import has_float16_convolution
 from tf2onnx_ctpad.ir.damage import blaming_damage
-from tf2onnx_ctpad.ir.editor import ModelEditor
-from tf2onnx_ctpad.ir.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
+from tf2onnx_ctpad.ir.storage import ModelLike, load
 from tf2onnx_ctpad.kernel.library import found_library
+from tf2onnx_ctpad.passes.job import Goal, Lowering
 from tf2onnx_ctpad.passes.lower import faults
-from tf2onnx_ctpad.passes.lower.centring import restore_centring
+from tf2onnx_ctpad.passes.lower.centring import centre_normalisations
 from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA
 from tf2onnx_ctpad.runtime.option_problems import faults_when_served, option_problems
 from tf2onnx_ctpad.runtime.sessions import SessionSettings, open_session, repaired, served_options
+from tf2onnx_ctpad.targets import CPU as CPU_TARGET
 from tf2onnx_ctpad.targets import CUDA as CUDA_TARGET
 from tf2onnx_ctpad.targets import Feature
 
@@ -52,7 +55,7 @@ def session(
     library.
     """
     loaded = load(model)
-    with blaming_damage(loaded.model):
+    with blaming_damage(loaded.proto):
         loaded, settings = ready_to_serve(loaded, provider, reproducible, tf32, options)
         if settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH):
             warn(
@@ -63,13 +66,13 @@ def session(
 
 
 def ready_to_serve(
-    loaded: OnnxFile, provider: str, reproducible: bool, tf32: bool, options: GivenOptions
-) -> tuple[OnnxFile, SessionSettings]:
+    loaded: OnnxModel, provider: str, reproducible: bool, tf32: bool, options: GivenOptions
+) -> tuple[OnnxModel, SessionSettings]:
     """Choose the settings, and replace in memory the nodes that the provider would get wrong under them."""
-    target = recorded(loaded.model).target
+    target = recorded(loaded.proto).target
     is_for_the_cpu = provider == "auto" and not target.has(Feature.GPU)
     settings = choose_settings("cpu" if is_for_the_cpu else provider, reproducible, tf32, options)
-    if shifted := wrong_side_layers(loaded.model):
+    if shifted := wrong_side_layers(loaded.proto):
         warn(f"these layers may crop the other side from TensorFlow: {', '.join(shifted)}. Run: tf2onnx-ctpad fix")
     if settings.why_cpu and availability.gpu_name():
         warn(f"there is a GPU, but this session runs on the CPU: {settings.why_cpu}")
@@ -77,21 +80,21 @@ def ready_to_serve(
         warn_of_ignored_options(settings)
         if target.has(Feature.GPU_ONLY) and availability.release() <= availability.LAST_WITH_OLD_FAULTS:
             loaded = loaded.copy()
-            editor = ModelEditor(loaded.model, loaded.read_external)
-            restore_centring(editor.root)
+            editor = ModelEditor(loaded)
+            centre_normalisations(editor.root, Lowering(Goal.FIX, target=CPU_TARGET, adds_centring=True))
             editor.commit()
         return repaired(loaded, faults.faults_under(Feature.ONNXRUNTIME)), settings
-    if dropped := unsafe_layers(loaded.model):
+    if dropped := unsafe_layers(loaded.proto):
         warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix --target cuda")
     served = served_options(loaded, settings.options)
     table = faults_when_served(CUDA_TARGET, served)
-    if not (settings.tf32 or has_float16_convolution(loaded.model)):  # TF32 will be off.
+    if not (settings.tf32 or has_float16_convolution(loaded.proto)):  # TF32 will be off.
         table = [fault for fault in table if fault is not faults.TF32_FOURIER]
     loaded = repaired(loaded, table)
-    root = ModelEditor(loaded.model, loaded.read_external).root
+    root = graph_of(loaded)
     for scope, node, fault in faults.find_faults(root, table):
         raise LayerError(scope.name_of(node), f"{fault.message}. To fix it: {fault.remedy}")
-    for problem in option_problems(root, served, bool(uses_kernel(loaded.model) and found_library())):
+    for problem in option_problems(root, served, bool(uses_kernel(loaded.proto) and found_library())):
         warn(problem.message)
     return loaded, settings
 
@@ -101,10 +104,10 @@ def warn_of_ignored_options(settings: SessionSettings) -> None:
         warn_no_effect("--option", f"on the CPU, for these options of the CUDA provider: {describe(ignored)}")
 
 
-def fault_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:
+def fault_warnings(loaded: OnnxModel, settings: SessionSettings) -> list[str]:
     """Return what will go wrong with this model on its target in a plain session, whichever provider is in use now."""
-    root = ModelEditor(loaded.model, loaded.read_external).root
-    target, options = recorded(loaded.model).target, served_options(loaded, settings.options)
+    root = graph_of(loaded)
+    target, options = recorded(loaded.proto).target, served_options(loaded, settings.options)
     names = defaultdict(list)
     for scope, node, fault in faults.find_faults(root, faults_when_served(target, options)):
         names[fault.message].append(repr(scope.name_of(node)))
@@ -112,7 +115,7 @@ def fault_warnings(loaded: OnnxFile, settings: SessionSettings) -> list[str]:
         f"{own[0]}{f' and {len(own) - 1} more' * (len(own) > 1)}: {message}. `tf2onnx-ctpad audit` gives the remedy"
         for message, own in names.items()
     ]
-    has_library = bool(uses_kernel(loaded.model) and found_library())
+    has_library = bool(uses_kernel(loaded.proto) and found_library())
     return messages + [problem.message for problem in option_problems(root, options, has_library)]
 
 

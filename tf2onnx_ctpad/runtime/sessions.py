@@ -30,9 +30,9 @@ from tf2onnx_ctpad.conv_transpose.layer import require_known_version
 from tf2onnx_ctpad.errors import CtpadError, require, summary, warn
 from tf2onnx_ctpad.float16 import emulation
 from tf2onnx_ctpad.ir import external, state
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array, all_nodes, is_op
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.passes.lower import faults
 from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA, LAST_WITH_OLD_FAULTS, release, usable_kernel
@@ -58,7 +58,7 @@ class SessionSettings:
     fills_state: bool = True  # Whether state that is a plain input gets its first value as a default.
 
 
-def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = None) -> Any:
+def open_session(loaded: OnnxModel, settings: SessionSettings, options: Any = None) -> Any:
     ort = require("onnxruntime")
     options = options or ort.SessionOptions()
     options.log_severity_level = 4  # Every failure also raises.
@@ -71,8 +71,8 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
     if settings.measures_sizes:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_cpu_mem_arena = False
-    require_known_version(loaded.model)
-    if settings.uses_library and uses_kernel(loaded.model):
+    require_known_version(loaded.proto)
+    if settings.uses_library and uses_kernel(loaded.proto):
         _register_kernel(options, settings.provider)
     providers = [(CUDA, cuda_options(loaded, settings)), CPU] if settings.provider == "cuda" else [CPU]
     if settings.provider == "cuda" and release() <= LAST_WITH_OLD_FAULTS:
@@ -83,7 +83,7 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
         loaded = state.with_defaults(loaded)
     further: dict[str, Any] = {"enable_fallback": 0}
     if settings.rounds_float16:
-        loaded = OnnxFile(emulation.with_true_rounding(loaded.model), loaded.path)
+        loaded = OnnxModel(emulation.with_true_rounding(loaded.proto), loaded.path)
         further["disabled_optimizers"] = emulation.KEEP_IDENTITIES
     try:
         result = ort.InferenceSession(_serialised(loaded, options), options, providers=providers, **further)
@@ -97,7 +97,7 @@ def open_session(loaded: OnnxFile, settings: SessionSettings, options: Any = Non
     return result
 
 
-def entries(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
+def entries(loaded: OnnxModel, settings: SessionSettings) -> dict[str, str]:
     """Return the session's configuration entries that bear on its results or its placement."""
     ours = (
         dict.fromkeys(EXACT_INT8, "1")
@@ -109,14 +109,14 @@ def entries(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     return ours | session_entries(settings.options)
 
 
-def is_quantized(loaded: OnnxFile) -> bool:
-    return any(is_op(node, "DequantizeLinear") for node in all_nodes(loaded.model))
+def is_quantized(loaded: OnnxModel) -> bool:
+    return any(is_op(node, "DequantizeLinear") for node in all_nodes(loaded.proto))
 
 
-def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
+def cuda_options(loaded: OnnxModel, settings: SessionSettings) -> dict[str, str]:
     options = {"cudnn_conv_algo_search": "HEURISTIC" if settings.reproducible else "EXHAUSTIVE"}
     # Without TF32 the provider takes no tensor-core engine at all, not even for float16.
-    is_wanted = settings.tf32 or emulation.has_float16_convolution(loaded.model)
+    is_wanted = settings.tf32 or emulation.has_float16_convolution(loaded.proto)
     tf32 = is_wanted and not has_fault(loaded, faults.TF32_FOURIER)
     if release() >= (1, 18):  # Older releases refuse the option.
         options[TF32] = str(int(tf32))
@@ -126,32 +126,32 @@ def cuda_options(loaded: OnnxFile, settings: SessionSettings) -> dict[str, str]:
     return options | provider_options(served if settings.captures else without(served, CUDA_GRAPH))
 
 
-def served_options(loaded: OnnxFile, given: Options) -> dict[str, str]:
+def served_options(loaded: OnnxModel, given: Options) -> dict[str, str]:
     """Return the options that the model records, overridden by those that are `given`."""
-    stored = recorded(loaded.model).options
+    stored = recorded(loaded.proto).options
     if stored and release() < _FIRST_WITH_RECORDED_OPTIONS:
         warn(f"this onnxruntime is too old for the options that the model records, so {describe(stored)} is left out")
         stored = {}
     return {**stored, **given}
 
 
-def wants_graphs(loaded: OnnxFile, settings: SessionSettings) -> bool:
+def wants_graphs(loaded: OnnxModel, settings: SessionSettings) -> bool:
     return settings.provider == "cuda" and is_on(served_options(loaded, settings.options), CUDA_GRAPH)
 
 
-def has_fault(loaded: OnnxFile, fault: faults.Fault) -> bool:
-    return any(faults.find_faults(ModelEditor(loaded.model, loaded.read_external).root, [fault]))
+def has_fault(loaded: OnnxModel, fault: faults.Fault) -> bool:
+    return any(faults.find_faults(graph_of(loaded), [fault]))
 
 
-def repaired(loaded: OnnxFile, table: Sequence[faults.Fault]) -> OnnxFile:
+def repaired(loaded: OnnxModel, table: Sequence[faults.Fault]) -> OnnxModel:
     """Return the model without these faults, as far as they have a rewrite. `loaded` is left as it is."""
-    if not any(faults.find_faults(ModelEditor(loaded.model, loaded.read_external).root, table)):
+    if not any(faults.find_faults(graph_of(loaded), table)):
         return loaded
-    editor = ModelEditor(loaded.copy().model, loaded.read_external)
+    editor = ModelEditor(loaded.copy())
     faults.repair(editor.root, table)
     while editor.commit():  # A node can have a second fault.
         faults.repair(editor.root, table)
-    return OnnxFile(editor.model, loaded.path)
+    return editor.model
 
 
 def _register_kernel(options: Any, provider: str) -> None:
@@ -161,7 +161,7 @@ def _register_kernel(options: Any, provider: str) -> None:
         warn(f"the kernel library is not in use, so its layers run as `crop`, without its fixed bits: {summary(error)}")
 
 
-def _serialised(loaded: OnnxFile, options: Any) -> bytes:
+def _serialised(loaded: OnnxModel, options: Any) -> bytes:
     files = loaded.data_files()
     if loaded.path and sum(file.stat().st_size for file in files) > _EMBED_LIMIT:
         options.add_session_config_entry(
@@ -170,8 +170,8 @@ def _serialised(loaded: OnnxFile, options: Any) -> bytes:
     elif loaded.path and files:
         folder = loaded.path.parent
         loaded = loaded.copy()
-        external.embed(loaded.model, folder)
-    return loaded.model.SerializeToString()
+        external.embed(loaded.proto, folder)
+    return loaded.proto.SerializeToString()
 
 
 @contextlib.contextmanager
@@ -190,7 +190,7 @@ def run(opened: Any, feed: dict[str, Array]) -> list[Array]:
         return list(opened.run(None, feed))
 
 
-def real_placement(loaded: OnnxFile, settings: SessionSettings, feed: dict[str, Array]) -> list[PlacedNode]:
+def real_placement(loaded: OnnxModel, settings: SessionSettings, feed: dict[str, Array]) -> list[PlacedNode]:
     """Return where each node ran, using the profiler, which every release has. Host/GPU copies are Memcpy nodes."""
     options = require("onnxruntime").SessionOptions()
     with tempfile.TemporaryDirectory() as folder:

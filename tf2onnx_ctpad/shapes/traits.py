@@ -57,7 +57,7 @@ LAYOUT = (Kind.TRANSPOSE, Kind.UNSQUEEZE, Kind.SQUEEZE)
 RESHAPING = (Kind.RESHAPE, Kind.FLATTEN, Kind.UNSQUEEZE, Kind.SQUEEZE)  # These keep the elements in their order.
 SELECTING = (*RESHAPING, Kind.TRANSPOSE, Kind.DEPTH_TO_SPACE, Kind.SLICE, Kind.GATHER)  # These only copy elements.
 PRODUCTS = (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION, Kind.MATRIX_PRODUCT)
-MEASURING = (Kind.SHAPE, Kind.SIZE)  # These do not read their input's values.
+SHAPE_OPS = (Kind.SHAPE, Kind.SIZE)  # These do not read their input's values.
 
 # A local function in one of these domains stands for a single op. Each domain is given with its version.
 SINGLE_OP_DOMAINS = {DOMAIN: OP_VERSION}

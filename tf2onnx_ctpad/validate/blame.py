@@ -21,7 +21,6 @@ from tf2onnx_ctpad.validate.comparison import is_huge, is_masked
 _GROWTH = 10  # An op that only passes on its input's error does not enlarge it this much.
 _NO_LONGER_ROUNDING = 0.1
 _SAMPLES = 256
-_LAYERS = ("BackpropInput", "ConvTranspose", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "Convolution2DTransposeBias")
 # These are usually fused into the next op, so they are blamed only if nothing else can be.
 _ABSORBED = ("identity", "pad", "spacetobatchnd", "expanddims", "reshape", "transpose", "quantize", "quantizelinear")
 
@@ -31,10 +30,6 @@ class OpError:
     name: str
     op_type: str
     error: float  # The largest error, as a share of the op's largest value.
-
-    @property
-    def is_layer(self) -> bool:
-        return any(word in self.op_type for word in _LAYERS)
 
 
 @dataclass(frozen=True)

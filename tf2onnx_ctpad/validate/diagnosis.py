@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tf2onnx_ctpad.errors import summary
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.validate.blame import Blame, OpError, find_blame
 from tf2onnx_ctpad.validate.comparison import Difference
@@ -31,7 +31,7 @@ class Diagnosis:
 
 
 def diagnose(
-    judge: Judge, failure: Difference, differences: Sequence[Difference], unfused: Callable[[], OnnxFile] | None = None
+    judge: Judge, failure: Difference, differences: Sequence[Difference], unfused: Callable[[], OnnxModel] | None = None
 ) -> Diagnosis:
     """Find the cause of `failure`. `unfused` rebuilds the model without our passes, so its ops can be told apart."""
     diagnosis = Diagnosis()

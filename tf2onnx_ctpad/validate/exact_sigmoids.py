@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import is_op
-from tf2onnx_ctpad.ir.storage import OnnxFile
 
 
-def with_exact_sigmoids(loaded: OnnxFile) -> OnnxFile | None:
+def with_exact_sigmoids(loaded: OnnxModel) -> OnnxModel | None:
     """Return a copy that computes 1 / (1 + exp(-x)), if the model has a Sigmoid."""
     copy = loaded.copy()
-    editor = ModelEditor(copy.model)
+    editor = ModelEditor(copy)
     for scope, node in editor.root.walk():
         if is_op(node, "Sigmoid") and (dtype := scope.dtype(node.input[0])):
             build = scope.builder(scope.name_of(node))

@@ -13,19 +13,19 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes, attribute, is_op, label, standard_opset, traits_of
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.ir.storage import OnnxFile
 
 _REPLACEABLE = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _PERIOD = 65521  # It is prime, so the noise repeats along no axis of a usual size.
 
 
-def with_fixed_noise(first: OnnxFile, second: OnnxFile) -> tuple[OnnxFile, OnnxFile]:
+def with_fixed_noise(first: OnnxModel, second: OnnxModel) -> tuple[OnnxModel, OnnxModel]:
     """Return both as they are, unless they have the same random nodes, and all of those can be replaced."""
-    ours, theirs = ([node for node in all_nodes(item.model) if traits_of(node).is_random] for item in (first, second))
+    ours, theirs = ([node for node in all_nodes(item.proto) if traits_of(node).is_random] for item in (first, second))
     are_paired = sorted(map(_identity, ours)) == sorted(map(_identity, theirs))
-    if not ours or not are_paired or standard_opset(first.model) < 11:
+    if not ours or not are_paired or standard_opset(first.proto) < 11:
         return first, second
     if not all(is_op(node, *_REPLACEABLE) for node in ours):
         return first, second
@@ -36,9 +36,9 @@ def _identity(node: NodeProto) -> str:
     return f"{node.op_type} {label(node)}"
 
 
-def _replaced(loaded: OnnxFile) -> OnnxFile:
+def _replaced(loaded: OnnxModel) -> OnnxModel:
     result = loaded.copy()
-    editor = ModelEditor(result.model)
+    editor = ModelEditor(result)
     for scope, node in editor.root.walk():
         if is_op(node, *_REPLACEABLE):
             _replace(scope, node)

@@ -11,10 +11,10 @@ import numpy as np
 
 from tf2onnx_ctpad.data.blocks import blocks
 from tf2onnx_ctpad.ir.dependence import upstream
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array, is_op
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime.runnable import OutputTraits, Runnable
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.validate import onnx_outputs, randomness, ties
@@ -31,7 +31,7 @@ _MOST_FLIPS = 0.01  # The share of the elements that a few decisions at ties can
 
 @dataclass(frozen=True)
 class Judge:
-    loaded: OnnxFile
+    loaded: OnnxModel
     model: Runnable  # This runs `loaded`, perhaps under other names for its inputs and outputs.
     settings: SessionSettings
     evidence: Evidence
@@ -42,7 +42,7 @@ class Judge:
 
     @functools.cached_property
     def scope(self) -> Scope:
-        return ModelEditor(self.loaded.model, self.loaded.read_external).root
+        return graph_of(self.loaded)
 
     def on(self, evidence: Evidence, **changes: Any) -> Judge:
         """Return this judge with other evidence. The model is not indexed again."""

@@ -13,7 +13,7 @@ from tf2onnx_ctpad.ir.nodes import attribute, bodies, is_kind, is_op, optional_i
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.runtime.endings import Step, affine, ending_of
 from tf2onnx_ctpad.runtime.runnable import OutputTraits
-from tf2onnx_ctpad.shapes.traits import MEASURING, PRODUCTS, SELECTING, Kind
+from tf2onnx_ctpad.shapes.traits import PRODUCTS, SELECTING, SHAPE_OPS, Kind
 
 _AVERAGING = ("Cast", "Concat", "Split", "Pad", "Resize", "Upsample", "MaxPool", "AveragePool", "ReduceMean", "Clip")
 _SMALL_INTEGERS = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
@@ -70,7 +70,7 @@ def _quantization(scope: Scope, output: str) -> tuple[float, float] | None:
 
 
 def _reads_an_input(scope: Scope, node: NodeProto) -> bool:
-    return not is_kind(node, *MEASURING) and not scope.inputs.isdisjoint(reads(node))
+    return not is_kind(node, *SHAPE_OPS) and not scope.inputs.isdisjoint(reads(node))
 
 
 def _origin(scope: Scope, name: str) -> NodeProto | None:

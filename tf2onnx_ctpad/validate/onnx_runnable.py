@@ -10,12 +10,12 @@ from dataclasses import replace
 from tf2onnx_ctpad.common.options import CUDA_GRAPH
 from tf2onnx_ctpad.data.axes import input_channels
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.ir.size_multiples import size_multiples
 from tf2onnx_ctpad.ir.state import state_of
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.passes.lower.faults import SATURATING_INT8
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
@@ -26,11 +26,11 @@ from tf2onnx_ctpad.validate.onnx_outputs import output_traits
 _NAMES_OF_CHANNELS = ("c", "channel", "channels", "num_channels")
 
 
-def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runnable:
+def onnx_runnable(loaded: OnnxModel, settings: sessions.SessionSettings) -> Runnable:
     """Open the model. Its state is fed back from call to call, and is not among its inputs and outputs."""
-    scope = ModelEditor(loaded.model).root
-    state = state_of(loaded.model)
-    every_output = [value.name for value in loaded.model.graph.output]
+    scope = graph_of(loaded)
+    state = state_of(loaded.proto)
+    every_output = [value.name for value in loaded.proto.graph.output]
     outputs = [name for name in every_output if name not in state.values()]
     traits = {name: output_traits(scope, name) for name in outputs}
     if settings.provider == "cpu" and any(item.float16_layers for item in traits.values()):
@@ -45,7 +45,7 @@ def onnx_runnable(loaded: OnnxFile, settings: sessions.SessionSettings) -> Runna
 
     return Runnable(
         f"onnxruntime {availability.version()} ({settings.provider})",
-        [_with_channels(scope, item) for item in fed_inputs(loaded.model)],
+        [_with_channels(scope, item) for item in fed_inputs(loaded.proto)],
         outputs,
         run_calls,
         traits,
@@ -64,13 +64,13 @@ def _with_channels(scope: Scope, item: InputSpec) -> InputSpec:
     return replace(item, shape=shape, channel_axis=next(iter(named), None) if axis is None else axis)
 
 
-def as_written(loaded: OnnxFile) -> Runnable:
+def as_written(loaded: OnnxModel) -> Runnable:
     """Open a model as a reference. It computes what its nodes say, whatever stale shapes or an optimiser make of them.
 
     A quantized model is optimised, since only then are its layers computed in integers that do not saturate.
     """
     plain = loaded.copy()
-    plain.model.graph.ClearField("value_info")
+    plain.proto.graph.ClearField("value_info")
     is_quantized = sessions.is_quantized(loaded) or sessions.has_fault(loaded, SATURATING_INT8)
     settings = sessions.SessionSettings("cpu", optimise=is_quantized, uses_library=False)
     return onnx_runnable(plain, settings)

@@ -15,9 +15,9 @@ from onnx import NodeProto, TensorProto
 from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad.ir.dependence import computed_from, upstream
 from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array, attribute, edited, is_op, label
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.runnable import Feed
 
@@ -39,7 +39,7 @@ def has_decisions(scope: Scope, output: str, feed: Feed) -> bool:
 
 
 def at_ties(
-    loaded: OnnxFile,
+    loaded: OnnxModel,
     settings: sessions.SessionSettings,
     feed: Feed,
     output: str,
@@ -49,7 +49,7 @@ def at_ties(
 ) -> Array:
     """Return those of the `wrong` elements for which `agrees` holds in some perturbed run."""
     session = sessions.open_session(_perturbed_model(loaded, feed, rounding), settings)
-    position = [value.name for value in loaded.model.graph.output].index(output)
+    position = [value.name for value in loaded.proto.graph.output].index(output)
     explained = np.zeros(wrong.shape, bool)
     deadline = time.monotonic() + _SECONDS
     fruitless = 0
@@ -74,9 +74,9 @@ def _usual_largest(build: Builder, sizes: str, is_nonzero: str) -> str:
     return build.op("Mul", mean(build.op("Mul", is_below, is_nonzero)), build.number(4))
 
 
-def _perturbed_model(loaded: OnnxFile, feed: Feed, rounding: float) -> OnnxFile:
+def _perturbed_model(loaded: OnnxModel, feed: Feed, rounding: float) -> OnnxModel:
     copy = loaded.copy()
-    editor = ModelEditor(copy.model)
+    editor = ModelEditor(copy)
     scope = editor.root
     nodes = list(computed_from(scope, feed))
     varying = {*feed, *(name for node in nodes for name in node.output)}

@@ -9,13 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-from tf2onnx_ctpad.common.constants import DOMAIN
+from tf2onnx_ctpad.common.constants import DOMAIN, MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
-from tf2onnx_ctpad.ir import external
 from tf2onnx_ctpad.ir.dependence import computed_from
-from tf2onnx_ctpad.ir.editor import ModelEditor
-from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, all_tensors
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.editor import graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
+from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.runnable import Runnable, inputs_of
 from tf2onnx_ctpad.validate.alignment import align
@@ -43,14 +42,13 @@ if TYPE_CHECKING:
 
 _EFFORT = Effort(seconds=3)
 _SETTINGS = sessions.SessionSettings("cpu", uses_library=False)
-MOST_WEIGHT_BYTES = 3 << 29
 _MOST_ELEMENTS = 1 << 26  # This limits an input or an output. A 4K picture has 25 million.
 _MOST_INNER_ELEMENTS = 1 << 29  # That is 64 channels at 4K.
 _BEYOND_THE_RUNTIME = re.compile(
     r"NOT_IMPLEMENTED|Unsupported model IR version|under development|[Uu]nknown model file format version"
     r"|Failed to allocate|bad_alloc"
 )
-Unfused = Callable[[], OnnxFile] | None
+Unfused = Callable[[], OnnxModel] | None
 
 
 class _CannotTry(Exception):
@@ -67,13 +65,13 @@ def verify(
 ) -> Verification:
     """Verify a conversion, and raise if it is invalid or cannot run. `unfused` converts again without our passes."""
     return _too_large(converted.weight_bytes) or _verify(
-        source.runnable, OnnxFile(converted.embedded()), as_nchw, unfused, inputs, lists_sizes
+        source.runnable, OnnxModel(converted.embedded()), as_nchw, unfused, inputs, lists_sizes
     )
 
 
-def verify_rewrite(original: OnnxFile, label: str, rewritten: OnnxFile, inputs: InputOptions) -> Verification:
+def verify_rewrite(original: OnnxModel, label: str, rewritten: OnnxModel, inputs: InputOptions) -> Verification:
     """Verify a model that was made from the ONNX model `original`, which the verdict calls `label`."""
-    if too_large := _too_large(sum(map(external.byte_count, all_tensors(original.model)))):
+    if too_large := _too_large(original.weight_bytes):
         return too_large
     original, rewritten = with_fixed_noise(original, rewritten)
     try:
@@ -91,7 +89,7 @@ def _too_large(weight_bytes: int) -> Verification | None:
 
 def _verify(
     source: Callable[[], Runnable],
-    loaded: OnnxFile,
+    loaded: OnnxModel,
     as_nchw: list[str],
     unfused: Unfused,
     inputs: InputOptions,
@@ -121,13 +119,13 @@ def _verify(
     return not_tried("the source gives NaN, Inf, an overflow or nothing on generated inputs. Run `check` with --data")
 
 
-def _require_small_tensors(loaded: OnnxFile) -> None:
+def _require_small_tensors(loaded: OnnxModel) -> None:
     try:
         availability.version()
-        inputs_of(loaded.model)
+        inputs_of(loaded.proto)
     except CtpadError as error:
         raise _CannotTry(error) from error
-    root = ModelEditor(loaded.model).root
+    root = graph_of(loaded)
     ends = [*(name for name in root.inputs if not root.is_stored(name)), *root.outputs]
     inner = [name for node in computed_from(root, root.inputs) for name in node.output]
     for names, limit in ((ends, _MOST_ELEMENTS), (inner, _MOST_INNER_ELEMENTS)):
@@ -136,7 +134,7 @@ def _require_small_tensors(loaded: OnnxFile) -> None:
                 raise _CannotTry(f"{name!r} is too large, with {count:,} elements. Run `check` on it")
 
 
-def _opened(loaded: OnnxFile) -> tuple[Runnable, sessions.SessionSettings]:
+def _opened(loaded: OnnxModel) -> tuple[Runnable, sessions.SessionSettings]:
     _require_small_tensors(
         loaded
     )  # This comes first, since onnxruntime folds what follows from fixed sizes on loading.
@@ -146,10 +144,10 @@ def _opened(loaded: OnnxFile) -> tuple[Runnable, sessions.SessionSettings]:
         return _opened_without_optimiser(loaded, error)
 
 
-def _opened_without_optimiser(loaded: OnnxFile, error: CtpadError) -> tuple[Runnable, sessions.SessionSettings]:
+def _opened_without_optimiser(loaded: OnnxModel, error: CtpadError) -> tuple[Runnable, sessions.SessionSettings]:
     known = (*STANDARD_DOMAINS, DOMAIN, "ai.onnx.ml")
     if custom := sorted(
-        {f"{node.domain}::{node.op_type}" for node in all_nodes(loaded.model) if node.domain not in known}
+        {f"{node.domain}::{node.op_type}" for node in all_nodes(loaded.proto) if node.domain not in known}
     ):
         raise _CannotTry(f"it has the custom op {', '.join(custom)}") from error
     settings = replace(_SETTINGS, optimise=False)

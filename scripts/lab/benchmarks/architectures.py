@@ -22,7 +22,7 @@ from lab.cases.onnx_layers import random_array
 from lab.tables import print_table
 from tf2onnx_ctpad import audit, convert
 from tf2onnx_ctpad.ir.nodes import all_nodes, is_kind, is_op
-from tf2onnx_ctpad.shapes.traits import MEASURING, Kind
+from tf2onnx_ctpad.shapes.traits import SHAPE_OPS, Kind
 
 _PACKAGES = Path(__file__).parents[3] / "build" / "architectures"
 _COUNTS = ("nodes", "size nodes", "copies")
@@ -39,7 +39,7 @@ def size_nodes(model: ModelProto) -> int:
     for node in nodes:
         operands = data.intersection(node.input)
         makes_data = is_kind(node, Kind.FILL, Kind.EXPAND, Kind.RANGE, Kind.RESHAPE, Kind.TILE, Kind.OTHER)
-        if is_kind(node, *MEASURING) or (operands and operands <= sizes and not makes_data):
+        if is_kind(node, *SHAPE_OPS) or (operands and operands <= sizes and not makes_data):
             sizes.update(node.output)
             count += 1
     return count

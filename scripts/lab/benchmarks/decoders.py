@@ -18,8 +18,8 @@ from lab.cases.yardsticks import OPSET, yardstick
 from lab.tables import print_table
 from tf2onnx_ctpad import convert
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import copied
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.runtime import serving, sessions
 from tf2onnx_ctpad.runtime.bound_model import bind
 from tf2onnx_ctpad.runtime.timing import interleaved
@@ -45,7 +45,7 @@ def _ratios(name: str, models: dict[str, ModelProto], provider: str, runs: int) 
     settings = sessions.SessionSettings(provider, reproducible=False)
     passes = []
     for _ in range(_PASSES):  # where a session's buffers happen to lie moves its time
-        opened = {label: sessions.open_session(OnnxFile(model), settings) for label, model in models.items()}
+        opened = {label: sessions.open_session(OnnxModel(model), settings) for label, model in models.items()}
         calls = {label: bind(session, feed, provider) for label, session in opened.items()}
         passes.append(interleaved(calls, -(-runs // _PASSES), warm_up=2))
     return {label: median(item[label].median / item["yardstick"].median for item in passes) for label in _COMPARED}

@@ -21,7 +21,7 @@ from lab.gpu.gpu_torch import cudnn_call
 from lab.tables import print_table
 from tf2onnx_ctpad import fix, kernel_library
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.kernel.facts import facts_of
 from tf2onnx_ctpad.runtime import sessions
 
@@ -34,7 +34,7 @@ _COMPARED = ("PyTorch", "OpenVINO", "ours")
 def _on_onnxruntime(model: ModelProto, layer: Problem, threads: int) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = sessions.open_session(OnnxFile(model), sessions.SessionSettings(reproducible=False), options)
+    session = sessions.open_session(OnnxModel(model), sessions.SessionSettings(reproducible=False), options)
     return lambda: session.run(None, {"x": layer.x})[0]
 
 

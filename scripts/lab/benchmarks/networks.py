@@ -17,8 +17,8 @@ from lab.cases.networks import NETWORKS, network
 from lab.tables import print_table
 from tf2onnx_ctpad import fix
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import attribute, copied, edited, is_op
-from tf2onnx_ctpad.ir.storage import OnnxFile
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.runtime import sessions
 from tf2onnx_ctpad.runtime.bound_model import bind
@@ -66,7 +66,7 @@ def measure(name: str, provider: str, runs: int, width: int = 16) -> Result:
     for _ in range(_PASSES):  # where a session's buffers happen to lie moves its time by a percent or two
         calls: dict[str, Callable[[], object]] = {}
         for label, model in models.items():
-            session = sessions.open_session(OnnxFile(model), settings)
+            session = sessions.open_session(OnnxModel(model), settings)
             is_ours = label not in ("stock", "onnxslim", "floor")
             if is_ours and not relative_error(session.run(None, {"x": net.x})[0], expected) < 1e-4:
                 raise CtpadError(f"{name} with {label} differs from TensorFlow, so its time would mean nothing")
@@ -83,7 +83,7 @@ def measure(name: str, provider: str, runs: int, width: int = 16) -> Result:
             for label, timing in group.items()
         }
         passes.append((together["stock"].median, ratios))
-    answers = dict(zip(_COUNTED, probe.ask([OnnxFile(models[label]) for label in _COUNTED]), strict=True))
+    answers = dict(zip(_COUNTED, probe.ask([OnnxModel(models[label]) for label in _COUNTED]), strict=True))
     return Result(
         median(stock for stock, _ in passes),
         {label: median(ratios[label] for _, ratios in passes) for label in _TIMED},

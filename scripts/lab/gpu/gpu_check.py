@@ -11,8 +11,8 @@ from pathlib import Path
 
 from lab.gpu import gpu_cases, gpu_jobs, supervisor
 from lab.gpu.gpu_report import Mode, Report, Status
-from tf2onnx_ctpad.common.files import refuse_overwrites, write_atomically
-from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.common.files import write_atomically
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.kernel.library import kernel_library
 
@@ -31,8 +31,7 @@ def run(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.deadline
     if args.runs < 1 or not args.deadline > 0:
         raise CtpadError("--runs and --deadline must be above 0")
-    refuse_overwrites([args.json], [args.bundle])
-    refuse_to_replace_models([args.json])
+    guard_outputs([], [args.bundle], [args.json])
     report = Report(args.mode)
     jobs = gpu_jobs.plan(gpu_cases.load(args.bundle), args.mode, args.runs)
 

@@ -30,11 +30,11 @@ from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.fixing import fix_options
+from tf2onnx_ctpad.fixing import fix_request
 from tf2onnx_ctpad.float16 import rewrite
-from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
 from tf2onnx_ctpad.ir.loops import loops_in
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
 from tf2onnx_ctpad.runtime.cuda_graphs import release_faults
@@ -105,7 +105,7 @@ def check_layer(mode: Mode, case: Case) -> Iterator[Entry]:
 
 
 def _counts_by_data(model: onnx.ModelProto) -> bool:
-    counts = (loop.outer.sizes.scalar(loop.trip_count) for loop in loops_in(ModelEditor(model).root) if loop.trip_count)
+    counts = (loop.outer.sizes.scalar(loop.trip_count) for loop in loops_in(graph_of(model)) if loop.trip_count)
     return any(count is None or not count.is_from_shapes for count in counts)
 
 
@@ -127,9 +127,9 @@ def judged(name: str, case: Case, model: onnx.ModelProto, mode: Mode) -> Entry:
         for actual, expected in zip(outputs, wanted, strict=True)
     ]
     error = float(np.max(errors))
-    faults = _placement_faults(case, OnnxFile(model), mode, results[0][0])
+    faults = _placement_faults(case, OnnxModel(model), mode, results[0][0])
     if is_on(options, CUDA_GRAPH) and runner._model.graph_problem:
-        if not release_faults(ModelEditor(model).root, availability.release()):
+        if not release_faults(graph_of(model), availability.release()):
             faults.append(f"no CUDA graph was used: {runner._model.graph_problem}")
     elif is_on(options, CUDA_GRAPH) and mode is Mode.GPU and not _equals_plain_runs(case, model, results):
         faults.append("the replays differ from runs without CUDA graphs")
@@ -156,14 +156,14 @@ def _equals_plain_runs(case: Case, model: onnx.ModelProto, results: list[list[Ar
     return all(relative_error(*pair) < 1e-3 for pair in zip(replayed, plain, strict=True))
 
 
-def _placement_faults(case: Case, model: OnnxFile, mode: Mode, actual: Array) -> list[str]:
+def _placement_faults(case: Case, model: OnnxModel, mode: Mode, actual: Array) -> list[str]:
     feed = case.calls[0][0]
     nodes = sessions.real_placement(model, sessions.SessionSettings(mode.device), feed)
     wanted = availability.CUDA if mode.device == "cuda" else availability.CPU
     strays = [node.op for node in nodes if node.provider != wanted and node.op in _LAYER_OPS]
     strays += [node.op for node in nodes if case.all_on_gpu and node.op.startswith("Memcpy")]
     faults = [f"off the device: {', '.join(strays)}"] if strays else []
-    if uses_kernel(model.model):
+    if uses_kernel(model.proto):
         if all(node.op != KERNEL_OP for node in nodes):
             faults.append("the kernel did not run")
         elif case.layer:  # In a network, the other ops round differently on each provider.
@@ -174,14 +174,14 @@ def _placement_faults(case: Case, model: OnnxFile, mode: Mode, actual: Array) ->
 
 def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
     """Time every strategy and target beside stock's float32 model. Each is first compared with the CPU provider."""
-    ours, stock = (OnnxFile(with_seeded_weights(onnx.load_from_string(case.models[key]))) for key in ("crop", "stock"))
+    ours, stock = (OnnxModel(with_seeded_weights(onnx.load_from_string(case.models[key]))) for key in ("crop", "stock"))
     x = random_array(case.race_shape if mode is Mode.GPU else [1, *case.race_shape[1:]])
     expected = {}
     if mode is not Mode.PRETEND:  # The two models drew different weights.
         for key, model in (("ours", ours), ("stock", stock)):
             expected[key] = sessions.run(sessions.open_session(model, sessions.SessionSettings()), {"x": x[:1]})[0]
     if dtype == "float16":  # by the rules alone, since measuring at this size would take minutes
-        editor = ModelEditor(ours.model)
+        editor = ModelEditor(ours)
         rewrite.compute_in_float16(editor.root, rewrite.Vetoes())
         editor.commit()
 
@@ -195,14 +195,14 @@ def race(mode: Mode, case: Case, dtype: str, runs: int) -> Iterator[Entry]:
 
     variants = {
         "stock": candidates.Rewrite(stock),
-        **candidates.rewrites(ours, fix_options(ours.model), [item for item in TARGETS.values() if item is not CPU]),
+        **candidates.rewrites(ours, fix_request(ours.proto), [item for item in TARGETS.values() if item is not CPU]),
     }
     if _kernel_problem(mode):
         del variants["kernel"]
     serving = sessions.SessionSettings(mode.device, reproducible=False, tf32=True)
     first, *later = candidates.candidate_groups(variants, mode.device, {}, {})
     # A layer on the CPU is slow under any option, and would use up the time of the others.
-    slow = {item.variant for item in first if unsafe_layers(item.model.model)}
+    slow = {item.variant for item in first if unsafe_layers(item.model.proto)}
     heats = [first, *([item for item in heat if item.variant not in slow] for heat in later)]
     twins = {name: rewrite.same_as for name, rewrite in variants.items() if rewrite.same_as}
     name = f"race of {case.name} in {dtype}"

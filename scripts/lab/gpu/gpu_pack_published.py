@@ -14,8 +14,9 @@ from lab.gpu.gpu_cases import Case, calls_as_arrays
 from tf2onnx_ctpad.common.options import CUDA_GRAPH
 from tf2onnx_ctpad.converting import ConvertOptions, convert_source
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.load.spec import SourceFile, SourceOptions, locate
+from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.validate.alignment import align
 from tf2onnx_ctpad.validate.onnx_runnable import onnx_runnable
@@ -52,9 +53,9 @@ def published_cases(folder: Path) -> list[Case]:
 
 
 def _case(name: str, path: Path, model: Published) -> Case:
-    result = convert_source(SourceFile(*locate(path, None), model.source), ConvertOptions(verify=False))
+    result = convert_source(SourceFile(*locate(path, None), model.source), ConvertOptions(Request(verify=False)))
     converted = result.converted.model
-    ours = onnx_runnable(OnnxFile(converted), SessionSettings())
+    ours = onnx_runnable(OnnxModel(converted), SessionSettings())
     reference = align(result.source.runnable(), ours.inputs, ours.outputs, (), [])
     first, *flags = ours.inputs
     feeds = [

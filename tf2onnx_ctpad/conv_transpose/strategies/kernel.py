@@ -32,7 +32,7 @@ def emit(layer: Layer, windows: Windows, build: Builder) -> EmittedLayer:
     pads, extras = explicit_form(layer, windows)
     crop_pads, crop_extras, rest = symmetric_form(layer, windows)
     bounds = ([w.begin for w in rest], [-w.end or TO_THE_END for w in rest], list(range(2, layer.rank + 2)))
-    as_inputs = standard_opset(layer.scope.index.model) >= 10
+    as_inputs = standard_opset(layer.scope.index.model.proto) >= 10
     respell(
         layer,
         build,

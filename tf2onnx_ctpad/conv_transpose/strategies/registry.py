@@ -15,13 +15,6 @@ if TYPE_CHECKING:
 DEFAULT = "crop"  # It takes every layer, so it is also what a layer gets when another strategy refuses it.
 
 
-class Unchosen(str):
-    """The default of a `strategy` argument. It reads as that of the default target, but leaves the choice to any."""
-
-
-BY_TARGET = Unchosen(DEFAULT)
-
-
 def _from_files(*names: str) -> dict[str, Callable[[], Strategy]]:
     def fetcher(name: str) -> Callable[[], Strategy]:
         return lambda: importlib.import_module(f"{__package__}.{name}").STRATEGY

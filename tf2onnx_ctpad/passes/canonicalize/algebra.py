@@ -1,79 +1,88 @@
-"""Dropping nodes that undo or repeat the work of the one before. Each rule returns the value that its node equals."""
+"""Algebraic simplification: dropping nodes that change nothing, or undo or repeat the work of the one before."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import numpy as np
+from onnx import numpy_helper
 
-from onnx import NodeProto
-
-from tf2onnx_ctpad.ir.nodes import attribute, edited, is_kind, is_op
-from tf2onnx_ctpad.ir.operands import filling
-from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.shapes.traits import RESHAPING
-
-
-def simplify_algebra(root: Scope, job: Job) -> None:
-    for scope, node in root.walk():
-        if equal := next(filter(None, (rule(scope, node) for rule in _RULES)), None):
-            scope.bypass(node, equal)
-        elif is_op(node, "Gather") and scope.opset >= 11 and (indices := _unwrapped_indices(scope, node)):
-            scope.replace(node, [edited(node, [node.input[0], indices])])
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, known, require, rule
+from tf2onnx_ctpad.ir.values import Node, Value
+from tf2onnx_ctpad.shapes.shape_rules import broadcast_shapes
+from tf2onnx_ctpad.shapes.traits import RESHAPING, Kind
 
 
-def _repeated(scope: Scope, node: NodeProto) -> str | None:
+@rule(*(P[name](P[name].named("first")) for name in ("Relu", "Abs", "Floor", "Ceil", "Round")), shared=True)
+def drop_repeated_op(first: Node) -> str:
     """Relu(Relu(x))  ->  Relu(x)"""
-    is_idempotent = is_op(node, "Relu", "Abs", "Floor", "Ceil", "Round")
-    return node.input[0] if is_idempotent and is_op(scope.producer(node.input[0]), node.op_type) else None
+    return first.output
 
 
-def _neutral_operand(scope: Scope, node: NodeProto) -> str | None:
+@rule(P["Add", "Sub", "Mul", "Div"]("x", P.scalar("other")))
+def drop_neutral_operand(node: Node, x: Value, other: Value) -> str | None:
     """x * 1  ->  x. A vector of ones stays, since runtimes fuse a normalisation only with its scale."""
-    if not is_op(node, "Add", "Sub", "Mul", "Div"):
-        return None
-    for x, other in (node.input, node.input[::-1])[: 2 if is_op(node, "Add", "Mul") else 1]:
-        if scope.is_stored(other) and scope.shape(other) == () and filling(scope, other) == is_op(node, "Mul", "Div"):
-            return str(x)
-    return None
+    return x if other.scalar == node.is_op("Mul", "Div") else None
 
 
-def _reshaped_back(scope: Scope, node: NodeProto) -> str | None:
+@rule(P[RESHAPING](P[RESHAPING].named("before")), shared=True)
+def drop_round_trip_of_reshapes(node: Node, before: Node | None) -> str | None:
     """Unsqueeze(Squeeze(x))  ->  x"""
-    before = scope.producer(node.input[0]) if is_kind(node, *RESHAPING) else None
-    while before is not None and is_kind(before, *RESHAPING):
-        shape = scope.sizes.shape(before.input[0])
-        if shape is not None and shape == scope.sizes.shape(node.output[0]):
-            return before.input[0]
-        before = scope.producer(before.input[0])
+    while before and before.is_kind(*RESHAPING):
+        x = before.input(0)
+        if x.shape is not None and x.shape == node.output.shape:
+            return x
+        before = x.producer
     return None
 
 
-def _joined_again(scope: Scope, node: NodeProto) -> str | None:
+@rule(P.Concat(P.Split("x").named("split")), shared=True)
+def drop_split_and_concat(node: Node, split: Node, x: Value) -> str:
     """Concat(Split(x))  ->  x"""
-    split = scope.producer(node.input[0]) if is_op(node, "Concat") else None
-    if split is None or not is_op(split, "Split") or split.output != node.input:
-        return None
-    rank = len(scope.shape(split.input[0]) or ())
-    return split.input[0] if rank and attribute(split, "axis", 0) % rank == attribute(node, "axis") % rank else None
+    require(split.outputs == node.inputs, "it joins other parts")
+    require(x.rank and (split.attribute("axis", 0) - node.attribute("axis")) % x.rank == 0, "their axes differ")
+    return x
 
 
-_RULES: list[Callable[[Scope, NodeProto], str | None]] = [_repeated, _neutral_operand, _reshaped_back, _joined_again]
-
-
-def _unwrapped_indices(scope: Scope, gather: NodeProto) -> str | None:
+@rule(P.Gather("x", P.Where(P.Less("i", "zero"), P.Add("i", "length"), "i")), opset=11, shared=True)
+def drop_index_wrapping(op: Ops, node: Node, x: Value, i: Value, zero: Value, length: Value) -> str:
     """Gather(x, Where(i < 0, i + len(x), i))  ->  Gather(x, i). Keras 3 spells every lookup so."""
-    choice = scope.producer(gather.input[1])
-    if choice is None or not is_op(choice, "Where"):
-        return None
-    test, shifted, indices = scope.producer(choice.input[0]), scope.producer(choice.input[1]), choice.input[2]
-    if test is None or shifted is None or not is_op(test, "Less") or not is_op(shifted, "Add"):
-        return None
-    if test.input[0] != indices or indices not in shifted.input or scope.sizes.integers(test.input[1]) != [0]:
-        return None
-    shape, shift = scope.sizes.shape(gather.input[0]), scope.sizes.values(shifted.input[shifted.input[0] == indices])
-    are_scalars = shift is not None and shift.shape == scope.shape(test.input[1]) == ()
-    return (
-        indices
-        if shape and shift is not None and are_scalars and shift.item() == shape[attribute(gather, "axis", 0)]
-        else None
-    )
+    sizes = node.scope.sizes
+    require(zero.shape == length.shape == [] and sizes.integers(zero) == [0], "it tests for something else")
+    size = known(x.shape, "the shape of its data")[node.attribute("axis", 0)]
+    require(sizes.scalar(length) == size, "what it adds is not proved to be the axis' length")
+    return op.like(node.proto, [x, i])
+
+
+@rule(P[Kind.ELEMENTWISE])
+def drop_needless_broadcast(op: Ops, node: Node) -> str | None:
+    """Add(x, Expand(bias, Shape(x)))  ->  Add(x, bias), and likewise for a ConstantOfShape."""
+    inputs = node.inputs
+    for index, value in enumerate(inputs) if len(inputs) > 1 and not node.is_op("PRelu", "Clip") else ():
+        source = value.producer
+        if source and source.is_op("Expand", "ConstantOfShape") and _keeps_its_shape(node, index, source):
+            return op.like(node.proto, [*inputs[:index], _unbroadcast(op, source), *inputs[index + 1 :]])
+    return None
+
+
+def _keeps_its_shape(node: Node, index: int, source: Node) -> bool:
+    shapes = [value.shape for value in node.inputs]
+    shapes[index] = source.input(0).shape if source.is_op("Expand") else []
+    found = [shape for shape in shapes if shape is not None]
+    return len(found) == len(shapes) and broadcast_shapes(*found) == node.output.shape
+
+
+def _unbroadcast(op: Ops, source: Node) -> str:
+    if source.is_op("Expand"):
+        return source.input(0)
+    filling = source.attribute("value")
+    return op.constant(numpy_helper.to_array(filling).reshape(()) if filling else np.zeros((), np.float32))
+
+
+RULES = [
+    drop_repeated_op,
+    drop_neutral_operand,
+    drop_round_trip_of_reshapes,
+    drop_split_and_concat,
+    drop_index_wrapping,
+    drop_needless_broadcast,
+]

@@ -1,4 +1,4 @@
-"""Constant folding. The same sweep drops the nodes that change nothing, and merges those that are computed twice.
+"""Constant folding. The same sweep drops the nodes that change nothing, and does common subexpression elimination.
 
 Transpose(weights)  ->  a constant
 Pad(x, zeros)       ->  x
@@ -28,7 +28,10 @@ from tf2onnx_ctpad.ir.nodes import (
     traits_of,
 )
 from tf2onnx_ctpad.ir.operands import flipped_axes, integers, sliced_axes
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, known, require, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
 from tf2onnx_ctpad.ir.weights import LARGE
 from tf2onnx_ctpad.passes.canonicalize.evaluation import can_evaluate, evaluate
 from tf2onnx_ctpad.passes.job import Goal, Job
@@ -39,28 +42,18 @@ _LOSSLESS = {(TensorProto.INT32, TensorProto.INT64), (TensorProto.FLOAT16, Tenso
 
 def fold_constants(root: Scope, job: Job) -> None:
     for scope in root.scopes():
-        _Sweep(scope, may_grow=job.options.goal is Goal.CONVERT).run()
+        _Sweep(scope, may_grow=job.goal is Goal.CONVERT).run()
 
 
-def split_constants(root: Scope, job: Job) -> None:
+@rule(P.Split(P.constant("weights")))
+def split_constant(op: Ops, node: Node, weights: Value, job: Job) -> list[str]:
     """Fold a Split of a constant. The sweep below takes only nodes with one result."""
-    for scope, node in root.walk():
-        if is_op(node, "Split") and scope.is_stored(node.input[0]) and scope.outputs.isdisjoint(node.output):
-            axis = attribute(node, "axis", 0)
-            sizes = [(scope.shape(name) or (None,) * (abs(axis) + 1))[axis] for name in node.output]
-            value = (
-                scope.constant(node.input[0])
-                if job.options.goal is Goal.CONVERT or scope.sole_consumer(node.input[0])
-                else None
-            )
-            if value is not None and all(sizes):
-                build = scope.builder(label(node))
-                for name, part in zip(
-                    node.output, np.split(value, np.cumsum([size or 0 for size in sizes])[:-1], axis), strict=True
-                ):
-                    build.constant(part, "weights")
-                    build.finish(name)
-                scope.replace(node, build.nodes)
+    axis = node.attribute("axis", 0)
+    sizes = [require(part.size(axis), "a part is empty, or its size is not known") for part in node.outputs]
+    require(job.goal is Goal.CONVERT or weights.sole_user, "the file would grow")
+    require(node.scope.outputs.isdisjoint(node.outputs), "a part is an output of the graph")
+    parts = np.split(known(weights.constant, "its input"), np.cumsum(sizes)[:-1], axis)
+    return [op.constant(part, "weights") for part in parts]
 
 
 class _Sweep:

@@ -20,7 +20,7 @@ from tf2onnx_ctpad.passes.canonicalize.constant_operands import with_constant_op
 from tf2onnx_ctpad.passes.canonicalize.size_formulas import Formula, FormulaFinder
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.shapes.expressions import Size
-from tf2onnx_ctpad.shapes.traits import MEASURING
+from tf2onnx_ctpad.shapes.traits import SHAPE_OPS
 
 
 def simplify_size_arithmetic(root: Scope, job: Job) -> None:
@@ -49,7 +49,7 @@ def _size_arithmetic(scope: Scope) -> dict[str, NodeProto]:
     found: dict[str, NodeProto] = {}
     for node in scope.nodes:
         reads_constants = node.input and all(scope.is_stored(name) for name in node.input)
-        if is_kind(node, *MEASURING) or reads_constants or not found.keys().isdisjoint(node.input):
+        if is_kind(node, *SHAPE_OPS) or reads_constants or not found.keys().isdisjoint(node.input):
             results = map(scope.sizes.values, node.output)
             if all(values is not None and all(size.is_from_shapes for size in values.ravel()) for values in results):
                 found |= dict.fromkeys(node.output, node)
@@ -101,7 +101,7 @@ def _shorter_formulas(scope: Scope, arithmetic: dict[str, NodeProto], results: l
         offer(tensor)
     wanted = set(results)
     for name, node in arithmetic.items():
-        if is_kind(node, *MEASURING):
+        if is_kind(node, *SHAPE_OPS):
             offer(node.input[0])
         values = scope.sizes.values(name)
         if name not in wanted or len(node.output) > 1 or values is None or values.ndim > 1:

@@ -12,7 +12,7 @@ from tf2onnx_ctpad.passes.job import Goal, Job
 
 def correct_stored_shapes(root: Scope, job: Job) -> None:
     """Correct or drop stale shapes, which ONNX's checker would reject and a runtime might plan its memory by."""
-    if job.respelled or job.options.goal is Goal.FIX_AND_FOLD or _has_stale_sizes(root):
+    if job.respelled or job.goal is Goal.FIX_AND_FOLD or _has_stale_sizes(root):
         for scope in root.scopes():
             if isinstance(scope.body, GraphProto):
                 _correct(scope, scope.body, job.was_misinferred)

@@ -15,21 +15,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.ir.nodes import Array, attribute, is_op, label, optional_input
+from tf2onnx_ctpad.ir.nodes import Array, attribute, is_op, optional_input
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, require, rule
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.ir.values import Node
 
 _DEPTH = 6  # No spelling has more ops in a row.
 _TOLERANCE = 2e-7  # Float32 cannot hold a sixth exactly.
 _LARGEST_OFFSET = 16  # Scaling before a larger one is taken off would round away digits that the source keeps.
 
 
-def merge_activations(root: Scope, job: Job) -> None:
-    for scope, node in root.walk():
-        may_be_last = is_op(node, "Add", "Sub", "Mul", "Div", "Max", "Min", "Where", "Clip")
-        frees_a_node = may_be_last and any(map(scope.sole_consumer, _operands(scope, node)))
-        if frees_a_node and scope.dtype(node.output[0]) == TensorProto.FLOAT and not _merge_hard_sigmoid(scope, node):
-            _merge_prelu(scope, node)
+@rule(P["Add", "Sub", "Mul", "Div", "Max", "Min", "Where", "Clip"], dtypes=[TensorProto.FLOAT])
+def merge_activation(op: Ops, node: Node) -> str | None:
+    frees_a_node = any(value.sole_user for value in node.inputs if not value.is_constant)
+    return (_as_hard_sigmoid(op, node) or _as_prelu(op, node)) if frees_a_node else None
 
 
 def _operands(scope: Scope, node: NodeProto) -> list[str]:
@@ -63,30 +63,26 @@ _HOMOGENEOUS: dict[str, Callable[..., Array]] = {
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
-def _merge_prelu(scope: Scope, last: NodeProto) -> None:
-    result = last.output[0]
+def _as_prelu(op: Ops, end: Node) -> str | None:
+    scope, last, result = end.scope, end.proto, end.output
     node: NodeProto | None = last
     for depth in range(_DEPTH):  # Every path back from the result leads to its source, so any one will do.
         if node is None or not is_op(node, "Mul", "Where", *_HOMOGENEOUS) or not _operands(scope, node):
-            return
+            return None
         x = _operands(scope, node)[-1]
         is_whole = depth or len(set(_operands(scope, last))) > 1
         if is_whole and (slopes := _slopes(scope, result, x)) and (slopes.above == 1).all() and slopes.keeps_nan:
             break
         node = scope.producer(x)
     else:
-        return
-    shape = scope.sizes.shape(x)
-    if shape is None or shape != scope.sizes.shape(result) or not np.isfinite(slopes.below).all():
-        return
-    build = scope.builder(label(last))
+        return None
+    require(result.shape is not None and result.shape == scope.sizes.shape(x), "its slopes may widen its input")
+    require(np.isfinite(slopes.below).all(), "a slope is not finite")
     if not slopes.below.any():
-        build.op("Relu", x)
-    elif np.ptp(slopes.below) == 0:
-        build.op("LeakyRelu", x, alpha=float(slopes.below.flat[0]))
-    else:
-        build.op("PRelu", x, build.constant(slopes.below.astype(np.float32)))
-    scope.replace(last, build.finish(result))
+        return op.Relu(x)
+    if np.ptp(slopes.below) == 0:
+        return op.LeakyRelu(x, alpha=float(slopes.below.flat[0]))
+    return op.PRelu(x, op.constant(slopes.below.astype(np.float32)))
 
 
 def _slopes(scope: Scope, name: str, x: str, depth: int = _DEPTH) -> _Slopes | None:
@@ -158,20 +154,16 @@ class _Ramp:
         return replace(self, low=low, high=high) if low < high else None
 
 
-def _merge_hard_sigmoid(scope: Scope, last: NodeProto) -> bool:
-    ramp = _ramp_of(scope, last, _DEPTH)
+def _as_hard_sigmoid(op: Ops, end: Node) -> str | None:
+    ramp = _ramp_of(end.scope, end.proto, _DEPTH)
     if ramp is None or max(abs(ramp.low), abs(ramp.high - 1)) > _TOLERANCE or (ramp.slope, ramp.offset) == (1, 0):
-        return False
-    shapes = [scope.shape(name) for name in (last.output[0], ramp.x, ramp.factor or ramp.x)]
+        return None
+    shapes = [end.scope.shape(name) for name in (end.output, ramp.x, ramp.factor or ramp.x)]
     ranks = [len(shape) for shape in shapes if shape is not None]
-    if len(ranks) < 3 or ranks[0] != max(ranks[1:]) or abs(ramp.offset) > _LARGEST_OFFSET:  # A scalar may add axes.
-        return False
-    build = scope.builder(label(last))
-    gate = build.op("HardSigmoid", ramp.x, alpha=float(ramp.slope), beta=float(ramp.offset))
-    if ramp.factor:
-        build.op("Mul", ramp.factor, gate)
-    scope.replace(last, build.finish(last.output[0]))
-    return True
+    require(len(ranks) == 3 and ranks[0] == max(ranks[1:]), "one of its constants may add axes")
+    require(abs(ramp.offset) <= _LARGEST_OFFSET, "a HardSigmoid would lose digits at this offset")
+    gate = op.HardSigmoid(ramp.x, alpha=float(ramp.slope), beta=float(ramp.offset))
+    return op.Mul(ramp.factor, gate) if ramp.factor else gate
 
 
 def _ramp(scope: Scope, name: str, depth: int) -> _Ramp:
@@ -181,36 +173,45 @@ def _ramp(scope: Scope, name: str, depth: int) -> _Ramp:
 
 def _ramp_of(scope: Scope, node: NodeProto, depth: int) -> _Ramp | None:
     operands = _operands(scope, node)
-    if not operands or not is_op(node, "Add", "Sub", "Mul", "Div", "Max", "Min", "Relu", "Clip"):
-        return None
     if len(operands) == 2 and is_op(node, "Mul"):
-        for gate, factor in (operands, operands[::-1]):
-            ramp = _ramp(scope, gate, depth)
-            if math.isfinite(ramp.high - ramp.low) and not ramp.factor:
-                other = _ramp(scope, factor, depth)  # Grappler may have moved the division onto it.
-                is_scaled = other == _Ramp(other.x, other.slope)
-                return replace(ramp.times(other.slope), factor=other.x) if is_scaled else replace(ramp, factor=factor)
-    if len(operands) > 1:
+        return _gated(scope, operands[0], operands[1], depth) or _gated(scope, operands[1], operands[0], depth)
+    if len(operands) != 1 or not is_op(node, "Add", "Sub", "Mul", "Div", "Max", "Min", "Relu", "Clip"):
         return None
-    ramp, is_first = _ramp(scope, operands[0], depth), node.input[0] == operands[0]
+    ramp = _ramp(scope, operands[0], depth)
     if ramp.factor and not is_op(node, "Mul", "Div"):
         ramp = _Ramp(operands[0])
+    if is_op(node, "Relu", "Clip"):
+        return _clipped(scope, node, ramp)
+    is_first = node.input[0] == operands[0]
+    number = _scalar(scope, node.input[is_first]) if len(node.input) == 2 else None
+    return _with_number(ramp, node.op_type, number, is_first) if number is not None and math.isfinite(number) else None
+
+
+def _gated(scope: Scope, gate: str, factor: str, depth: int) -> _Ramp | None:
+    ramp = _ramp(scope, gate, depth)
+    if not math.isfinite(ramp.high - ramp.low) or ramp.factor:
+        return None
+    other = _ramp(scope, factor, depth)  # Grappler may have moved the division onto it.
+    is_scaled = other == _Ramp(other.x, other.slope)
+    return replace(ramp.times(other.slope), factor=other.x) if is_scaled else replace(ramp, factor=factor)
+
+
+def _clipped(scope: Scope, node: NodeProto, ramp: _Ramp) -> _Ramp | None:
     if is_op(node, "Relu"):
         return ramp.clipped(0, math.inf)
-    if is_op(node, "Clip"):
-        low, high = (
-            _scalar(scope, node.input[index]) if optional_input(node, index) else attribute(node, name, default)
-            for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
-        )
-        return None if low is None or high is None else ramp.clipped(low, high)
-    number = _scalar(scope, node.input[is_first]) if len(node.input) == 2 else None
-    if number is None or not math.isfinite(number):
-        return None
-    if is_op(node, "Max", "Min"):
-        return ramp.clipped(number, math.inf) if is_op(node, "Max") else ramp.clipped(-math.inf, number)
-    if is_op(node, "Add", "Sub"):
-        sign = -1 if is_op(node, "Sub") else 1
+    low, high = (
+        _scalar(scope, node.input[index]) if optional_input(node, index) else attribute(node, name, default)
+        for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
+    )
+    return None if low is None or high is None else ramp.clipped(low, high)
+
+
+def _with_number(ramp: _Ramp, op_type: str, number: float, is_first: bool) -> _Ramp | None:
+    if op_type in ("Max", "Min"):
+        return ramp.clipped(number, math.inf) if op_type == "Max" else ramp.clipped(-math.inf, number)
+    if op_type in ("Add", "Sub"):
+        sign = -1 if op_type == "Sub" else 1
         return ramp.plus(sign * number) if is_first else ramp.times(sign).plus(number)
-    if not number or (is_op(node, "Div") and not is_first):
+    if not number or (op_type == "Div" and not is_first):
         return None
-    return ramp.times(1 / number if is_op(node, "Div") else number)
+    return ramp.times(1 / number if op_type == "Div" else number)

@@ -5,41 +5,36 @@ InstanceNormalization(Conv(x, w, b))  ->  InstanceNormalization(Conv(x, w))
 
 from __future__ import annotations
 
-from onnx import NodeProto
+import functools
+from collections.abc import Callable
 
-from tf2onnx_ctpad.ir.nodes import edited, is_kind, is_op, optional_input
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, apply_rules, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
 from tf2onnx_ctpad.passes.fuse.offsets import Axes, ignored_offsets
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.shapes.traits import Kind
 
+Ignored = Callable[[Scope], dict[str, Axes]]
+
 
 def drop_cancelled_biases(root: Scope, job: Job) -> None:
-    for scope in root.scopes():
-        ignored = ignored_offsets(scope)
-        for node in scope.nodes:
-            axes = ignored.get(next(iter(node.output), ""))
-            if axes and is_op(node, "Add"):
-                _drop_added_constant(scope, node, axes)
-            elif axes and 1 not in axes and _has_bias(scope, node):
-                carrier = edited(node, node.input[:2])
-                carrier.name = scope.name_of(node)
-                scope.replace(node, [carrier])
+    apply_rules(root, [drop_cancelled_bias, drop_cancelled_offset], ignored=functools.cache(ignored_offsets))
 
 
-def _has_bias(scope: Scope, node: NodeProto) -> bool:
-    """Zeros do not count: our op carries them on purpose, and folding drops them from any other."""
-    if not is_kind(node, Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION) or not optional_input(node, 2):
-        return False
-    bias = scope.constant(node.input[2])
-    return bias is not None and bool(bias.any())
+@rule(P[Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION]("x", "w", P.constant("b")))
+def drop_cancelled_bias(op: Ops, node: Node, x: Value, w: Value, b: Value, ignored: Ignored) -> str | None:
+    """Zeros stay, since our op carries them on purpose."""
+    axes = ignored(node.scope).get(node.output)
+    is_cancelled = axes and 1 not in axes and (bias := b.constant) is not None and bias.any()
+    return op.like(node.proto, [x, w], name=node.name) if is_cancelled else None
 
 
-def _drop_added_constant(scope: Scope, node: NodeProto, axes: Axes) -> None:
-    data, bias = sorted(node.input, key=scope.is_stored)
-    shape, sizes = scope.shape(data), scope.shape(bias)
-    if shape is None or sizes is None or len(sizes) > len(shape) or scope.constant(bias) is None:
-        return
-    placed = enumerate(sizes, len(shape) - len(sizes))
-    if all(size == 1 or (axis not in axes and size == shape[axis]) for axis, size in placed):
-        scope.bypass(node, data)
+@rule(P.Add("x", P.constant("b")))
+def drop_cancelled_offset(node: Node, x: Value, b: Value, ignored: Ignored) -> str | None:
+    axes = ignored(node.scope).get(node.output)
+    if not axes or b.rank > x.rank:
+        return None
+    sizes = {axis % x.rank: b.size(axis) for axis in range(-b.rank, 0)}
+    return x if all(size == 1 or (axis not in axes and size == x.size(axis)) for axis, size in sizes.items()) else None

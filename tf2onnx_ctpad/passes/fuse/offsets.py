@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 from tf2onnx_ctpad.ir.nodes import attribute, is_kind, is_op
 from tf2onnx_ctpad.ir.operands import filling, integers
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.shapes.traits import MEASURING
+from tf2onnx_ctpad.shapes.traits import SHAPE_OPS
 
 Axes = frozenset[int]
 
@@ -54,7 +54,7 @@ _NORMALISATIONS = ("InstanceNormalization", "LayerNormalization")
 
 
 def _ignored_by(scope: Scope, reader: NodeProto, name: str, rank: int, found: Mapping[str, Axes]) -> Axes | None:
-    if is_kind(reader, *MEASURING):
+    if is_kind(reader, *SHAPE_OPS):
         return frozenset()
     if any(reader.output[1:]):  # The other results may hold the mean.
         return None

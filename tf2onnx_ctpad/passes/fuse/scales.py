@@ -1,209 +1,221 @@
-"""Folding per-channel constants and BatchNormalization into the weights and bias of the layer before them.
+"""Folding scales, biases and BatchNormalization into the layer before them, or else into one node.
 
-    Add(Mul(Conv(x, w, b), scale), shift)  ->  Conv(x, w * scale, b * scale + shift)
+    Conv(x, w, b) * scale + shift  ->  Conv(x, w * scale, b * scale + shift)
+    (x @ w + b) * scale + shift    ->  x @ (w * scale) + (b * scale + shift)
+    x * scale + shift              ->  BatchNormalization(x, scale, shift)
 
-A step is folded only where that is exact up to rounding: the value has one consumer, the operand is the same at every
+A step is folded only where that is exact up to rounding: the value has one reader, the operand is the same at every
 position of a channel, nothing is quantized, and the new weights fit their type.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from itertools import takewhile
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import TensorProto
 
-from tf2onnx_ctpad.conv_transpose.layer import read_layers
-from tf2onnx_ctpad.ir.nodes import Array, attribute, edited, is_op, is_transposed_convolution, label, optional_input
-from tf2onnx_ctpad.ir.operands import sliced_axes
+from tf2onnx_ctpad.ir.nodes import Array, channels_first, edited, label
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, known, require, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value, nodes_of
 from tf2onnx_ctpad.passes.fourier_layers import is_fourier_layer
+from tf2onnx_ctpad.passes.fuse.affine import STEPS, Affine, affine_step
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.targets import Feature
+from tf2onnx_ctpad.shapes.traits import RESHAPING, Kind
 
-
-@dataclass(frozen=True)
-class Affine:
-    """`x * scale + shift`, for each channel."""
-
-    scale: Array
-    shift: Array
-
-    def then(self, step: Affine) -> Affine:
-        return Affine(self.scale * step.scale, self.shift * step.scale + step.shift)
-
-
-Chain = list[tuple[NodeProto, Affine | None]]
 _FLOAT_TYPES: dict[int, Any] = {
     TensorProto.FLOAT16: np.float16,
     TensorProto.FLOAT: np.float32,
-    TensorProto.DOUBLE: np.float64,
+    TensorProto.DOUBLE: float,
 }
+_MOST_AXES = 5  # cuDNN's batch normalisation takes no higher rank.
+_MOST_CANCELLED = 16  # Scaling before a larger shift is taken off would round away digits that the source keeps.
+_LARGEST_SCALAR = 1e3  # Within this and its reciprocal, weights keep their digits in float16 too.
 
 
-def fold_into_layers(root: Scope, job: Job) -> None:
-    for layer in read_layers(root):
-        job.folded_nodes[layer.identity] = _fold(
-            layer.scope, layer.node, keeps_bias_apart=job.options.has(Feature.BIAS_APART)
-        )
+class Link(NamedTuple):
+    node: Node
+    step: Affine | None  # A spatial crop has none.
 
 
-def fold_into_forward_convolutions(root: Scope, job: Job) -> None:
-    for scope, node in root.walk():
-        if is_op(node, "Conv"):
-            _fold(scope, node)
+def fold_scales(root: Scope, job: Job) -> None:
+    """A transposed convolution gets no bias here, since some targets want that as an Add."""
+    for node in nodes_of(root):
+        if node.is_kind(Kind.TRANSPOSED_CONVOLUTION):
+            job.folded_nodes[node.scope.place, node.name] += fold_into(node, takes_bias=bool(node.input(2)))
+        elif node.is_op("Conv", "MatMul"):
+            fold_into(node, takes_bias=node.is_op("Conv"))
+        elif node.is_op(*STEPS) and not node.is_replaced:
+            _merge_steps(node)
 
 
-def fold_into_dense_layers(root: Scope, job: Job) -> None:
-    """(x @ w + b) * scale + shift  ->  x @ (w * scale) + (b * scale + shift), which is batch normalisation's form."""
-    for scope, node in root.walk():
-        if not is_op(node, "MatMul") or scope.dtype(node.input[1]) != TensorProto.FLOAT:
-            continue
-        shape, rank = scope.shape(node.input[1]) or (), len(scope.shape(node.output[0]) or ())
-        if len(shape) != 2 or not shape[0] or not (channels := shape[1]) or rank < 2:
-            continue
-        chain = list(takewhile(lambda link: link[1], _chain(scope, node.output[0], channels, rank, rank - 1)))
-        weights = scope.constant(node.input[1]) if any(step and np.ptp(step.scale) for _, step in chain) else None
-        if weights is None or is_fourier_layer(scope, node):  # Scaled, it might no longer be known as one.
-            continue
-        nothing = Affine(np.ones(channels), np.zeros(channels))
-        chain, total = _part_that_fits(chain, nothing, _by_channel(weights.T, 1, False), np.float32)
-        if np.ptp(total.scale):
-            build = scope.builder(label(node))
-            scaled = scope.store(build, node.input[1], (weights * total.scale).astype(np.float32))
-            value = build.like(node, [node.input[0], scaled])
-            if total.shift.any():
-                build.op("Add", value, build.constant(total.shift.astype(np.float32), "bias"))
-            scope.replace(node, build.finish(chain[-1][0].output[0]))
-            for follower, _ in chain:
-                scope.replace(follower, [])
-
-
-def _fold(scope: Scope, node: NodeProto, keeps_bias_apart: bool = False) -> int:
-    """Fold what follows `node`, a transposed or forward convolution. Return how many nodes were folded away."""
-    weights_name, bias_name = node.input[1], optional_input(node, 2)
-    shape = scope.shape(weights_name)
-    bias = scope.constant(bias_name) if bias_name else np.zeros(1)
-    dtype = _FLOAT_TYPES.get(scope.dtype(weights_name))
-    if bias is None or dtype is None or not shape or len(shape) < 3 or not shape[0] or not shape[1]:
+def fold_into(layer: Node, takes_bias: bool) -> int:
+    """Fold what follows a convolution or a dense layer. Return how many nodes that saves."""
+    w, b, is_dense = layer.input(1), layer.input(2), layer.is_op("MatMul")
+    channels, dtype, bias = _channels(layer), _FLOAT_TYPES.get(w.dtype), b.constant if b else np.zeros(1)
+    if not channels or not dtype or bias is None:
         return 0
-    is_transposed = is_transposed_convolution(node)
-    channels = shape[1] * attribute(node, "group", 1) if is_transposed else shape[0]
-    quantized = is_op(scope.producer(weights_name), "DequantizeLinear")
+    rank = layer.output.rank if is_dense else w.rank
+    axis = rank - 1 if is_dense else 1
+    is_quantized = w.producer and w.producer.is_op("DequantizeLinear")
     # A quantized forward convolution may take a bias, and nothing more: its weights are not constant to us.
-    chain = [] if quantized and (is_transposed or bias_name) else _chain(scope, node.output[0], channels, len(shape))
-    weights = scope.constant(weights_name) if any(step for _, step in chain) else None  # Reading them takes time.
-    by_channel = None if weights is None else _by_channel(weights, attribute(node, "group", 1), is_transposed)
-    chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels) + bias), by_channel, dtype)
-    if keeps_bias_apart and not bias_name and [link.op_type for link, step in chain if step] == ["Add"]:
-        return 0  # A later pass would only take it out again.
+    chain = [] if is_quantized and (b or not layer.is_op("Conv")) else _chain(layer.output, channels, rank, axis)
+    is_scaled = any(link.step and (link.step.scale != 1).any() for link in chain)
+    weights = w.constant if is_scaled else None  # Reading them takes time.
+    by_channel = None if weights is None else _by_channel(layer, weights)
+    start = Affine(np.ones(channels), np.zeros(channels) + bias)
+    chain, total = _part_that_fits(chain, start, _fitting(by_channel, dtype))
+    steps = [link.node.op_type for link in chain if link.step]
+    leaves_an_add = not takes_bias and bool(total.shift.any())
+    drops_zeros = b and not total.shift.any()  # They only cost time.
+    if is_dense and (not np.ptp(total.scale) or is_fourier_layer(layer.scope, layer.proto)):
+        return 0  # Scaled, a Fourier transform might no longer be known as one.
+    if steps == ["Add"] * leaves_an_add and not drops_zeros:
+        return 0
 
-    inputs = list(node.input[:2])
-    build = scope.builder(label(node))
+    scope, build, inputs = layer.scope, layer.scope.builder(label(layer.proto)), list[str](layer.inputs[:2])
     if weights is not None and by_channel is not None and (total.scale != 1).any():
         scaled = by_channel * total.scale.reshape(len(by_channel), 1, -1, 1)
-        inputs[1] = scope.store(build, weights_name, scaled.astype(dtype).reshape(weights.shape))
-    if total.shift.any():  # A bias of zeros only costs time.
-        inputs.append(scope.store(build, bias_name, total.shift.astype(dtype)) if chain else bias_name)
-    if not chain and inputs == list(node.input):
-        return 0
-
-    carrier = edited(node, inputs)
-    carrier.name = scope.name_of(node)
-    scope.replace(node, [*build.nodes, carrier])
-    for follower, step in chain:
-        if step:
-            carrier.output[0] = follower.output[0]
-            scope.replace(follower, [])
+        inputs[1] = scope.store(build, w, scaled.astype(dtype).reshape(weights.shape))
+    if takes_bias and total.shift.any():
+        inputs.append(scope.store(build, b, total.shift.astype(dtype)))
+    last = edited(layer.proto, inputs)
+    last.name = layer.name
+    scope.replace(layer.proto, [*build.nodes, last])
+    for link in chain:
+        node, build = link.node.proto, scope.builder(label(layer.proto))
+        if link is chain[-1] and leaves_an_add:
+            shift = total.shift.astype(dtype).reshape(-1, *[1] * (rank - axis - 1))
+            build.op("Add", last.output[0], build.constant(shift, "bias"))
+            build.finish(node.output[0])
+        elif link.step:
+            last.output[0] = node.output[0]
         else:
-            carrier = edited(follower)
-            scope.replace(follower, [carrier])
-    return sum(1 for _, step in chain if step)
+            build.nodes.append(last := edited(node))
+        scope.replace(node, build.nodes)
+    return len(steps) - leaves_an_add
 
 
-def _part_that_fits(chain: Chain, total: Affine, by_channel: Array | None, dtype: Any) -> tuple[Chain, Affine]:
-    """Return the chain up to the last step that the weights' type can hold, and its effect after `total`."""
-    peaks = None if by_channel is None else np.abs(by_channel).max(axis=(1, 3)).ravel().astype(np.float64)
+def _channels(layer: Node) -> int | None:
+    w = layer.input(1)
+    if layer.is_op("MatMul"):
+        is_dense = w.is_constant and w.dtype == TensorProto.FLOAT and w.rank == 2 <= layer.output.rank
+        return w.size(1) if is_dense and w.size(0) else None
+    if w.rank < 3 or not w.size(0) or not (second := w.size(1)):
+        return None
+    return w.size(0) if layer.is_op("Conv") else second * int(layer.attribute("group", 1))
+
+
+def _by_channel(layer: Node, weights: Array) -> Array:
+    """Return a view with four axes, of which the first and the third together number the output channels."""
+    if layer.is_op("Conv"):
+        return weights.reshape(1, 1, len(weights), -1)
+    groups = layer.attribute("group", 1)
+    return weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
+
+
+def _chain(x: Value, channels: int, rank: int, axis: int, passes_crops: bool = True) -> list[Link]:
+    """Return the per-channel steps that follow `x`, and the crops between them."""
+    chain = []
+    while (node := x.sole_user) and not node.is_replaced:
+        sliced = node.sliced_axes() if passes_crops and node.input(0) == x else None
+        step = affine_step(node, x, channels, rank, axis)
+        if not step and (sliced is None or axis in sliced):
+            break
+        chain.append(Link(node, step))
+        x = node.output
+    return chain
+
+
+def _part_that_fits(
+    chain: list[Link], total: Affine, fits: Callable[[Affine, Affine], bool]
+) -> tuple[list[Link], Affine]:
+    """Return the chain up to the last step that `fits` behind those before it, and its effect after `total`."""
     length = 0
     for index, (_, step) in enumerate(chain):
         if step:
             with np.errstate(all="ignore"):
-                if not _fits(total.then(step), peaks, dtype):
+                if not fits(total, step):
                     break
-            total = total.then(step)
-            length = index + 1
+            total, length = total.then(step), index + 1
     return chain[:length], total
 
 
-def _by_channel(weights: Array, groups: int, transposed: bool) -> Array:
-    """Return a view with four axes, of which the first and the third together number the output channels."""
-    if transposed:
-        return weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
-    return weights.reshape(1, 1, len(weights), -1)
-
-
-def _fits(total: Affine, peaks: Array | None, dtype: Any) -> bool:
+def _fitting(by_channel: Array | None, dtype: Any) -> Callable[[Affine, Affine], bool]:
     limits = np.finfo(dtype)
-    if not (np.abs(total.shift) <= limits.max).all():
-        return False
-    if peaks is None:
-        return bool((total.scale == 1).all())  # Computed weights cannot be scaled, but the bias can still shift.
-    scaled = peaks * np.abs(total.scale)
-    # Subnormal weights have lost digits, which matters when they are the largest of their channel.
-    return bool(((scaled <= limits.max) & ((scaled >= np.minimum(limits.tiny, peaks)) | (scaled == 0))).all())
+    peaks = None if by_channel is None else np.abs(by_channel).max(axis=(1, 3)).ravel().astype(np.float64)
+
+    def fits(before: Affine, step: Affine) -> bool:
+        total = before.then(step)
+        if not (np.abs(total.shift) <= limits.max).all():
+            return False
+        if peaks is None:
+            return bool((total.scale == 1).all())  # Computed weights cannot be scaled, but the bias can still shift.
+        scaled = peaks * np.abs(total.scale)
+        # Subnormal weights have lost digits, which matters when they are the largest of their channel.
+        return bool(((scaled <= limits.max) & ((scaled >= np.minimum(limits.tiny, peaks)) | (scaled == 0))).all())
+
+    return fits
 
 
-def _chain(scope: Scope, value: str, channels: int, rank: int, axis: int = 1) -> Chain:
-    """Return the per-channel steps that follow `value`, and the spatial crops between them, which have no step."""
-    chain: Chain = []
-    while (node := scope.sole_consumer(value)) is not None:
-        sliced = sliced_axes(scope, node, rank)
-        if sliced is not None and axis not in sliced and node.input[0] == value:
-            chain.append((node, None))
-        elif step := affine_step(scope, node, value, channels, rank, axis):
-            chain.append((node, step))
-        else:
-            break
-        value = node.output[0]
-    return chain
+def _merge_steps(first: Node) -> None:
+    """Merge the steps that no layer has taken in. Channels may be last if a Transpose then puts them first."""
+    x = next((value for value in first.inputs if not value.is_constant), None)
+    if not x or x.dtype != TensorProto.FLOAT or not 2 < x.rank <= _MOST_AXES:
+        return
+    for axis in (1, x.rank - 1):
+        channels = x.size(axis) or 0
+        step = affine_step(first, x, channels, x.rank, axis) if channels else None
+        chain = [Link(first, step), *_chain(first.output, channels, x.rank, axis, passes_crops=False)] if step else []
+        chain, total = _part_that_fits(chain, Affine(np.ones(channels), np.zeros(channels)), _keeps_digits)
+        if len(chain) < 2 or not (np.ptp(total.scale) or np.ptp(total.shift)):
+            continue  # With scalars it is part of some activation, which a runtime may know as it is.
+        nodes, perm = [link.node for link in chain], channels_first(x.rank) if axis != 1 else []
+        if perm:
+            after = nodes[-1].output.sole_user
+            if not after or not after.is_op("Transpose") or after.attribute("perm") != perm:
+                continue
+            nodes.append(after)
+        build = first.scope.builder(label(first.proto))
+        build.scale_and_shift(build.transpose(x, perm), total.scale.astype(np.float32), total.shift.astype(np.float32))
+        for node in nodes:
+            first.scope.replace(node.proto, build.finish(node.output) if node is nodes[-1] else [])
+        return
 
 
-def affine_step(scope: Scope, node: NodeProto, value: str, channels: int, rank: int, axis: int = 1) -> Affine | None:
-    """Return what `node` does to `value`, if that is the same at every position of each channel."""
-    if is_op(node, "BatchNormalization"):
-        return _batch_normalization(scope, node, channels) if node.input[0] == value and axis == 1 else None
-    if not is_op(node, "Add", "Sub", "Mul", "Div") or value not in node.input:
+def _keeps_digits(total: Affine, step: Affine) -> bool:
+    after = total.then(step)
+    sizes = np.abs(np.concatenate([after.scale, after.shift]))
+    is_in_range = (((sizes > 1e-30) & (sizes < 1e30)) | (sizes == 0)).all()
+    return bool(is_in_range and (np.abs(total.shift * step.scale) <= _MOST_CANCELLED).all())
+
+
+@rule(P["Mul", "Div"]("x", P.scalar("number")), dtypes=[TensorProto.FLOAT])
+def fold_scalar(op: Ops, node: Node, x: Value, number: Value) -> str | None:
+    """MatMul(Transpose(x @ w + b), k) * s  ->  MatMul(Transpose(x @ (w * s) + b * s), k), as in attention."""
+    if not (carriers := _scalar_carriers(x)):
         return None
-    is_first = node.input[0] == value
-    name = node.input[1 if is_first else 0]
-    shape = scope.shape(name)
-    if shape is None or len(shape) > rank:
-        return None
-    others = [*(1,) * (rank - len(shape)), *shape]
-    along_channels = others.pop(axis)
-    if set(others) != {1} or along_channels not in (1, channels) or (constant := scope.constant(name)) is None:
-        return None
-    operand = constant.astype(np.float64).ravel()
-    one, zero = np.ones(1), np.zeros(1)
-    if node.op_type == "Add":
-        return Affine(one, operand)
-    if node.op_type == "Sub":
-        return Affine(one, -operand) if is_first else Affine(-one, operand)
-    if node.op_type == "Mul":
-        return Affine(operand, zero)
-    return Affine(1 / operand, zero) if is_first and operand.all() else None
+    scale = known(number.scalar, "its factor")
+    require(1 / _LARGEST_SCALAR <= abs(scale) <= _LARGEST_SCALAR, "the weights would lose digits in float16")
+    scale = scale if node.is_op("Mul") else 1 / scale
+    for carrier in carriers:
+        stored = {index: value.constant for index, value in enumerate(carrier.inputs) if value.is_constant}
+        op.set_constants(carrier, {index: np.float32(scale) * known(own, "a weight") for index, own in stored.items()})
+    return x
 
 
-def _batch_normalization(scope: Scope, node: NodeProto, channels: int) -> Affine | None:
-    if any(node.output[1:]) or attribute(node, "training_mode", 0):
-        return None
-    constants = (scope.constant(name) for name in node.input[1:])
-    operands = [value.astype(np.float64) for value in constants if value is not None and value.shape == (channels,)]
-    if len(operands) != 4:
-        return None
-    gamma, beta, mean, variance = operands
-    with np.errstate(all="ignore"):  # A result that is not finite is refused later.
-        scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-        return Affine(scale, beta - mean * scale)
+def _scalar_carriers(x: Value, depth: int = 8) -> list[Node]:
+    """Return the nodes whose constants, scaled, scale `x` and nothing else."""
+    node = x.producer if depth and x.sole_user else None
+    if node and node.is_kind(*RESHAPING, Kind.TRANSPOSE):
+        return _scalar_carriers(node.input(0), depth - 1)
+    if not node or not node.is_op("MatMul", "Add"):
+        return []
+    operands = [value for value in node.inputs if not value.is_constant]
+    if node.is_op("MatMul") and len(operands) == 1:
+        return [node]
+    earlier = next(filter(None, (_scalar_carriers(value, depth - 1) for value in operands)), [])
+    return earlier if node.is_op("MatMul") else [node, *earlier] if len(operands) == 1 and earlier else []

@@ -20,10 +20,10 @@ from tf2onnx_ctpad.ir.operands import integers
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.shapes.expressions import ONE, UNLIMITED, ZERO, Size, is_at_most
-from tf2onnx_ctpad.shapes.traits import MEASURING, RESHAPING, Kind
+from tf2onnx_ctpad.shapes.traits import RESHAPING, SHAPE_OPS, Kind
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-_HARMLESS = (*MEASURING, Kind.ELEMENTWISE, Kind.TRANSPOSE, Kind.UNSQUEEZE, Kind.FILL, Kind.SLICE, Kind.CONCAT)
+_HARMLESS = (*SHAPE_OPS, Kind.ELEMENTWISE, Kind.TRANSPOSE, Kind.UNSQUEEZE, Kind.FILL, Kind.SLICE, Kind.CONCAT)
 
 
 def simplify_loops(root: Scope, job: Job) -> None:

@@ -9,11 +9,12 @@ LSTM(x), LSTM(x, direction="reverse")  ->  LSTM(x, direction="bidirectional")
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 
 from onnx import NodeProto
 
 from tf2onnx_ctpad.ir.dependence import depends_on
-from tf2onnx_ctpad.ir.nodes import attribute, edited, is_kind, is_op, label, optional_input
+from tf2onnx_ctpad.ir.nodes import attribute, edited, is_kind, is_op, label, optional_input, reads
 from tf2onnx_ctpad.ir.operands import SliceBounds, filling, flipped_axes, integers, sliced_axes
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
@@ -30,9 +31,41 @@ def simplify_recurrent_layers(root: Scope, job: Job) -> None:
             for change in (_drop_zero_states, _join_sequences, _take_last_state, _run_backwards):
                 if change(scope, node):
                     break
-        for pair in itertools.permutations(filter(_is_plain, layers), 2):
-            if not scope.has_edits:  # Each of these changes which layers depend on which.
-                _merge_directions(scope, *pair)
+        if layers and not scope.has_edits:
+            _merge_all_directions(scope, list(filter(_is_plain, layers)))
+
+
+def _merge_all_directions(scope: Scope, layers: list[NodeProto]) -> None:
+    """Layers behind equally many others cannot depend on each other, so all such pairs can merge in one sweep."""
+    by_input = defaultdict(list)
+    for node in layers:
+        by_input[node.input[0]].append(node)
+    pairs = [pair for group in by_input.values() for pair in itertools.permutations(group, 2)]
+    pairs = [pair for pair in pairs if list(map(_direction, pair)) == ["forward", "reverse"]]
+    depths = _recurrent_depths(scope) if pairs else {}
+    for forward, backward in pairs:
+        if depths[id(forward)] == depths[id(backward)] and not any(map(scope.is_replaced, (forward, backward))):
+            _merge_directions(scope, forward, backward)
+    for forward, backward in pairs:  # Merging any other pair changes which layers depend on which.
+        is_open = depths[id(forward)] != depths[id(backward)] and not scope.has_edits
+        if (
+            is_open
+            and not depends_on(scope, backward.input, forward)
+            and not depends_on(scope, forward.input, backward)
+        ):
+            _merge_directions(scope, forward, backward)
+
+
+def _recurrent_depths(scope: Scope) -> dict[int, int]:
+    """Return, by each node's id, the most recurrent layers on any path to its results."""
+    by_value: dict[str, int] = {}
+    depths = {}
+    for node in scope.nodes:
+        depths[id(node)] = max((by_value.get(name, 0) for name in reads(node)), default=0) + is_kind(
+            node, Kind.RECURRENT
+        )
+        by_value |= dict.fromkeys(node.output, depths[id(node)])
+    return depths
 
 
 def _is_plain(node: NodeProto) -> bool:
@@ -100,7 +133,7 @@ def _run_backwards(scope: Scope, node: NodeProto) -> bool:
 def _merge_directions(scope: Scope, forward: NodeProto, backward: NodeProto) -> None:
     pair = forward, backward
     settings = [edited(node, node.input[:1], [], direction=None) for node in pair]
-    if list(map(_direction, pair)) != ["forward", "reverse"] or forward.op_type != backward.op_type:
+    if forward.op_type != backward.op_type:
         return
     if settings[0].input != settings[1].input or settings[0].attribute != settings[1].attribute:
         return
@@ -114,8 +147,6 @@ def _merge_directions(scope: Scope, forward: NodeProto, backward: NodeProto) -> 
     ):
         return
     if any(value is None for values in weights for value in values):
-        return
-    if depends_on(scope, backward.input, forward) or depends_on(scope, forward.input, backward):
         return
     build = scope.builder(label(forward))
     joined = [build.op("Concat", *names, axis=0) if any(names) else "" for names in operands]

@@ -39,7 +39,7 @@ def replace_recurrent_loops(root: Scope, job: Job) -> None:
         if loop.trip_count and not loop.first_condition and loop.body.sizes.integers(loop.next_condition.name) == [1]:
             for variables in itertools.permutations(loop.variables) if len(loop.variables) <= 2 else ():
                 with suppress(NotACell):
-                    loop.outer.replace(loop.node, _as_one_node(loop, list(variables), job.options.goal))
+                    loop.outer.replace(loop.node, _as_one_node(loop, list(variables), job.goal))
                     break
 
 

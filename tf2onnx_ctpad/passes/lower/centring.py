@@ -1,70 +1,84 @@
-"""Removing the centring that we put before a layer normalisation, where it protects nothing.
+"""Centring the input of a layer normalisation, for kernels that get the variance from the mean of the squares.
 
-    LayerNormalization(y - mean(y)), y = x @ w + b  ->  LayerNormalization(x @ (w - mean(w)) + b - mean(b))
+    LayerNormalization(y)                     ->  LayerNormalization(y - mean(y))
+    LayerNormalization(y), y = x @ w + b      ->  LayerNormalization(x @ (w - mean(w)) + b - mean(b)), at no cost
 
-The centring is for kernels that get the variance from the mean of the squares. Those are accurate at a mean of zero,
-which centred weights give at no cost.
+On the CPU, onnxruntime up to 1.26 is otherwise 2% off at a mean of 100 deviations, and NaN at 1,000. The CUDA
+provider's LayerNormalization is accurate at any mean.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from tf2onnx_ctpad.ir.build import Builder
-from tf2onnx_ctpad.ir.nodes import attribute, edited, is_op, label, optional_input
+from tf2onnx_ctpad.ir.nodes import attribute, edited, is_op, optional_input
+from tf2onnx_ctpad.ir.rules import Ops, replace_constants
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
 from tf2onnx_ctpad.passes.fuse.offsets import Axes, centring_axes, ignored_offsets
-from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.passes.job import Lowering
+from tf2onnx_ctpad.targets import Feature
 
 
 class Carrier(NamedTuple):
     """A node whose result has a mean of zero once these of its constants have one."""
 
-    node: NodeProto
+    node: Node
     axes: dict[int, int]  # The axis to centre along, by the index of the input.
 
 
-def centre_weights(root: Scope, job: Job) -> None:
+def centre_normalisations(root: Scope, job: Lowering) -> None:
     for scope in root.scopes():
         ignored = ignored_offsets(scope)
-        for node, axes in _needless_centrings(scope, ignored):
-            if job.options.is_for_float16 and is_fused_with_its_sum(scope, node.input[0]):
-                continue  # The normalisation would then need float32, and its Casts cost more than the centring.
-            carriers = _carriers(scope, node.input[0], min(axes), ignored) if len(axes) == 1 else None
-            if carriers:
-                for carrier in carriers:
-                    if not scope.is_replaced(carrier.node):  # Several normalisations can read one residual sum.
-                        _centre(scope, carrier)
-                scope.bypass(node, node.input[0])
+        for node in (Node(scope, proto) for proto in scope.nodes):
+            x, axes = node.input(0), centring_axes(scope, node.proto)
+            if axes and ignored.get(node.output) == axes:  # It is a centring whose readers subtract that mean again.
+                if x.dtype == TensorProto.FLOAT and _does_without(x, axes, ignored, job):
+                    scope.bypass(node.proto, x)
+            elif job.adds_centring and (axes := _uncentred_axes(node)) and not _does_without(x, axes, ignored, job):
+                _add_centring(node, sorted(axes))
 
 
-def drop_centring(root: Scope, job: Job) -> None:
-    """Drop it for the CUDA provider, whose LayerNormalization is accurate at any mean."""
-    for scope in root.scopes():
-        for node, _ in _needless_centrings(scope, ignored_offsets(scope)):
-            if not is_fused_with_its_sum(scope, node.input[0]):
-                scope.bypass(node, node.input[0])
+def _uncentred_axes(node: Node) -> Axes | None:
+    """Return the axes of a layer normalisation that starts at `node`. Below opset 17, runtimes fuse one from a Sub."""
+    x = node.input(0)
+    if not node.is_op("LayerNormalization", "Sub") or not x.rank or centring_axes(x.scope, x.scope.producer(x)):
+        return None
+    if node.is_op("LayerNormalization"):
+        return frozenset(range(node.attribute("axis", -1) % x.rank, x.rank))
+    is_normalised = {"Pow", "Div"} <= {user.op_type for user in node.output.users}
+    return centring_axes(node.scope, node.proto) if is_normalised else None
 
 
-def restore_centring(root: Scope) -> None:
-    """Undo `drop_centring`. Below opset 17, a normalisation starts with a centring of its own that a Pow reads."""
-    for scope, node in root.walk():
-        value = next(iter(node.input), "")
-        build = scope.builder(label(node))
-        rank = len(scope.shape(value) or ())
-        if not rank or centring_axes(scope, scope.producer(value)):
-            continue
-        axes = centring_axes(scope, node)
-        if is_op(node, "LayerNormalization"):
-            centred = _centred(build, value, range(attribute(node, "axis", -1) % rank, rank))
-            scope.replace(node, [*build.nodes, edited(node, [centred, *node.input[1:]])])
-        elif axes and any(is_op(reader, "Pow") for reader in scope.consumers(node.output[0])):
-            _centred(build, build.like(node, node.input), sorted(axes))
-            scope.replace(node, build.finish(node.output[0]))
+def _does_without(x: Value, axes: Axes, ignored: Mapping[str, Axes], job: Lowering) -> bool:
+    """Return whether `x` needs no centring node, and centre its weights where that is the reason."""
+    is_fused = is_fused_with_its_sum(x.scope, x)
+    if is_fused and job.is_for_float16:  # The normalisation would need float32, and its Casts cost more than this.
+        return False
+    carriers = _carriers(x.scope, x, min(axes), ignored) if len(axes) == 1 and x.dtype == TensorProto.FLOAT else None
+    for node, by_input in carriers or ():
+        if not node.is_replaced:  # Several normalisations can read one residual sum.
+            values = {index: np.asarray(node.input(index).constant) for index in by_input}
+            means = {index: own.mean(by_input[index], np.float64, keepdims=True) for index, own in values.items()}
+            replace_constants(node, {index: (own - means[index]).astype(own.dtype) for index, own in values.items()})
+    return bool(carriers) or (job.has(Feature.GPU_ONLY) and not is_fused)
+
+
+def _add_centring(node: Node, axes: list[int]) -> None:
+    op, x = Ops(node), node.input(0)
+    if axes == [x.rank - 1] and x.dtype == TensorProto.FLOAT and (count := x.size(-1)):
+        # This is several times as fast as ReduceMean, and any shift near the mean will do.
+        centred = op.Sub(x, op.MatMul(x, op.constant(np.full((count, 1), 1 / count, np.float32))))
+    else:
+        centred = op.Sub(x, op.reduce("ReduceMean", x, axes))
+    others = (
+        [op.reduce("ReduceMean", centred, [axis - x.rank for axis in axes])] if node.is_op("Sub") else node.inputs[1:]
+    )
+    node.scope.replace(node.proto, [*op.nodes, edited(node.proto, [centred, *others])])
 
 
 def is_fused_with_its_sum(scope: Scope, value: str) -> bool:
@@ -76,18 +90,6 @@ def is_fused_with_its_sum(scope: Scope, value: str) -> bool:
     if total is None or not is_op(total, "Add") or len(scope.shape(value) or ()) > 3:
         return False
     return all(len(scope.shape(term) or ()) != 1 for term in total.input)
-
-
-def _centred(build: Builder, value: str, axes: Sequence[int]) -> str:
-    return build.op("Sub", value, build.reduce("ReduceMean", value, list(axes)))
-
-
-def _needless_centrings(scope: Scope, ignored: Mapping[str, Axes]) -> Iterator[tuple[NodeProto, Axes]]:
-    """Yield each centring whose readers all subtract that mean again."""
-    for node in scope.nodes:
-        axes = centring_axes(scope, node)
-        if axes and ignored.get(node.output[0]) == axes and scope.dtype(node.output[0]) == TensorProto.FLOAT:
-            yield node, axes
 
 
 def _carriers(scope: Scope, value: str, axis: int, ignored: Mapping[str, Axes]) -> list[Carrier] | None:
@@ -111,7 +113,7 @@ def _carriers(scope: Scope, value: str, axis: int, ignored: Mapping[str, Axes]) 
         if is_op(node, "Add"):
             pending += [(term, axis) for index, term in enumerate(node.input) if index not in axes]
         if axes:
-            carriers.append(Carrier(node, axes))
+            carriers.append(Carrier(Node(scope, node), axes))
     return carriers
 
 
@@ -126,13 +128,3 @@ def _constants_to_centre(scope: Scope, node: NodeProto, axis: int, rank: int) ->
         weights = {1: 0 if node.op_type == "Conv" else 1}
         return weights | {2: 0} if optional_input(node, 2) else weights
     return None
-
-
-def _centre(scope: Scope, carrier: Carrier) -> None:
-    build = scope.builder(label(carrier.node))
-    inputs = list(carrier.node.input)
-    for index, axis in carrier.axes.items():
-        value = np.asarray(scope.constant(inputs[index]))
-        centred = value - value.mean(axis, np.float64, keepdims=True)
-        inputs[index] = scope.store(build, inputs[index], centred.astype(value.dtype))
-    scope.replace(carrier.node, [*build.nodes, edited(carrier.node, inputs)])

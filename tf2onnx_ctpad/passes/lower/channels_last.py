@@ -6,19 +6,25 @@ through the ops that suit any layout, until they cancel. Each other op in betwee
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.ir.nodes import attribute, channels_first, channels_last, is_kind, is_op, label, optional_input
+from tf2onnx_ctpad.ir.nodes import attribute, channels_first, channels_last, is_kind, is_op, optional_input
 from tf2onnx_ctpad.ir.operands import nearest_scales, scales_index
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, apply_rules, known, require, rule
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.shapes.traits import MEASURING, Kind
+from tf2onnx_ctpad.ir.values import Node, Value
+from tf2onnx_ctpad.passes.job import Lowering
+from tf2onnx_ctpad.shapes.traits import SHAPE_OPS, Kind
 from tf2onnx_ctpad.targets import Feature
 
+Held = Callable[[Scope], set[str]]
 _RUN_CHANNELS_LAST = (
     *("Conv", "ConvTranspose", "BatchNormalization", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
     *("DepthToSpace", "SpaceToDepth", "LRN"),
@@ -29,28 +35,28 @@ _SUIT_ANY_LAYOUT = (
 )
 
 
-def stays_channels_last(root: Scope, job: Job) -> bool:
-    return job.options.has(Feature.CHANNELS_LAST) and why_it_loses(root) is None
+def stays_channels_last(root: Scope, job: Lowering) -> bool:
+    return job.has(Feature.CHANNELS_LAST) and why_it_adds_work(root) is None
 
 
-def write_channels_last(root: Scope, job: Job) -> None:
-    for scope in root.scopes() if stays_channels_last(root, job) else ():
-        chain = held_channels_last(scope)
-        for node in scope.nodes:
-            if _is_movable_resize(scope, node) and node.output[0] in chain:
-                _resize_channels_last(scope, node)
-            elif is_op(node, "Transpose") and node.output[0] in chain:
-                _dense_as_convolution(scope, node)
+def write_channels_last(root: Scope, job: Lowering) -> None:
+    if stays_channels_last(root, job):
+        apply_rules(root, [resize_channels_last, dense_as_convolution], held=functools.cache(held_channels_last))
 
 
-def why_it_loses(root: Scope) -> str | None:
+def reshape_grey_inputs(root: Scope, job: Lowering) -> None:
+    if not stays_channels_last(root, job):  # The provider would then cancel the Transpose.
+        apply_rules(root, [reshape_grey_input])
+
+
+def why_it_adds_work(root: Scope) -> str | None:
     """Return why the provider would do more work with the channels last and the biases fused than without."""
     added: Counter[str] = Counter()
     spared = 0
     for scope in root.scopes():
         chain = held_channels_last(scope)
         for node in scope.nodes:
-            if is_kind(node, *MEASURING) and chain:
+            if is_kind(node, *SHAPE_OPS) and chain:
                 return f"the sizes that it computes from {scope.name_of(node)!r} would be copied to the GPU and back"
             if node.domain == DOMAIN:
                 return "our op runs channels first, and its bias cannot be fused"
@@ -102,31 +108,35 @@ def _is_movable_resize(scope: Scope, node: NodeProto) -> bool:
     return scales is not None and len(scales) > 2 and scales[0] == scales[1] == 1 and scales[-1] != 1
 
 
-def _resize_channels_last(scope: Scope, node: NodeProto) -> None:
+@rule(P.Resize("x"))
+def resize_channels_last(op: Ops, node: Node, x: Value, held: Held) -> str | None:
     """Resize(x)  ->  Transpose(Resize(Transpose(x))), whose Transposes cancel those of the provider."""
-    scales = np.asarray(nearest_scales(scope, node))
-    build = scope.builder(label(node))
-    inputs = list(node.input)
-    inputs[0] = build.transpose(node.input[0], channels_last(len(scales)))
-    inputs[scales_index(scope, node)] = build.constant(scales[channels_last(len(scales))])
-    build.transpose(build.like(node, inputs), channels_first(len(scales)))
-    scope.replace(node, build.finish(node.output[0]))
+    if not _is_movable_resize(node.scope, node.proto) or node.output not in held(node.scope):
+        return None
+    scales = np.asarray(nearest_scales(node.scope, node.proto))
+    inputs = [op.transpose(x, channels_last(len(scales))), *node.inputs[1:]]
+    inputs[scales_index(node.scope, node.proto)] = op.constant(scales[channels_last(len(scales))])
+    return op.transpose(op.like(node.proto, inputs), channels_first(len(scales)))
 
 
-def _dense_as_convolution(scope: Scope, transpose: NodeProto) -> None:
+@rule(P.Transpose(P.Add(P.MatMul("x", P.constant("w")), P.constant("b"))), dtypes=[TensorProto.FLOAT])
+def dense_as_convolution(op: Ops, node: Node, x: Value, w: Value, b: Value, held: Held) -> str:
     """Transpose(x @ w + b)  ->  Conv(Transpose(x), w, b), since only a convolution's bias is fused."""
-    perm = attribute(transpose, "perm", [])
-    add = scope.producer(transpose.input[0]) if scope.sole_consumer(transpose.input[0]) else None
-    if add is None or not is_op(add, "Add") or not 3 <= len(perm) <= 5 or perm != channels_first(len(perm)):
-        return
-    product, bias_name = sorted(add.input, key=scope.is_stored)
-    dense = scope.producer(product) if scope.sole_consumer(product) else None
-    if dense is None or not is_op(dense, "MatMul") or scope.dtype(product) != TensorProto.FLOAT:
-        return
-    weights, bias = scope.constant(dense.input[1]), scope.constant(bias_name)
-    if weights is None or bias is None or weights.ndim != 2 or bias.shape != weights.shape[1:]:
-        return
-    build = scope.builder(label(dense))
-    filters = build.constant(weights.T.reshape(*weights.T.shape, *[1] * (len(perm) - 2)), "weights")
-    build.op("Conv", build.transpose(dense.input[0], perm), filters, bias_name)
-    scope.replace(transpose, build.finish(transpose.output[0]))
+    perm = node.attribute("perm", [])
+    require(3 <= len(perm) <= 5 and perm == channels_first(len(perm)), "it does not put the channels first")
+    require(node.output in held(node.scope), "the provider does not hold it channels last")
+    require((w.rank, b.rank) == (2, 1) and b.size(0) == w.size(1), "it is no plain dense layer")
+    filters = np.expand_dims(known(w.constant, "its matrix").T, tuple(range(2, len(perm))))
+    return op.Conv(op.transpose(x, perm), op.constant(filters, "weights"), b)
+
+
+@rule(P.Transpose("x"))
+def reshape_grey_input(op: Ops, node: Node, x: Value) -> str | None:
+    """Transpose(x of [N, H, W, 1])  ->  Reshape(x, [N, 1, H, W]), which only renames memory, and is no copy."""
+    if not node.scope.is_main_graph or x not in node.scope.inputs or x.rank < 4 or x.size(-1) != 1:
+        return None
+    require(node.attribute("perm") == channels_first(x.rank), "it does not put the channels first")
+    require(any(user.is_op("Conv") for user in node.output.users), "no convolution reads it")
+    sizes = [x.size(axis) or 0 for axis in range(1, x.rank - 1)]
+    # A Reshape cannot move an unknown size to another axis.
+    return op.reshape(x, [0, 1, *sizes]) if all(sizes) else op.squeeze(op.unsqueeze(x, [1]), [x.rank])

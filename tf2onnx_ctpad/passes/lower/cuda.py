@@ -98,14 +98,12 @@ def has_computed_weights_and_a_bias(scope: Scope, node: NodeProto) -> bool:
     return is_op(node, "Conv") and bool(optional_input(node, 2)) and not scope.is_stored(node.input[1])
 
 
-def split_off_bias(scope: Scope, node: NodeProto, build: Builder) -> None:
+def split_off_bias(scope: Scope, node: NodeProto, build: Builder) -> str:
     """Conv(x, w, b) becomes Conv(x, w) + b."""
     rank = (
         len(attribute(node, "kernel_shape", ())) or max(_rank(scope, node), len(scope.shape(node.input[1]) or ())) - 2
     )
-    value = build.like(node, node.input[:2])
-    build.nodes[-1].name = scope.name_of(node)
+    value = build.like(node, node.input[:2], name=scope.name_of(node))
     if (bias := scope.constant(node.input[2])) is None:
-        build.op("Add", value, build.unsqueeze(node.input[2], range(1, rank + 1)), role="bias")
-    else:
-        build.op("Add", value, build.constant(bias.reshape(-1, *[1] * rank)), role="bias")
+        return build.op("Add", value, build.unsqueeze(node.input[2], range(1, rank + 1)), role="bias")
+    return build.op("Add", value, build.constant(bias.reshape(-1, *[1] * rank)), role="bias")

@@ -5,108 +5,101 @@ Transpose(Reshape(MatMul(z, w), [-1, h, w, c]))  ->  Reshape(MatMul(z, reordered
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
-from onnx import NodeProto
 
 from tf2onnx_ctpad.ir.nodes import (
-    attribute,
+    Array,
     channels_first,
     channels_last,
-    edited,
-    is_kind,
-    is_op,
-    label,
-    optional_input,
 )
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, apply_rules, known, require, rule
 from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.ir.values import Node, Value
+from tf2onnx_ctpad.passes.job import Lowering
 from tf2onnx_ctpad.passes.layout.views import View
-from tf2onnx_ctpad.passes.lower.channels_last import held_channels_last, stays_channels_last
+from tf2onnx_ctpad.passes.lower.channels_last import Held, held_channels_last, stays_channels_last
 from tf2onnx_ctpad.shapes.traits import Kind
 
 
-def absorb_transposes(root: Scope, job: Job) -> None:
+def absorb_transposes(root: Scope, job: Lowering) -> None:
     # With the channels last, the provider cancels a Transpose to channels first, and adds one if there is none.
-    is_cancelled = stays_channels_last(root, job)
-    for scope, node in root.walk():
-        perm = attribute(node, "perm", []) if is_op(node, "Transpose") else []
-        if perm[:1] == [0] and not (is_cancelled and perm == channels_first(len(perm))):
-            after, reshape = _trace(scope, node)
-            if reshape is not None and _reorder(scope, reshape, after, perm, node.output[0]):
-                scope.replace(node, [])
+    apply_rules(root, [absorb_transpose], is_cancelled=stays_channels_last(root, job))
 
 
-def open_channels_last(root: Scope, job: Job) -> None:
+def open_channels_last(root: Scope, job: Lowering) -> None:
     """The reverse, for a file from which that Transpose is gone."""
-    for scope in root.scopes() if stays_channels_last(root, job) else ():
-        for name in sorted(held_channels_last(scope)):
-            reshape, rank = scope.producer(name), len(scope.shape(name) or ())
-            if reshape is not None and is_op(reshape, "Reshape") and rank > 2:
-                build = scope.builder(label(reshape))
-                last = build.name("channels_last")
-                build.transpose(last, channels_first(rank))
-                _reorder(scope, reshape, [], channels_last(rank), last, build.finish(name))
+    if stays_channels_last(root, job):
+        apply_rules(root, [reshape_to_channels_last], held=functools.cache(held_channels_last))
 
 
-def _reorder(
-    scope: Scope,
-    reshape: NodeProto,
-    after: list[NodeProto],
-    perm: list[int],
-    output: str,
-    tail: Sequence[NodeProto] = (),
-) -> bool:
-    """Make `reshape` and the ops `after` it give their result transposed, as `output`. Return whether they can."""
-    if not is_op(reshape, "Reshape"):
-        return False
-    before, dense = _trace(scope, reshape)
-    if dense is None or not is_kind(dense, Kind.MATRIX_PRODUCT) or attribute(dense, "transB", 0):
-        return False
-    weights, target = scope.constant(dense.input[1]), scope.constant(reshape.input[1])
-    bias = optional_input(dense, 2)
-    if weights is None or weights.ndim != 2 or target is None or (bias and scope.constant(bias) is None):
-        return False
-    sizes = [int(size) for size in target[1:]]
-    if len(target) != len(perm) or min(sizes, default=0) < 1 or math.prod(sizes) != weights.shape[1]:
-        return False
-
-    columns = np.arange(weights.shape[1]).reshape(1, *sizes).transpose(perm).ravel()
+@rule(P.Transpose("x"))
+def absorb_transpose(op: Ops, node: Node, x: Value, is_cancelled: bool) -> str | None:
+    perm = node.attribute("perm", [])
+    after, reshape = _trace(x)
+    if perm[:1] != [0] or not reshape or not reshape.is_op("Reshape") or not (layers := _dense_before(reshape)):
+        return None
+    require(not is_cancelled or perm != channels_first(len(perm)), "the CUDA provider cancels it")
+    op.set_constants(reshape, {1: _reorder_columns(op, layers, reshape, perm)})
     permuted = View("", tuple(int(axis) for axis in np.argsort(perm)))
-    operands = {}
-    for node in (dense, *before, *after):
-        for name in node.input[1:] if node is dense else node.input:
-            if (value := scope.constant(name)) is not None and value.size > 1:
-                moved = permuted.to_base(value) if any(node is other for other in after) else value
-                if moved is None or (moved is value and value.ndim > 2):  # More axes would change the Reshape's input.
-                    return False
-                is_flat = moved is value and value.shape[-1] == len(columns)
-                operands[id(node), name] = value[..., columns] if is_flat else moved
-    operands[id(reshape), reshape.input[1]] = target[perm]
-
-    for node in (dense, *before, reshape, *after):
-        build = scope.builder(label(node))
-        keys = [(id(node), name) for name in node.input]
-        inputs = [scope.store(build, key[1], operands[key]) if key in operands else key[1] for key in keys]
-        is_last = node is (*after, reshape)[0]
-        changed = [edited(node, inputs, [output]), *tail] if is_last else [edited(node, inputs)]
-        scope.replace(node, [*build.nodes, *changed])
-        scope.forget_shape(node.output[0])
-    return True
+    for step in after:
+        moved = {index: permuted.to_base(value) for index, value in _vectors(step).items()}
+        op.set_constants(step, {index: known(value, "an operand's layout") for index, value in moved.items()})
+    for step in (reshape, *after):
+        node.scope.forget_shape(step.output)
+    return x
 
 
-def _trace(scope: Scope, node: NodeProto) -> tuple[list[NodeProto], NodeProto | None]:
-    """Walk up from `node` through elementwise ops with constant operands. Return them, and the node above them."""
-    passed: list[NodeProto] = []
-    value = node.input[0]
-    while scope.sole_consumer(value) is not None and (producer := scope.producer(value)) is not None:
-        if not is_kind(producer, Kind.ELEMENTWISE):
+@rule(P.Reshape("x"))
+def reshape_to_channels_last(op: Ops, node: Node, x: Value, held: Held) -> str | None:
+    rank = node.output.rank
+    if node.output not in held(node.scope) or rank < 3 or not (layers := _dense_before(node)):
+        return None
+    target = op.constant(_reorder_columns(op, layers, node, channels_last(rank)))
+    return op.transpose(op.like(node.proto, [x, target]), channels_first(rank))
+
+
+def _dense_before(reshape: Node) -> list[Node]:
+    """Return the dense layer that feeds a Reshape, and then the elementwise ops between them."""
+    between, dense = _trace(reshape.input(0))
+    is_dense = dense and dense.is_kind(Kind.MATRIX_PRODUCT) and not dense.attribute("transB", 0)
+    return [dense, *between] if dense and is_dense and all(own.is_constant for own in dense.inputs[1:] if own) else []
+
+
+def _reorder_columns(op: Ops, layers: list[Node], reshape: Node, perm: list[int]) -> Array:
+    """Make `layers` give their columns so that the Reshape's result is transposed. Return its new target."""
+    target, weights = known(reshape.input(1).constant, "the Reshape's target"), layers[0].input(1)
+    sizes = [int(size) for size in target[1:]]
+    require(len(target) == len(perm) and min(sizes, default=0) > 0, "the Reshape's sizes are not all given")
+    require(weights.rank == 2 and math.prod(sizes) == weights.size(1), "the Reshape does not only split the columns")
+    columns = np.arange(math.prod(sizes)).reshape(1, *sizes).transpose(perm).ravel()
+    for layer in layers:
+        values = {index: value for index, value in _vectors(layer).items() if index or layer is not layers[0]}
+        require(all(value.ndim <= 2 for value in values.values()), "an operand adds axes")
+        op.set_constants(layer, {index: own[..., columns] for index, own in values.items() if own.shape[-1] > 1})
+    return np.asarray(target[perm])
+
+
+def _vectors(node: Node) -> dict[int, Array]:
+    """Return the constant inputs that have more than one element, by their position."""
+    values = {
+        index: known(value.constant, "an operand") for index, value in enumerate(node.inputs) if value.is_constant
+    }
+    return {index: value for index, value in values.items() if value.size > 1}
+
+
+def _trace(value: Value) -> tuple[list[Node], Node | None]:
+    """Walk up through elementwise ops with constant operands. Return them, and the node above them."""
+    passed: list[Node] = []
+    while value.sole_user and (producer := value.producer):
+        if not producer.is_kind(Kind.ELEMENTWISE):
             return passed, producer
-        variable = [name for name in producer.input if name and scope.constant(name) is None]
-        if len(variable) != 1:
+        variables = [own for own in producer.inputs if own and not own.is_constant]
+        if len(variables) != 1:
             break
         passed.append(producer)
-        value = variable[0]
+        value = variables[0]
     return [], None

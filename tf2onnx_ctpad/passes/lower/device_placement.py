@@ -15,7 +15,7 @@ from onnx import TensorProto
 from tf2onnx_ctpad.ir.nodes import edited, is_kind, is_op, label
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.job import Job
-from tf2onnx_ctpad.shapes.traits import MEASURING, PRODUCTS, Kind
+from tf2onnx_ctpad.shapes.traits import PRODUCTS, SHAPE_OPS, Kind
 
 SMALL = 100  # The provider calls a constant of up to this many elements small.
 
@@ -25,9 +25,11 @@ def keep_data_on_the_gpu(root: Scope, job: Job) -> None:
         on_host: set[str] = set()
         for node in scope.nodes:
             names = list(filter(None, node.input))
-            if is_kind(node, *MEASURING):
+            if is_kind(node, *SHAPE_OPS):
                 on_host.update(node.output)
-            elif not on_host.isdisjoint(names) and all(name in on_host or _is_at_hand(scope, name) for name in names):
+            elif not on_host.isdisjoint(names) and all(
+                name in on_host or _is_input_or_small_constant(scope, name) for name in names
+            ):
                 data = next((name for name in names if _is_fed_data(scope, name)), None)
                 if data is None:
                     on_host.update(node.output)
@@ -37,7 +39,7 @@ def keep_data_on_the_gpu(root: Scope, job: Job) -> None:
                     scope.replace(node, [*build.nodes, edited(node, [copy if n == data else n for n in node.input])])
 
 
-def _is_at_hand(scope: Scope, name: str) -> bool:
+def _is_input_or_small_constant(scope: Scope, name: str) -> bool:
     if scope.producer(name) is not None and not is_op(scope.producer(name), "Constant"):
         return False
     return name in scope.inputs or math.prod(size or 1 for size in scope.shape(name) or ()) <= SMALL

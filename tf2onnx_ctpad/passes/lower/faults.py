@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from onnx import NodeProto
 
 from tf2onnx_ctpad.ir.build import Builder
+from tf2onnx_ctpad.ir.rules import Rule
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import is_fourier_layer
+from tf2onnx_ctpad.passes.job import Lowering
 from tf2onnx_ctpad.passes.lower import cuda, instance_norm, int8, pooling, recurrent, resize, scatter, tf32
 from tf2onnx_ctpad.targets import Feature
 
@@ -30,7 +32,7 @@ class Fault:
     remedy: str | None = None  # What helps where there is no rewrite.
     is_error: bool = True  # Otherwise it takes an unusual input or processor.
     # If given, the other passes would spoil the rewrite. So they first take it back by this, and it comes after them.
-    undo: Callable[[Scope, NodeProto], None] | None = None
+    undo: Rule | None = None
 
 
 def each(rewrite: Callable[[Scope, NodeProto, Builder], object]) -> Rewrite:
@@ -109,6 +111,7 @@ FAULTS = [
     TF32_FOURIER,
 ]
 # fmt: on
+UNDOINGS = list({fault.undo.rewrite: fault.undo for fault in FAULTS if fault.undo}.values())
 
 
 def faults_under(features: Feature) -> list[Fault]:
@@ -130,8 +133,9 @@ def repair(root: Scope, faults: Sequence[Fault]) -> None:
         rewrite(scope, nodes)
 
 
-def undo_repairs(root: Scope) -> None:
-    undoings = list(dict.fromkeys(fault.undo for fault in FAULTS if fault.undo))
-    for scope, node in root.walk():
-        for undo in undoings if node.input else ():
-            undo(scope, node)
+def repair_early(root: Scope, job: Lowering) -> None:
+    repair(root, [fault for fault in faults_under(job.target.features) if not fault.undo])
+
+
+def repair_last(root: Scope, job: Lowering) -> None:
+    repair(root, [fault for fault in faults_under(job.target.features) if fault.undo])

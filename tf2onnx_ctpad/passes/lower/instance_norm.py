@@ -15,9 +15,11 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from tf2onnx_ctpad.ir.build import Builder
-from tf2onnx_ctpad.ir.nodes import attribute, edited, is_op
-from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.nodes import is_op
+from tf2onnx_ctpad.ir.patterns import P, match
+from tf2onnx_ctpad.ir.rules import Ops, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
 from tf2onnx_ctpad.passes.lower.device_placement import SMALL
 from tf2onnx_ctpad.shapes.bounds import least_value
 from tf2onnx_ctpad.shapes.expressions import ONE, Size, product_of
@@ -52,8 +54,9 @@ def fold_batch_into_channels(scope: Scope, nodes: Sequence[NodeProto]) -> None:
         for node in group:
             kept = [0] * (len(scope.sizes.shape(node.input[0]) or ()) - 2)
             parameters = [build.reshape(next(repeated), [-1]) for _ in range(2)]
-            result = build.like(node, [build.reshape(node.input[0], [1, -1, *kept]), *parameters])
-            build.nodes[-1].name = scope.name_of(node)
+            result = build.like(
+                node, [build.reshape(node.input[0], [1, -1, *kept]), *parameters], name=scope.name_of(node)
+            )
             build.reshape(result, [-1, _channels(scope, node), *kept])
             scope.replace(node, build.finish(node.output[0]))
             build = scope.builder(f"{scope.name_of(group[0])}/lowered")
@@ -80,33 +83,24 @@ def _repeated_parameters(scope: Scope, nodes: list[NodeProto], build: Builder) -
     return build.split(build.op("Tile", build.unsqueeze(build.op("Concat", *names, axis=0), [0]), shape), sizes, 1)
 
 
-def unfold_batch(scope: Scope, node: NodeProto) -> None:
-    layer = scope.producer(node.input[0]) if is_op(node, "Reshape") else None
-    if layer is None or not is_op(layer, "InstanceNormalization") or not scope.sole_consumer(node.input[0]):
-        return
-    view = scope.producer(layer.input[0])
-    scale, shift = (_parameter(scope, name) for name in layer.input[1:])
-    if view is None or not is_op(view, "Reshape") or not scale or not shift:
-        return
-    shape = scope.shape(view.input[0]) or ()
-    channels, kept = (scope.shape(scale) or [None])[0], [0] * (len(shape) - 2)
-    targets = [integers(scope, item, "shape", 1) for item in (view, node)]
-    if targets == [[1, -1, *kept], [-1, channels, *kept]] and shape[1:2] in ((channels,), (None,)):
-        scope.replace(layer, [edited(layer, [view.input[0], scale, shift], node.output)])
-        scope.replace(node, [])
+_REPEATED = P.Reshape(P.Split(P.Tile(P.Unsqueeze(P.Concat.named("joined")))).named("split")).named("flat")
 
 
-def _parameter(scope: Scope, name: str) -> str | None:
-    """Return the vector that `name` repeats."""
-    chain = []
-    for op_type in ("Reshape", "Split", "Tile", "Unsqueeze", "Concat"):
-        node = scope.producer(name)
-        if node is None or not is_op(node, op_type):
-            return None
-        chain.append(node)
-        name = node.input[0]
-    flattened, split, *_, joined = chain
-    lengths = [[size] for size in integers(scope, split, "split", 1) or ()]
-    if attribute(split, "axis") != 1 or lengths != [list(scope.shape(part) or ()) for part in joined.input]:
+@rule(P.Reshape(P.InstanceNormalization(P.Reshape("x").named("view"), "scale", "shift").named("layer")), shared=True)
+def unfold_batch(op: Ops, node: Node, layer: Node, view: Node, x: Value, scale: Value, shift: Value) -> str | None:
+    first, second = _parameter(scale), _parameter(shift)
+    if not first or not second or not layer.output.sole_user:
         return None
-    return joined.input[list(split.output).index(flattened.input[0])]
+    channels, kept = first.size(0), [0] * (x.rank - 2)
+    targets = [item.integers("shape", 1) for item in (view, node)]
+    is_ours = targets == [[1, -1, *kept], [-1, channels, *kept]] and x.size(1) in (channels, None)
+    return op.like(layer.proto, [x, first, second]) if is_ours else None
+
+
+def _parameter(value: Value) -> Value | None:
+    """Return the vector that `value` repeats."""
+    if not (found := match(_REPEATED, value)):
+        return None
+    split, parts = found["split"], found["joined"].inputs
+    is_ours = split.attribute("axis") == 1 and split.integers("split", 1) == [part.size(0) for part in parts]
+    return parts[split.outputs.index(found["flat"].input(0))] if is_ours and parts[0].rank == 1 else None

@@ -6,29 +6,27 @@ Resize(x, [1, 1, 2])  ->  Reshape(Concat(Unsqueeze(x), Unsqueeze(x)), [0, 0, -1]
 from __future__ import annotations
 
 from tf2onnx_ctpad.ir.operands import repetitions
-from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, rule
+from tf2onnx_ctpad.ir.values import Node, Value
 
 _EXACT = 1 << 24
 _MOST_COPIES = 32  # Concat is the fastest on the CPU, but has an input for each copy.
 
 
-def repeat_exactly(root: Scope) -> None:
+@rule(P["Resize", "Upsample"]("x"))
+def repeat_exactly(op: Ops, node: Node, x: Value) -> str | None:
     """An image's axis never gets that long, so this takes only a tensor with one long axis behind its batch."""
-    for scope, node in root.walk():
-        factors = repetitions(scope, node)
-        shape = scope.shape(node.input[0]) if factors else None
-        if not factors or not shape or sum(factor > 1 for factor in factors) != 1:
-            continue
-        axis = factors.index(max(factors))
-        if (shape[axis] or _EXACT) * factors[axis] <= _EXACT or None in (*shape[1:axis], *shape[axis + 1 :]):
-            continue
-        build = scope.builder(f"{scope.name_of(node)}/lowered")
-        column = build.unsqueeze(node.input[0], [axis + 1])
-        if factors[axis] <= _MOST_COPIES:
-            copies = build.op("Concat", *[column] * factors[axis], axis=axis + 1)
-        else:
-            copies = build.op(
-                "Tile", column, build.integers([1] * (axis + 1) + factors[axis:][:1] + factors[axis + 1 :])
-            )
-        build.reshape(copies, [0] * axis + [-1, *filter(None, shape[axis + 1 :])])
-        scope.replace(node, build.finish(node.output[0]))
+    factors = repetitions(node.scope, node.proto) or []
+    if sum(factor > 1 for factor in factors) != 1 or not x.rank:
+        return None
+    count, sizes = max(factors), [x.size(axis) or 0 for axis in range(x.rank)]
+    axis = factors.index(count)
+    if (sizes[axis] or _EXACT) * count <= _EXACT or 0 in (*sizes[1:axis], *sizes[axis + 1 :]):
+        return None
+    column = op.unsqueeze(x, [axis + 1])
+    if count <= _MOST_COPIES:
+        copies = op.Concat(*[column] * count, axis=axis + 1)
+    else:
+        copies = op.Tile(column, op.integers([1] * (axis + 1) + factors[axis:]))
+    return op.reshape(copies, [0] * axis + [-1, *sizes[axis + 1 :]])

@@ -11,7 +11,10 @@ from onnx import NodeProto
 
 from tf2onnx_ctpad.ir.nodes import edited, is_kind, is_op, optional_input
 from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
 from tf2onnx_ctpad.shapes.traits import Kind
 
 _TARGET = [0, 0, -1]
@@ -34,7 +37,7 @@ def refuse_empty_inputs(scope: Scope, nodes: Sequence[NodeProto]) -> None:
         scope.replace(node, [*build.nodes, edited(node, [guarded, *node.input[1:]])])
 
 
-def drop_guard(scope: Scope, node: NodeProto) -> None:
-    guard = _guard(scope, node)
-    if guard and len(scope.shape(guard.input[0]) or ()) == len(_TARGET):
-        scope.replace(node, [edited(node, [guard.input[0], *node.input[1:]])])
+@rule(P[Kind.RECURRENT](P.Reshape("x")), shared=True)
+def drop_guard(op: Ops, node: Node, x: Value) -> list[str] | None:
+    is_ours = _guard(node.scope, node.proto) and x.rank == len(_TARGET)
+    return op.rewired(node, [x, *node.inputs[1:]]) if is_ours else None

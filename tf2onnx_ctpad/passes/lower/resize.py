@@ -10,9 +10,11 @@ from __future__ import annotations
 from onnx import NodeProto
 
 from tf2onnx_ctpad.ir.build import Builder
-from tf2onnx_ctpad.ir.nodes import attribute, channels_last, edited, is_op
-from tf2onnx_ctpad.ir.operands import integers
+from tf2onnx_ctpad.ir.nodes import attribute, channels_last, is_op
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
 
 _SAME_SHAPE = [0, 0, 0, 0]
 
@@ -26,13 +28,12 @@ def follows_a_transpose(scope: Scope, node: NodeProto) -> bool:
 
 
 def keep_apart(scope: Scope, node: NodeProto, build: Builder) -> None:
-    build.like(node, [build.reshape(node.input[0], _SAME_SHAPE), *node.input[1:]])
-    build.nodes[-1].name = scope.name_of(node)
+    build.like(node, [build.reshape(node.input[0], _SAME_SHAPE), *node.input[1:]], name=scope.name_of(node))
 
 
-def drop_reshape(scope: Scope, node: NodeProto) -> None:
-    view = scope.producer(node.input[0]) if is_op(node, "Resize") else None
-    if view is None or not is_op(view, "Reshape") or attribute(view, "allowzero"):
-        return
-    if integers(scope, view, "shape", 1) == _SAME_SHAPE and len(scope.shape(view.input[0]) or ()) == len(_SAME_SHAPE):
-        scope.replace(node, [edited(node, [view.input[0], *node.input[1:]])])
+@rule(P.Resize(P.Reshape("x").named("view")), shared=True)
+def drop_reshape(op: Ops, node: Node, view: Node, x: Value) -> str | None:
+    is_ours = (
+        view.integers("shape", 1) == _SAME_SHAPE and x.rank == len(_SAME_SHAPE) and not view.attribute("allowzero")
+    )
+    return op.like(node.proto, [x, *node.inputs[1:]]) if is_ours else None

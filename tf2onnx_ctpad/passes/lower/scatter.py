@@ -1,13 +1,18 @@
-"""ScatterElements with a reduction, for the runtimes that lack it or get it wrong on integers."""
+"""Scatters with a reduction, for the runtimes that lack it or get it wrong on integers."""
 
 from __future__ import annotations
 
-import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad.ir.nodes import attribute, is_op
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
+from tf2onnx_ctpad.passes.job import Goal, Lowering
+from tf2onnx_ctpad.passes.lower.scatter_loops import scatter_by_sorting, scatter_in_rounds
+from tf2onnx_ctpad.targets import Feature
 
 _COMBINATIONS = {b"add": "Add", b"mul": "Mul", b"max": "Max", b"min": "Min"}
 _NARROW = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16, TensorProto.INT32)
@@ -17,6 +22,29 @@ _INT64 = TensorProto.INT64
 
 def has_reduction(node: NodeProto) -> bool:
     return is_op(node, "ScatterElements", "ScatterND") and attribute(node, "reduction", b"none") != b"none"
+
+
+@rule(P.ScatterND("data", "indices", "updates"))
+def lower_scatter_of_rows(
+    op: Ops, node: Node, data: Value, indices: Value, updates: Value, job: Lowering
+) -> str | None:
+    """A conversion writes each combining scatter so, at any opset. On the CPU, that op's threads can lose an update."""
+    if not has_reduction(node.proto):
+        return None
+    reduction = node.attribute("reduction")
+    is_in_opset = op.opset >= (18 if reduction in (b"max", b"min") else 16)
+    if (is_in_opset and job.goal is not Goal.CONVERT) or (data.rank, indices.rank, indices.size(1)) != (2, 2, 1):
+        return None
+    combination, dtype = _COMBINATIONS[reduction], node.output.dtype
+    if job.has(Feature.TENSORRT):  # It has no reductions, sorts 3,840 elements at most, and fails on rows of one.
+        shape, width = op.Shape(data), op.size(data, 1)
+        targets = op.Add(op.Mul(indices, width), op.count_to(width))
+        first, second, third = (op.reshape(name, [-1]) for name in (data, targets, updates))
+        return op.Reshape(scatter_in_rounds(op, combination, (first, second, third), 0, 1, dtype), shape)
+    if is_in_opset and (dtype != _INT64 or reduction == b"add"):  # Other int64 reductions are not exact on CUDA.
+        targets = op.Expand(indices, op.Shape(updates))
+        return op.ScatterElements(data, targets, updates, name=node.proto.name, axis=0, reduction=reduction)
+    return scatter_by_sorting(op, combination, dtype, data, op.squeeze(indices, [1]), updates)
 
 
 def combines_integers(scope: Scope, node: NodeProto) -> bool:
@@ -65,63 +93,3 @@ def combine_in_rounds(scope: Scope, node: NodeProto, build: Builder) -> None:
     is_from_the_end = build.op("Less", indices, build.number(0, _INT64))
     indices = build.op("Where", is_from_the_end, build.op("Add", indices, length), indices)
     scatter_in_rounds(build, combination, (data, indices, updates), axis, rank, scope.dtype(data))
-
-
-def scatter_in_rounds(
-    build: Builder, combination: str, operands: tuple[str, str, str], axis: int, rank: int, dtype: int
-) -> str:
-    """Combine the updates with plain scatters. Each round takes one update for each place, until none is left.
-
-    So there are as many rounds as the most updates that one place gets. An update that is done, or must wait, is
-    pointed at a spare place behind the data.
-    """
-    data, indices, updates = operands
-    # TensorRT takes no more updates than there are places, so there are as many spare places as updates.
-    length, count = (build.slice(build.op("Shape", name), [axis], [axis + 1], [0]) for name in (data, indices))
-    zeros = build.op("Expand", build.number(0, _INT64), build.op("Add", count, build.integers([1])))
-    extended = build.op("Concat", data, build.op("Gather", data, zeros, axis=axis), axis=axis)
-    # These are variables too, since tf2onnx does not see what a body reads from outside.
-    unchanged = (
-        updates,
-        build.op("Reshape", build.count_to(build.op("Size", indices)), build.op("Shape", indices)),
-        build.op("Expand", build.number(0, _INT64), build.op("Shape", extended)),
-        build.size(data, axis),
-    )
-    body = _round(build.inside("round"), combination, axis, rank, dtype)
-    result = build.op("Loop", "", build.constant(np.array(True)), extended, indices, *unchanged, body=body)
-    build.nodes[-1].output.extend(build.name("unread") for _ in (indices, *unchanged))
-    return build.op("Slice", result, build.integers([0]), length, build.integers([axis]))
-
-
-def _round(build: Builder, combination: str, axis: int, rank: int, dtype: int) -> GraphProto:
-    variables = tuple(map(build.name, ("condition", "totals", "pending", "updates", "numbers", "table", "spare")))
-    _, totals, pending, updates, numbers, table, spare = variables
-    chosen = build.op("ScatterElements", table, pending, numbers, axis=axis)
-    is_next = build.op("Equal", build.op("GatherElements", chosen, pending, axis=axis), numbers)
-    places = build.op("Where", is_next, pending, spare)
-    combined = build.op(combination, build.op("GatherElements", totals, places, axis=axis), updates)
-    left = build.op("Where", is_next, spare, pending)
-    waiting = build.op("ReduceSum", build.cast(build.op("Less", left, spare), TensorProto.FLOAT), keepdims=0)
-    results = (
-        build.op("Greater", waiting, build.number(0)),
-        build.op("ScatterElements", totals, places, combined, axis=axis),
-        left,
-        *(build.op("Identity", name) for name in variables[3:]),
-    )
-    types = [(TensorProto.BOOL, 0), *((kind, rank) for kind in (dtype, _INT64, dtype, _INT64, _INT64)), (_INT64, 0)]
-    return loop_body(build, build.name("number"), variables, results, types)
-
-
-def loop_body(
-    build: Builder, counter: str, variables: tuple[str, ...], results: tuple[str, ...], types: list[tuple[int, int]]
-) -> GraphProto:
-    """`types` has the element type and the rank of the condition, and of each further variable."""
-    inputs, outputs = (
-        [
-            helper.make_tensor_value_info(name, kind, [None] * rank)
-            for name, (kind, rank) in zip(names, types, strict=True)
-        ]
-        for names in (variables, results)
-    )
-    first = helper.make_tensor_value_info(counter, _INT64, [])
-    return helper.make_graph(build.nodes, build.name("body"), [first, *inputs], outputs)

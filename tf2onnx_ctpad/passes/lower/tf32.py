@@ -14,8 +14,11 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.ir.build import Builder
-from tf2onnx_ctpad.ir.nodes import Array, attribute, edited, is_kind, is_op
+from tf2onnx_ctpad.ir.nodes import Array, attribute, is_kind, is_op
+from tf2onnx_ctpad.ir.patterns import P, match
+from tf2onnx_ctpad.ir.rules import Ops, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node, Value
 from tf2onnx_ctpad.shapes.traits import PRODUCTS, Kind
 
 _SHIFT = np.float32(2**13)  # float32 has this many times TF32's resolution.
@@ -28,7 +31,7 @@ def can_split(scope: Scope, node: NodeProto) -> bool:
     if not is_kind(node, *PRODUCTS, Kind.EINSUM) or len(node.input) < 2 or _summed_axes(scope, node) is None:
         return False
     is_float = TensorProto.FLOAT in map(scope.dtype, node.input[:2])
-    return is_float and not any(_whole(scope, name) for name in node.input[:2])
+    return is_float and not any(_whole(Value(scope, name)) for name in node.input[:2])
 
 
 def _summed_axes(scope: Scope, node: NodeProto) -> tuple[int, int] | None:
@@ -77,8 +80,7 @@ def split_operands(scope: Scope, node: NodeProto, build: Builder) -> None:
             operands.append(build.op("Concat", *(parts[part] for part in _ORDERS[side]), axis=axis))
             if own_order is not None:
                 operands[-1] = build.op("Gather", operands[-1], build.integers(own_order), axis=axis)
-    build.like(node, [*operands, *node.input[2:]])
-    build.nodes[-1].name = scope.name_of(node)
+    build.like(node, [*operands, *node.input[2:]], name=scope.name_of(node))
 
 
 def _parts(build: Builder, value: str) -> tuple[str, str]:
@@ -91,34 +93,30 @@ def _parts(build: Builder, value: str) -> tuple[str, str]:
     return high, build.op("Sub", value, high)
 
 
-def _whole(scope: Scope, name: str) -> str | None:
-    """Return the value that `name` holds the three parts of, if it does."""
+_LARGER = P.Mul("x", P.scalar("factor"))
+_HIGH = P.Sub(P.Min(P.Add(_LARGER, "x"), P.scalar("limit")), _LARGER)
 
-    def operands(value: str, op_type: str, count: int = 2) -> list[str]:
-        node = scope.producer(value)
-        return list(node.input) if node and is_op(node, op_type) and len(node.input) == count else [""] * count
 
-    parts = operands(operands(name, "Gather")[0] or name, "Concat", 3)
-    high, rest = parts[0], parts[1] if parts[0] == parts[2] else parts[2]
-    limited, larger = operands(high, "Sub")
-    (total, limit), (value, factor) = operands(limited, "Min"), operands(larger, "Mul")
-    if not value or parts.count(high) != 2 or operands(rest, "Sub") != [value, high]:
+def _whole(value: Value) -> Value | None:
+    """Return the value that this holds the three parts of, if it does."""
+    found = match(P.Gather(P.Concat.named("joined")).optional(), value)
+    parts = found["joined"].inputs if found else []
+    if len(parts) != 3 or parts.count(parts[0]) != 2 or not (high := match(_HIGH, parts[0])):
         return None
-    numbers = [scope.constant(item) for item in (factor, limit)]
-    are_ours = all(item is not None and item.shape == () for item in numbers) and numbers == [_SHIFT, _LARGEST]
-    return value if are_ours and operands(total, "Add") == [larger, value] else None
+    rest = match(P.Sub("x", "high"), parts[1] if parts[0] == parts[2] else parts[2])
+    are_ours = (high["factor"].scalar, high["limit"].scalar) == (_SHIFT, _LARGEST)
+    return high["x"] if are_ours and rest == {"x": high["x"], "high": parts[0]} else None
 
 
-def join_operands(scope: Scope, node: NodeProto) -> None:
+@rule(P[(*PRODUCTS, Kind.EINSUM)]("first", "second"))
+def join_operands(op: Ops, node: Node, first: Value, second: Value) -> str | None:
     """Take the split back, if `split_operands` would make just these operands of the result."""
-    wholes = [_whole(scope, name) for name in node.input[:2]] if is_kind(node, *PRODUCTS, Kind.EINSUM) else []
-    axes = _summed_axes(scope, node) if any(wholes) else None
-    build = scope.builder(scope.name_of(node))
+    wholes: list[str | None] = [_whole(first), _whole(second)]
+    axes = _summed_axes(node.scope, node.proto) if any(wholes) else None
     for side, axis in enumerate(axes or ()):
-        if wholes[side] is None and (value := _joined_constant(scope, node, side, axis)) is not None:
-            wholes[side] = build.constant(value, "joined")
-    if axes and all(wholes):
-        scope.replace(node, [*build.nodes, edited(node, [*filter(None, wholes), *node.input[2:]])])
+        if wholes[side] is None and (value := _joined_constant(node.scope, node.proto, side, axis)) is not None:
+            wholes[side] = op.constant(value, "joined")
+    return op.like(node.proto, [*filter(None, wholes), *node.inputs[2:]]) if axes and all(wholes) else None
 
 
 def _joined_constant(scope: Scope, node: NodeProto, side: int, axis: int) -> Array | None:

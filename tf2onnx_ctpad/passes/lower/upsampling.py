@@ -10,16 +10,18 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.ir.build import Builder
-from tf2onnx_ctpad.ir.nodes import Array, attribute, is_op
+from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.ir.operands import repetitions
-from tf2onnx_ctpad.ir.scope import Scope
-from tf2onnx_ctpad.passes.job import Job
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, known, require, rule
+from tf2onnx_ctpad.ir.values import Node, Value
+from tf2onnx_ctpad.passes.job import Lowering
 from tf2onnx_ctpad.targets import Feature
 
 # The CPU provider's ConvTranspose scatters its products in a second step. By the number of spatial axes, this is what
@@ -37,57 +39,44 @@ class Part(NamedTuple):
     factors: list[int] | None  # If given, `value` is what was upsampled by these.
 
 
-def merge_upsampling(root: Scope, job: Job) -> None:
-    for scope, node in root.walk():
-        if is_op(node, "Conv") and _is_plain(scope, node):
-            parts = _parts(scope, node)
-            if any(part.factors for part in parts) and _gains(parts, job.options.has(Feature.GPU_ONLY)):
-                scope.replace(node, _merged(scope, node, parts))
-
-
-def _is_plain(scope: Scope, node: NodeProto) -> bool:
-    kernel = (scope.shape(node.input[1]) or ())[2:]
-    steps = {*attribute(node, "strides", ()), *attribute(node, "dilations", ()), attribute(node, "group", 1)}
-    if steps != {1} or not 1 <= len(kernel) <= 3 or scope.dtype(node.input[1]) != TensorProto.FLOAT:
-        return False
-    return all(kernel) and all(
-        0 <= pad < (size or 0) for pad, size in zip(_pads(node, kernel), kernel * 2, strict=False)
-    )
-
-
-def _pads(node: NodeProto, kernel: tuple[int | None, ...]) -> list[int]:
-    auto_pad = attribute(node, "auto_pad", b"")
-    if not auto_pad.startswith(b"SAME"):
-        return list(attribute(node, "pads", [0] * 2 * len(kernel)))
-    less, more = [((size or 1) - 1) // 2 for size in kernel], [(size or 1) // 2 for size in kernel]
-    return less + more if auto_pad == b"SAME_UPPER" else more + less
-
-
-def _parts(scope: Scope, node: NodeProto) -> list[Part]:
-    """Return what `node` reads, or nothing if none of it is upsampled or the weights cannot be shared out."""
-    values = [node.input[0]]
-    concat = scope.producer(values[0]) if scope.sole_consumer(values[0]) else None
-    rank = len(scope.shape(node.input[1]) or ())
-    if concat is not None and is_op(concat, "Concat") and attribute(concat, "axis") % rank == 1:
-        values = list(concat.input)
-    sources = [_upsampled(scope, value, rank) for value in values]
-    channels = [(scope.shape(value) or (None, None))[1] or 0 for value in values]
-    weights = scope.constant(node.input[1]) if any(sources) else None
-    if weights is None or (len(values) > 1 and (0 in channels or sum(channels) != weights.shape[1])):
-        return []
+@rule(P.Conv("x", P.constant("w")))
+def merge_upsampling(op: Ops, node: Node, x: Value, w: Value, job: Lowering) -> str | None:
+    joined = x.producer if x.sole_user else None
+    is_joined = joined and joined.is_op("Concat") and w.rank and joined.attribute("axis") % w.rank == 1
+    values = joined.inputs if joined and is_joined else [x]
+    sources = [_upsampled(value, w.rank) for value in values]
+    if not any(sources):
+        return None
+    weights = known(w.constant, "its filter")
+    kernel, channels = weights.shape[2:], [value.size(1) or 0 for value in values]
+    steps = {*node.attribute("strides", ()), *node.attribute("dilations", ()), node.attribute("group", 1)}
+    require(steps == {1} and len(kernel) <= 3 and weights.dtype == np.float32, "it is no plain float32 convolution")
+    pads = zip(_pads(node, kernel), kernel * 2, strict=True)
+    require(all(0 <= pad < size for pad, size in pads), "its pads are as wide as its kernel")
+    require(len(values) == 1 or (all(channels) and sum(channels) == weights.shape[1]), "its channels are not known")
     shares = np.split(weights, np.cumsum(channels[:-1], dtype=int), axis=1)
-    return [
+    parts = [
         Part(source[0], share, source[1]) if source else Part(value, share, None)
         for value, share, source in zip(values, shares, sources, strict=True)
     ]
+    require(_gains(parts, job.has(Feature.GPU_ONLY)), "the merged form would be no faster")
+    return _merged(op, node, parts)
 
 
-def _upsampled(scope: Scope, value: str, rank: int) -> tuple[str, list[int]] | None:
-    resize = scope.producer(value) if scope.sole_consumer(value) else None
-    factors = repetitions(scope, resize) if resize is not None else None
-    if resize is None or not factors or len(factors) != rank or factors[:2] != [1, 1] or max(factors) == 1:
+def _pads(node: Node, kernel: tuple[int, ...]) -> list[int]:
+    auto_pad = node.attribute("auto_pad", b"")
+    if not auto_pad.startswith(b"SAME"):
+        return list(node.attribute("pads", [0] * 2 * len(kernel)))
+    less, more = [(size - 1) // 2 for size in kernel], [size // 2 for size in kernel]
+    return less + more if auto_pad == b"SAME_UPPER" else more + less
+
+
+def _upsampled(value: Value, rank: int) -> tuple[str, list[int]] | None:
+    resize = value.producer if value.sole_user else None
+    factors = resize and repetitions(resize.scope, resize.proto)
+    if not resize or not factors or len(factors) != rank or factors[:2] != [1, 1] or max(factors) == 1:
         return None
-    return resize.input[0], factors[2:]
+    return resize.input(0), factors[2:]
 
 
 def _gains(parts: list[Part], is_gpu_only: bool) -> bool:
@@ -109,10 +98,9 @@ def _gains(parts: list[Part], is_gpu_only: bool) -> bool:
     return len(kernel) == 3 or 2 * (widened + concatenated) > 4 * outputs * further_terms
 
 
-def _merged(scope: Scope, node: NodeProto, parts: list[Part]) -> list[NodeProto]:
-    build = scope.builder(scope.name_of(node))
+def _merged(build: Builder, node: Node, parts: list[Part]) -> str:
     skips = [part for part in parts if not part.factors]
-    bias = [name for name in node.input[2:] if name]
+    bias = [name for name in node.inputs[2:] if name]
     terms: list[str] = []
     for part in parts:
         if part.factors:  # A forward convolution is the better carrier of the bias, since runtimes can fuse that.
@@ -121,12 +109,11 @@ def _merged(scope: Scope, node: NodeProto, parts: list[Part]) -> list[NodeProto]
         values = [part.value for part in skips]
         data = values[0] if len(values) == 1 else build.op("Concat", *values, axis=1)
         weights = build.constant(np.concatenate([part.weights for part in skips], axis=1), "weights")
-        terms.insert(0, build.like(node, [data, weights, *bias]))
-    functools.reduce(lambda total, term: build.op("Add", total, term), terms)
-    return build.finish(node.output[0])
+        terms.insert(0, build.like(node.proto, [data, weights, *bias]))
+    return functools.reduce(lambda total, term: build.op("Add", total, term), terms)
 
 
-def _transposed(build: Builder, node: NodeProto, part: Part, bias: list[str]) -> str:
+def _transposed(build: Builder, node: Node, part: Part, bias: Sequence[str]) -> str:
     assert part.factors is not None
     kernel = part.weights.shape[2:]
     weights = np.flip(part.weights.astype(np.float64), tuple(range(2, part.weights.ndim))).swapaxes(0, 1)

@@ -47,15 +47,21 @@ class Coverage:
                 if name not in self._varied and value.size:
                     runs = [*self._constant.pop(name, [])[-1:], value]
                     is_one_number = len(runs) == 1 and value.size <= _MOST_SETTINGS
-                    if is_one_number or is_constant(runs, traits, self._atol):
+                    if is_one_number or is_constant(runs, traits, self._atol_of(name)):
                         self._constant[name] = runs
                     else:
                         self._varied.add(name)
 
+    def _atol_of(self, name: str) -> float:
+        """An empty mask has probabilities that vary a little, and a constant could pass for them within --atol."""
+        return self._atol if name in self._gate.outputs and self._gate.outputs[name].has_scale else 0
+
     def _constant_outputs(self) -> list[str]:
         runs = {name: own for name, own in self._constant.items() if name not in self._varied}
         return [
-            name for name, own in runs.items() if is_constant(own, self._traits.get(name, OutputTraits()), self._atol)
+            name
+            for name, own in runs.items()
+            if is_constant(own, self._traits.get(name, OutputTraits()), self._atol_of(name))
         ]
 
     def require_a_test(self, totals: Mapping[str, Sums]) -> None:
@@ -69,7 +75,7 @@ class Coverage:
                 raise self._untested(f"has no foreground in {name!r}: it decides on the same class everywhere")
         for name in self._constant_outputs():
             if self._constant[name][-1].size > _MOST_SETTINGS or not self._varied:
-                raise self._untested(f"gives a constant for {name!r}" + ", within --atol" * bool(self._atol))
+                raise self._untested(f"gives a constant for {name!r}" + ", within --atol" * bool(self._atol_of(name)))
 
     def _passes_an_empty_mask(self, name: str, total: Sums) -> bool:
         """Return whether an output has classes, and a PSNR or SNR is asked of it that a constant could reach."""

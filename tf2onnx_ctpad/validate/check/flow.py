@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites, write_atomically
-from tf2onnx_ctpad.common.formats import refuse_to_replace_models
+from tf2onnx_ctpad.common.files import PathLike, write_atomically
 from tf2onnx_ctpad.common.options import GivenOptions, describe, provider_options
+from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.damage import blaming_damage
-from tf2onnx_ctpad.ir.storage import ModelLike, OnnxFile, load
+from tf2onnx_ctpad.ir.model import OnnxModel
+from tf2onnx_ctpad.ir.storage import ModelLike, load
 from tf2onnx_ctpad.load.spec import Source, SourceOptions
 from tf2onnx_ctpad.load.startup import leave_gpu_memory_free
 from tf2onnx_ctpad.passes.serving_record import recorded
@@ -33,6 +34,7 @@ from tf2onnx_ctpad.validate.check.reference_runs import truths_of
 from tf2onnx_ctpad.validate.check.references import (
     BeforeModel,
     Reference,
+    files_of,
     locate_reference,
     needs_tensorflow,
     open_reference,
@@ -70,7 +72,6 @@ class CheckOptions:
         if self.repeat < 1:
             raise CtpadError("--repeat must be at least 1")
         require_valid_minimum(self.minimum)
-        refuse_overwrites(self.outputs, self.inputs.files())
 
     @property
     def outputs(self) -> list[PathLike | None]:
@@ -134,19 +135,20 @@ def check(
     return check_against(load(model), reference, check_options)
 
 
-def check_against(loaded: OnnxFile, source: Source, options: CheckOptions, progress: Progress = quietly) -> CheckReport:
-    refuse_overwrites(options.outputs, loaded.files())
+def check_against(
+    loaded: OnnxModel, source: Source, options: CheckOptions, progress: Progress = quietly
+) -> CheckReport:
+    guard_outputs([], [*loaded.files(), *files_of(source), *options.inputs.files()], options.outputs)
     progress(f"Loading {source.name}")
-    reference = open_reference(source, loaded.model, options.tf2onnx, options.outputs)
-    with blaming_damage(loaded.model):
+    reference = open_reference(source, loaded.proto, options.tf2onnx)
+    with blaming_damage(loaded.proto):
         return run_check(loaded, reference, options, progress)
 
 
 def run_check(
-    loaded: OnnxFile, reference: Reference, options: CheckOptions, progress: Progress = quietly
+    loaded: OnnxModel, reference: Reference, options: CheckOptions, progress: Progress = quietly
 ) -> CheckReport:
-    refuse_to_replace_models(options.outputs)
-    if not options.is_provider_named and not recorded(loaded.model).target.has(Feature.GPU):
+    if not options.is_provider_named and not recorded(loaded.proto).target.has(Feature.GPU):
         options = replace(options, settings=replace(options.settings, provider="cpu", why_cpu=None))
     progress("Loading the model")
     model = onnx_runnable(loaded, options.settings)
@@ -174,7 +176,7 @@ def run_check(
         why_cpu=_without_folders(options.settings.why_cpu),
         options=sessions.served_options(loaded, options.settings.options),
         minimum={name: float(value) for name, value in options.minimum.items()},
-        target=recorded(loaded.model).target.name,
+        target=recorded(loaded.proto).target.name,
         passed_over=tuple(truths.passed_over),
         with_classes=tuple(name for name, output in run.gate.outputs.items() if output.has_classes),
     )
@@ -186,7 +188,7 @@ def run_check(
     return report
 
 
-def _notes_on_the_cpu(loaded: OnnxFile, model: Runnable, settings: sessions.SessionSettings) -> Iterator[str]:
+def _notes_on_the_cpu(loaded: OnnxModel, model: Runnable, settings: sessions.SessionSettings) -> Iterator[str]:
     if settings.provider == "cpu" and any(item.float16_layers for item in model.traits.values()):
         yield "each float16 value was rounded as a GPU stores it, which onnxruntime's CPU provider would skip"
     if settings.provider == "cpu" and (ignored := provider_options(sessions.served_options(loaded, settings.options))):
@@ -201,7 +203,7 @@ class _Run:
     after: Tally
 
     def __init__(
-        self, loaded: OnnxFile, model: Runnable, reference: Reference, options: CheckOptions, progress: Progress
+        self, loaded: OnnxModel, model: Runnable, reference: Reference, options: CheckOptions, progress: Progress
     ) -> None:
         self._loaded, self._model, self._reference = loaded, model, reference
         self._options, self._progress = options, progress
@@ -283,6 +285,5 @@ def _diagnosed(report: CheckReport, diagnosis: Diagnosis) -> CheckReport:
         notes=(*report.notes, _without_folders(diagnosis.obstacle) or "") if diagnosis.obstacle else report.notes,
         first_divergent_op=culprit.name if culprit else None,
         first_divergent_op_type=culprit.op_type if culprit else None,
-        first_divergent_layer=culprit.name if culprit and culprit.is_layer else None,
         error_growth=diagnosis.growth,
     )

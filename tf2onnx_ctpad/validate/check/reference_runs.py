@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.ir.storage import OnnxFile
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad.validate.alignment import align, narrower_inputs, warn_of_unmatched_names
 from tf2onnx_ctpad.validate.check.bundle import ReferenceBundle
@@ -31,7 +31,7 @@ class Truths:
 
 def truths_of(
     reference: Reference,
-    loaded: OnnxFile,
+    loaded: OnnxModel,
     model: Runnable,
     inputs: InputOptions,
     as_nchw: Sequence[str],
@@ -45,7 +45,7 @@ def truths_of(
     as_nchw = [reference.renames.get(name, name) for name in as_nchw]
     warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
     aligned = replace(align(truth, model.inputs, model.outputs, as_nchw, notes), size_multiple=model.size_multiple)
-    inputs = inputs.as_recorded_in(loaded.model)
+    inputs = inputs.as_recorded_in(loaded.proto)
     limits = []
     for item in narrower_inputs(model.inputs, aligned.inputs):
         limits.append(f"the reference takes only {item.describe()}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
-from tf2onnx_ctpad.common.files import PathLike, refuse_overwrites
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning, LayerError
 from tf2onnx_ctpad.ir.damage import blaming_damage
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import standard_opset
-from tf2onnx_ctpad.ir.storage import OnnxFile, load
+from tf2onnx_ctpad.ir.storage import load
 from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject, SourceOptions, locate
 from tf2onnx_ctpad.load.startup import open_source
 from tf2onnx_ctpad.load.unused_options import warn_of_unused_options
@@ -35,7 +35,7 @@ _KINDS_BY_SUFFIX = {".npz": "reference", ".onnx": "onnx"}
 @dataclass(frozen=True)
 class BeforeModel:
     label: str
-    make: Callable[[], OnnxFile]
+    make: Callable[[], OnnxModel]
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Reference:
     renames: Mapping[str, str] = field(default_factory=dict)  # Flags may use a tensor's name in the graph.
 
 
-def from_onnx(loaded: OnnxFile) -> Reference:
+def from_onnx(loaded: OnnxModel) -> Reference:
     """Use an ONNX file as the reference. It runs on the CPU, since a file that needs repair may be wrong on CUDA."""
-    with blaming_damage(loaded.model):
+    with blaming_damage(loaded.proto):
         return Reference(as_written(loaded))
 
 
@@ -55,8 +55,8 @@ def from_opened(opened: OpenedSource, model: ModelProto, options: Tf2onnxOptions
     """Use a TensorFlow model as the reference. `options` are for the stock conversion in the `before` row."""
     from tf2onnx_ctpad_handlers import driver
 
-    def stock() -> OnnxFile:
-        return OnnxFile(driver.run_stock(opened.frozen, replace(options, opset=standard_opset(model))))
+    def stock() -> OnnxModel:
+        return OnnxModel(driver.run_stock(opened.frozen, replace(options, opset=standard_opset(model))))
 
     with driver.calling_tf2onnx(f"run {opened.frozen.name}"):
         return Reference(opened.runnable(), BeforeModel("stock tf2onnx", stock), opened.frozen.renames)
@@ -82,16 +82,18 @@ def needs_tensorflow(source: Source) -> bool:
     return source.kind not in _KINDS_BY_SUFFIX.values()
 
 
-def open_reference(
-    source: Source, model: ModelProto, options: Tf2onnxOptions, outputs: Sequence[PathLike | None]
-) -> Reference:
-    """Load the reference. Raise if any of `outputs`, which are about to be written, is among its files."""
-    refuse_overwrites(outputs, source.files())
+def files_of(source: Source) -> list[Path]:
+    return _onnx(source).files() if source.kind == "onnx" else list(source.files())
+
+
+def _onnx(source: Source) -> OnnxModel:
+    return load(source.path if isinstance(source, SourceFile) else source.model)
+
+
+def open_reference(source: Source, model: ModelProto, options: Tf2onnxOptions) -> Reference:
     warn_of_unused_options(source, options)
     if source.kind == "onnx":
-        other = load(source.path if isinstance(source, SourceFile) else source.model)
-        refuse_overwrites(outputs, other.files())
-        return from_onnx(other)
+        return from_onnx(_onnx(source))
     if source.kind == "reference":
         return Reference(load_bundle(source.name))
     hints = [item.name for item in inputs_of(model)], [value.name for value in model.graph.output]

@@ -16,7 +16,7 @@ from tf2onnx_ctpad.validate.check.files import FileResult, measure_text
 from tf2onnx_ctpad.validate.check.gate import measure_of
 from tf2onnx_ctpad.validate.comparison import Difference
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_ADVISED = 0.1  # The largest atol to advise, as a share of an output's range.
 _MOST_LISTED = 8
 _GPU_COLUMNS = ("layers off GPU", "copies")
@@ -87,7 +87,6 @@ class CheckReport:
     trials: tuple[dict[str, list[int]], ...]  # The input shapes of each trial.
     before: ModelRow | None
     after: ModelRow
-    first_divergent_layer: str | None = None  # `first_divergent_op`, if it is a transposed convolution.
     passes_without_optimiser: bool | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -163,9 +162,7 @@ class CheckReport:
         if failed and not problems:
             lines.append(_tolerance_line(failed, self.after.differences))
             lines += self._advice_on_measures(failed) if failed[0].file else []
-        if self.first_divergent_layer:
-            lines.append(f"The first layer to diverge is {self.first_divergent_layer!r}.")
-        elif self.first_divergent_op:
+        if self.first_divergent_op:
             lines.append(f"The first op to diverge is {self.first_divergent_op!r} ({self.first_divergent_op_type}).")
         elif self.error_growth and any(map(_is_gross, self.after.differences)):
             lines.append("No single op could be blamed.")
