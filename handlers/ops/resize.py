@@ -180,7 +180,7 @@ def _weigh_taps(op: Op, taps: list[resize_taps.Taps]) -> None:
     before, after = (op.spatial(shape or [None] * 4) for shape in (op.shape(), op.graph.get_shape(op.node.output[0])))
     # A dynamic size is taken to be long. Growing one axis before the other shrinks would take both their lengths.
     growths = [
-        (new if new and new > 0 else math.inf) > (old or 1 << 30) for old, new in zip(before, after, strict=True)
+        (new if new and new > 0 else math.inf) > (old or math.inf) for old, new in zip(before, after, strict=True)
     ]
     for axis, (pixels, weights) in sorted(enumerate(taps, 2), key=lambda item: growths[item[0] - 2]):
         weighted = build.op("Mul", build.op("Gather", value, pixels, axis=axis), weights)

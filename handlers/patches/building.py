@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad import __version__
 from tf2onnx_ctpad.common.constants import DOMAIN
-from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
+from tf2onnx_ctpad.conv_transpose.outcome import action_text, layer_text, pads_text
 from tf2onnx_ctpad.errors import LayerError, printable
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes, is_op, keep_only, label

@@ -164,7 +164,7 @@ def test_the_cpu_target_pays_for_no_quirk_of_a_gpu(cli, tmp_path):
     assert not {"Tile", "Shape", "Concat"} & set(ops(fix(converted(body, [None, None]), target="cpu")))
     onnx.save(model, tmp_path / "m.onnx")
     result = cli("audit", tmp_path / "m.onnx")
-    assert result.code == 0 and "Nothing to mend" in result.out
+    assert result.code == 0 and "Nothing to fix" in result.out
     assert not audit(model, target="cuda").ok and audit(fix(model, target="cuda")).ok
 
 

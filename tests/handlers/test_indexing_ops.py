@@ -90,6 +90,18 @@ def test_a_nan_spreads_in_a_resize_only_as_in_tensorflow(method):
     np.testing.assert_allclose(run(model, x), tf.image.resize(x, [12, 12], method), atol=1e-5)
 
 
+def test_a_resize_shrinks_one_axis_before_it_grows_the_other():
+    def resize(x):
+        return tf.image.resize(x, [tf.shape(x)[2], 2], "area")
+
+    model, x = converted(resize, [1, 2, None, 1]), random_array([1, 2, 50, 1])
+    np.testing.assert_allclose(run(model, x), resize(x), atol=1e-5)
+    assert [node.attribute[0].i for node in model.graph.node if node.op_type == "Gather" and node.attribute][-2:] == [
+        3,
+        2,
+    ]
+
+
 def test_draws_in_two_branches_differ():
     tf.random.set_seed(None)  # With a global seed, TensorFlow too gives both branches the same numbers.
 

@@ -59,7 +59,7 @@ def test_each_copy_has_its_bytes_cause_and_remedy(cli, tmp_path):
     (finding,) = report["findings"]
     assert (finding["kind"], finding["severity"]) == ("copy", "warning") and "no kernel" in finding["message"]
     text = cli("audit", tmp_path / "m.onnx").out
-    assert "Nothing to mend" not in text and "128 bytes" in text and (placement["gpu"] or "no GPU ran") in text
+    assert "Nothing to fix" not in text and "128 bytes" in text and (placement["gpu"] or "no GPU ran") in text
 
 
 def test_a_quantized_model_and_that_the_remedy_works(tmp_path):

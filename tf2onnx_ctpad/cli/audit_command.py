@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.options import RefusedOption, describe
-from tf2onnx_ctpad.conv_transpose.outcome_text import layer_text, pads_text
+from tf2onnx_ctpad.conv_transpose.outcome import layer_text, pads_text
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.placement.auditing import AuditReport, Finding, LayerAudit, audit
 from tf2onnx_ctpad.placement.copies import HostCopy, Placement
@@ -86,7 +86,7 @@ def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> N
     _show_findings(terminal, report.findings)
     is_whole = report.placement or is_for_tensorrt or is_for_the_cpu
     if not report.findings and (report.layers or is_whole):
-        terminal.say("Nothing to mend." if is_whole else "Nothing to mend in those layers.")
+        terminal.say("Nothing to fix." if is_whole else "Nothing to mend in those layers.")
     if is_one_of_several:
         terminal.say()
 

@@ -9,8 +9,7 @@ from onnx import ModelProto
 
 from tf2onnx_ctpad.cli import interface
 from tf2onnx_ctpad.cli.terminal import Terminal
-from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
-from tf2onnx_ctpad.conv_transpose.outcome_text import action_text, layer_text, pads_text
+from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome, action_text, layer_text, pads_text
 from tf2onnx_ctpad.float16.step import Float16Outcome
 from tf2onnx_ctpad.validate.check.files import file_table
 from tf2onnx_ctpad.validate.check.report import CheckReport

@@ -99,6 +99,26 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
     described = [InputSpec(name, np.dtype(item["dtype"]), _shape(item)) for name, item in inputs.items()]
     outputs = source.options.outputs or own_outputs
     op_types = {op for op, _, _ in links}
+
+    traits = OutputTraits(
+        is_random=not op_types.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")),
+        is_quantized=any(item["quantization_parameters"]["scales"].size for item in details.values()),
+    )
+    return Runnable(
+        f"TFLite {tf.__version__}",
+        described,
+        outputs,
+        lambda feeds: fetch(outputs, feeds),
+        {name: replace(traits, ending=own) for name, own in _endings(probe, links, outputs).items()},
+        is_stateful="READ_VARIABLE" in op_types,
+        inspector=Inspector(ops, measured_sizes, read=read),
+        with_other_kernels=lambda: _runnable(source, given, _KERNEL_SETS.BUILTIN_REF),
+    )
+
+
+def _endings(probe: Any, links: Sequence[Any], outputs: Sequence[str]) -> dict[str, Ending]:
+    details = {item["name"]: item for item in probe.get_tensor_details()}
+    inputs = {item["name"] for item in probe.get_input_details()}
     makers = {name: (op, reads) for op, reads, results in links for name in results}
 
     def step(name: str) -> Step | None:
@@ -121,20 +141,7 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
         scale, zero = details[name]["quantization"]
         return replace(ending_of(name, step), quantization=(scale, zero) if scale else None)
 
-    traits = OutputTraits(
-        is_random=not op_types.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")),
-        is_quantized=any(item["quantization_parameters"]["scales"].size for item in details.values()),
-    )
-    return Runnable(
-        f"TFLite {tf.__version__}",
-        described,
-        outputs,
-        lambda feeds: fetch(outputs, feeds),
-        {name: replace(traits, ending=ending(name)) for name in outputs},
-        is_stateful="READ_VARIABLE" in op_types,
-        inspector=Inspector(ops, measured_sizes, read=read),
-        with_other_kernels=lambda: _runnable(source, given, _KERNEL_SETS.BUILTIN_REF),
-    )
+    return {name: ending(name) for name in outputs}
 
 
 def _shape(detail: dict[str, Any]) -> tuple[int | None, ...]:

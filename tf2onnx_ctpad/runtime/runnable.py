@@ -99,7 +99,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Inspector:
-    """The ways to look inside a model. `measuring/tracing.py` uses them within limits on memory and time."""
+    """The ways to look inside a model. `validate/tracing.py` uses them within limits on memory and time."""
 
     ops: Callable[[Feed], Trace] = lambda feed: Trace([], {})  # The tensors that depend on a feed, with no values.
     # This runs the model, and returns the number of elements of each tensor that can be read. It keeps no values.

@@ -13,7 +13,7 @@ from tf2onnx_ctpad.data.blocks import Block, blocks
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.validate.error_map import ErrorMap
-from tf2onnx_ctpad.validate.policies import Excuse
+from tf2onnx_ctpad.validate.policies import Allowance
 
 # This maps bytes per element to the default rtol, which times the reference's largest value is the default atol. A
 # fixed atol would pass any model whose outputs are small, and fail a right one whose outputs are large.
@@ -64,7 +64,7 @@ class Difference:
     is_small_channel: bool = False  # It fails only on the scale of one channel, or of the unmasked elements.
     ties: int = 0  # Elements that differ only because an argmax or a rounding was at a tie.
     is_random: bool = False  # If so, it was compared by its shape, mean and spread.
-    excuse: Excuse | None = None  # What explains an error beyond the tolerance, if the policy weighs evidence.
+    excuse: Allowance | None = None  # What explains an error beyond the tolerance, if the policy weighs evidence.
     picture: ErrorMap | None = field(default=None, repr=False, compare=False)
     file: str | None = None  # The name of the user's sample, if the trial is one.
 

@@ -20,7 +20,7 @@ from tf2onnx_ctpad.runtime.sessions import SessionSettings
 from tf2onnx_ctpad.validate import onnx_outputs, randomness, ties
 from tf2onnx_ctpad.validate.comparison import Difference, Tolerance, beside_mask, compare, is_masked, mismatch
 from tf2onnx_ctpad.validate.evidence import Evidence
-from tf2onnx_ctpad.validate.policies import STRICT, Excuse, Policy, weigh
+from tf2onnx_ctpad.validate.policies import STRICT, Allowance, Policy, weigh
 
 _FEWEST_STEPS = 16  # With fewer steps over the reference's range, one step would let nearly anything pass.
 _QUANTIZER_PERTURBATION = 2e-3  # It moves a value by up to half a step of an 8-bit quantizer.
@@ -130,7 +130,7 @@ class _OutputComparison:
             difference = replace(self._compared(actual), ties=int(flipped.sum()))
         if difference.passed or not self._judge.policy.weighs_evidence:
             return difference
-        excuse = self._excuse(actual, difference)
+        excuse = self._allowance(actual, difference)
         return replace(difference, passed=excuse is not None, excuse=excuse)
 
     def _without_undefined(self, actual: Array) -> Array:
@@ -180,7 +180,7 @@ class _OutputComparison:
             moved = np.maximum(evidence.noise(number, name, _FLOAT32_PERTURBATION), evidence.roughness(number, name))
         return moved if self._is_steady is None else np.asarray(moved * self._is_steady)
 
-    def _excuse(self, actual: Array, difference: Difference) -> Excuse | None:
+    def _allowance(self, actual: Array, difference: Difference) -> Allowance | None:
         masked = is_masked(self._expected)
         is_finite = np.isfinite(self._expected)
         with np.errstate(invalid="ignore"):
@@ -190,7 +190,7 @@ class _OutputComparison:
         negligible = _NEGLIGIBLE * float(max(inputs, default=0))
         if difference.is_small_channel and not masked.any():  # Its own noise has already widened its limit.
             is_rounding = errors[difference.worst_index] <= negligible
-            return Excuse("rounding", float(self._noise().max()), is_conclusive=True) if is_rounding else None
+            return Allowance("rounding", float(self._noise().max()), is_conclusive=True) if is_rounding else None
         is_quantized = self._traits.is_quantized
         evidence = {"the steps of its quantizers" if is_quantized else "rounding": self._noise()}
         if is_quantized:
@@ -198,11 +198,11 @@ class _OutputComparison:
         evidence = {cause: beside_mask(moved, masked) for cause, moved in evidence.items()}
         excuse = weigh(errors, evidence, difference.value_range or 0, negligible, is_quantized)
         if excuse is None and difference.ties and (errors > (difference.atol or 0)).mean() < _MOST_FLIPS:
-            return Excuse("decisions at ties", float(errors.max()), is_conclusive=False)
+            return Allowance("decisions at ties", float(errors.max()), is_conclusive=False)
         largest = max(errors.max(), np.abs(self._expected).max(initial=0, where=is_finite))
         if excuse is None and largest <= negligible and np.unique(self._expected).size <= _FEWEST_STEPS:
             # Large values have cancelled, and left only a few units of their last place.
-            return Excuse("rounding", float(self._noise().max()), is_conclusive=False)
+            return Allowance("rounding", float(self._noise().max()), is_conclusive=False)
         return excuse
 
     def _is_behind_instance_normalization(self) -> bool:

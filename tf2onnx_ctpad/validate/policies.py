@@ -29,7 +29,7 @@ CLEAR = Policy("clear", share_of_range=5e-4, coarse_share=0.01, weighs_evidence=
 
 
 @dataclass(frozen=True)
-class Excuse:
+class Allowance:
     cause: str  # A noun phrase for the verdict.
     size: float  # The largest change that this cause makes in the reference.
     is_conclusive: bool
@@ -37,7 +37,7 @@ class Excuse:
 
 def weigh(
     errors: Array, evidence: dict[str, Array], span: float, negligible: float, is_quantized: bool
-) -> Excuse | None:
+) -> Allowance | None:
     """Return the excuse for `errors`, if the reference moves about as far and about as widely by one of the causes.
 
     A large error is never settled, since a fault could hide in it, unless it is `negligible` beside the inputs.
@@ -48,9 +48,9 @@ def weigh(
         for cause, moved in evidence.items():
             if largest <= margin * moved.max() and errors.mean() <= margin * moved.mean(dtype=float):
                 is_settled = not is_large and (margin == _SETTLED or largest <= negligible)
-                return Excuse(cause, float(moved.max()), is_settled)
+                return Allowance(cause, float(moved.max()), is_settled)
     # Engines may round an inner op differently, which no perturbation of the inputs shows.
     if is_quantized and not is_large and errors.mean() <= _USUAL_STEP * span:
         cause, moved = max(evidence.items(), key=lambda item: item[1].max())
-        return Excuse(cause, float(moved.max()), is_conclusive=False)
+        return Allowance(cause, float(moved.max()), is_conclusive=False)
     return None

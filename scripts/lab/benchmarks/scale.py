@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -42,6 +43,32 @@ def chain(layers: int, channels: int = 2) -> ModelProto:
     ]
     weights = {f"w{i}": random_array([2, 2, 2, 2], i) for i in range(layers)}
     return make_model(nodes, {"v0": [1, channels, 4, 4]}, {f"v{layers}": 4}, weights)
+
+
+def bidirectional_chain(layers: int) -> ModelProto:
+    """Each layer is two GRUs, of which one reads its input flipped, as exporters write it."""
+    numbers = {"one": 1, "zero": 0, "last": -1, "before_first": -(2**62)}
+    weights = {name: np.array([number], np.int64) for name, number in numbers.items()}
+    flip, nodes = ["last", "before_first", "zero", "last"], []
+    for i in range(layers):
+        nodes.append(helper.make_node("Slice", [f"v{i}", *flip], [f"flipped{i}"]))
+        for side, source in (("f", f"v{i}"), ("b", f"flipped{i}")):
+            w, r, y = (f"{side}{role}{i}" for role in "wry")
+            weights |= {w: random_array([1, 6, 4], len(weights)), r: random_array([1, 6, 2], len(weights) + 1)}
+            nodes.append(helper.make_node("GRU", [source, w, r], [y], hidden_size=2))
+            nodes.append(helper.make_node("Squeeze", [y, "one"], [f"{side}{i}"]))
+        nodes.append(helper.make_node("Slice", [f"b{i}", *flip], [f"ordered{i}"]))
+        nodes.append(helper.make_node("Concat", [f"f{i}", f"ordered{i}"], [f"v{i + 1}"], axis=2))
+    return make_model(nodes, {"v0": ["time", "batch", 4]}, {f"v{layers}": 3}, weights)
+
+
+def growth_row(label: str, make: Callable[[int], ModelProto], layers: int, fold: bool) -> list[str]:
+    calls = {str(count): partial(fix, make(count), fold=fold, verify=False) for count in (layers, 10 * layers)}
+    few, many = (timing.median for timing in interleaved(calls, 3, warm_up=1).values())
+    return [
+        f"`fix {'--fold ' * fold}--no-verify` on {10 * layers:,} {label} against {layers}",
+        f"{many / few:.1f} times as long ({many / 1e3:.2f} s)",
+    ]
 
 
 def write_huge(path: Path, layers: int = 9, channels: int = 4096) -> int:
@@ -93,10 +120,6 @@ def peaks_on_one_picture(folder: Path, megapixels: int) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    few, many = (
-        t.median
-        for t in interleaved({str(n): partial(fix, chain(n), verify=False) for n in (500, 5000)}, 3, warm_up=1).values()
-    )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         size = write_huge(folder / "huge.onnx")
@@ -108,7 +131,9 @@ def run(args: argparse.Namespace) -> None:
         growth = peak_of_checking(folder, 500) / (base := peak_of_checking(folder, 50))
         pictures = [peaks_on_one_picture(folder, megapixels) for megapixels in (1, 10)]
     rows = [
-        ["`fix --no-verify` on 5,000 layers against 500", f"{many / few:.1f} times as long ({many / 1e3:.2f} s)"],
+        growth_row("layers", chain, 500, fold=False),
+        growth_row("layers", chain, 100, fold=True),
+        growth_row("bidirectional layers", bidirectional_chain, 20, fold=True),
         [f"`fix` on {size / 1e9:.1f} GB of external weights, into another folder", f"{peak:.0f} MB at its peak"],
         ["`audit` on a small file, whole command", f"{whole:.2f} s, and {quick:.2f} s with `--quick`"],
         ["`check` on 500 images of 256 x 256 against 50", f"{growth:.2f} times the peak memory ({base:.0f} MB)"],

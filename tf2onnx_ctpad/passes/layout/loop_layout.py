@@ -28,7 +28,7 @@ def put_channels_first_in_variables(root: Scope, job: Job) -> None:
         variables = list(loop.variables)
         for index, item in enumerate(loop.variables):
             rank = len(loop.body.shape(item.current.name) or ())
-            if rank > 2 and _has_channels_last_in_vain(loop.body, item, rank):
+            if rank > 2 and _is_transposed_there_and_back(loop.body, item, rank):
                 inward, outward = channels_first(rank), channels_last(rank)
                 current = _transposed(item.current, entering.name("variable"), inward)
                 following = _transposed(item.following, leaving.transpose(item.following.name, inward), inward)
@@ -45,7 +45,7 @@ def put_channels_first_in_variables(root: Scope, job: Job) -> None:
             loop.outer.replace(loop.node, [*before.nodes, changed.as_node(), *after.nodes])
 
 
-def _has_channels_last_in_vain(body: Scope, variable: Variable, rank: int) -> bool:
+def _is_transposed_there_and_back(body: Scope, variable: Variable, rank: int) -> bool:
     readers, last = body.consumers(variable.current.name), body.producer(variable.following.name)
     is_only_transposed = readers and all(_perm(node) == channels_first(rank) for node in readers)
     if is_only_transposed and last is not None and _perm(last) == channels_last(rank):

@@ -16,7 +16,10 @@ from onnx import NodeProto
 from tf2onnx_ctpad.ir.dependence import depends_on
 from tf2onnx_ctpad.ir.nodes import attribute, edited, is_kind, is_op, label, optional_input, reads
 from tf2onnx_ctpad.ir.operands import SliceBounds, filling, flipped_axes, integers, sliced_axes
+from tf2onnx_ctpad.ir.patterns import P
+from tf2onnx_ctpad.ir.rules import Ops, apply_rules, require, rule
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Node
 from tf2onnx_ctpad.passes.job import Job
 from tf2onnx_ctpad.shapes.traits import Kind
 
@@ -25,14 +28,42 @@ _DIRECTIONS: list[object] = [{1: SliceBounds(0, 1)}, {1: SliceBounds(1, None)}]
 
 
 def simplify_recurrent_layers(root: Scope, job: Job) -> None:
+    apply_rules(root, [drop_zero_states, take_last_state, join_sequences])
     for scope in root.scopes():
-        layers = [node for node in scope.nodes if is_kind(node, Kind.RECURRENT) and not attribute(node, "layout", 0)]
-        for node in layers:
-            for change in (_drop_zero_states, _join_sequences, _take_last_state, _run_backwards):
-                if change(scope, node):
-                    break
+        layers = [node for node in scope.nodes if is_kind(node, Kind.RECURRENT) and _is_plain(node)]
+        for node in layers if layers and not scope.has_edits else ():
+            _run_backwards(scope, node)
         if layers and not scope.has_edits:
-            _merge_all_directions(scope, list(filter(_is_plain, layers)))
+            _merge_all_directions(scope, layers)
+
+
+@rule(P[Kind.RECURRENT])
+def drop_zero_states(op: Ops, node: Node) -> list[str] | None:
+    inputs = ["" if at in _STATES and filling(node.scope, name) == 0 else name for at, name in enumerate(node.inputs)]
+    return None if inputs == node.inputs else op.rewired(node, _trimmed(inputs))
+
+
+@rule(P.Slice(P.Squeeze(P[Kind.RECURRENT].named("layer")).named("squeeze")), shared=True)
+def take_last_state(node: Node, squeeze: Node, layer: Node) -> str | None:
+    if node.sliced_axes() != {0: SliceBounds(-1, None)} or squeeze.integers("axes", 1) != [1]:
+        return None
+    require(_is_plain(layer.proto) and _direction(layer.proto) == "forward", "its last step may not be its last state")
+    return require("".join(layer.outputs[1:2]), "the layer does not give its last state")
+
+
+_FORWARD = P.Squeeze(P.Slice(P[Kind.RECURRENT].named("layer")).named("forward"))
+
+
+@rule(P.Concat(_FORWARD, P.Squeeze(P.Slice.named("backward"))), shared=True)
+def join_sequences(op: Ops, node: Node, forward: Node, backward: Node, layer: Node) -> str | None:
+    """Replace the Concat of a bidirectional node's two sequences by one rearrangement of its output."""
+    y, cuts = forward.input(0), (forward, backward)
+    if y != backward.input(0) or _direction(layer.proto) != "bidirectional" or len(node.inputs) != 2:
+        return None
+    require([sliced_axes(node.scope, cut.proto, 4) for cut in cuts] == _DIRECTIONS, "it takes other parts")
+    require(all(_squeeze_of(node.scope, cut.proto) for cut in cuts), "a direction has other readers")
+    require(node.attribute("axis") in (2, -1) and not layer.attribute("layout"), "it joins another axis")
+    return op.reshape(op.transpose(y, [0, 2, 1, 3]), [0, 0, 2 * layer.attribute("hidden_size")])
 
 
 def _merge_all_directions(scope: Scope, layers: list[NodeProto]) -> None:
@@ -69,20 +100,12 @@ def _recurrent_depths(scope: Scope) -> dict[int, int]:
 
 
 def _is_plain(node: NodeProto) -> bool:
-    """Return whether all its sequences have the whole length, and it has no peepholes."""
-    return not optional_input(node, _LENGTHS) and len(node.input) <= 7
+    """Return whether time comes first, all its sequences have the whole length, and it has no peepholes."""
+    return not attribute(node, "layout", 0) and not optional_input(node, _LENGTHS) and len(node.input) <= 7
 
 
 def _direction(node: NodeProto) -> str:
     return str(attribute(node, "direction", b"forward").decode())
-
-
-def _drop_zero_states(scope: Scope, node: NodeProto) -> bool:
-    inputs = ["" if index in _STATES and filling(scope, name) == 0 else name for index, name in enumerate(node.input)]
-    if inputs == list(node.input):
-        return False
-    scope.replace(node, [edited(node, _trimmed(inputs))])
-    return True
 
 
 def _trimmed(names: list[str]) -> list[str]:
@@ -99,27 +122,16 @@ def _squeeze_of(scope: Scope, node: NodeProto) -> NodeProto | None:
     )
 
 
-def _take_last_state(scope: Scope, node: NodeProto) -> bool:
-    squeeze = _squeeze_of(scope, node)
-    cut = scope.sole_consumer(squeeze.output[0]) if squeeze else None
-    if cut is None or not _is_plain(node) or _direction(node) != "forward" or not any(node.output[1:2]):
-        return False
-    if sliced_axes(scope, cut, 3) != {0: SliceBounds(-1, None)}:
-        return False
-    scope.bypass(cut, node.output[1])
-    return True
-
-
-def _run_backwards(scope: Scope, node: NodeProto) -> bool:
+def _run_backwards(scope: Scope, node: NodeProto) -> None:
     """The new flip cancels against the one with which a bidirectional layer puts this sequence back in order."""
     perm, source = [0, 1, 2], scope.producer(node.input[0])
     while source is not None and is_op(source, "Transpose") and len(step := attribute(source, "perm", ())) == 3:
         perm, source = [step[axis] for axis in perm], scope.producer(source.input[0])
     squeeze = _squeeze_of(scope, node)
     if source is None or flipped_axes(scope, source, 3) != {perm[0]} or _direction(node) != "forward":
-        return False
-    if not _is_plain(node) or (squeeze is None and scope.is_read(node.output[0])):
-        return False
+        return
+    if squeeze is None and scope.is_read(node.output[0]):
+        return
     build = scope.builder(label(node))
     inputs = [build.transpose(source.input[0], perm), *node.input[1:]]
     scope.replace(node, [*build.nodes, edited(node, inputs, direction="reverse")])
@@ -127,7 +139,6 @@ def _run_backwards(scope: Scope, node: NodeProto) -> bool:
         build = scope.builder(label(squeeze))
         build.flip(build.like(squeeze, squeeze.input), [0])
         scope.replace(squeeze, build.finish(squeeze.output[0]))
-    return True
 
 
 def _merge_directions(scope: Scope, forward: NodeProto, backward: NodeProto) -> None:
@@ -159,22 +170,3 @@ def _merge_directions(scope: Scope, forward: NodeProto, backward: NodeProto) -> 
                 build.finish(node.output[index])
     scope.replace(forward, build.nodes)
     scope.replace(backward, [])
-
-
-def _join_sequences(scope: Scope, node: NodeProto) -> bool:
-    """Replace the Concat of a bidirectional node's two sequences by one rearrangement of its output."""
-    parts = {}
-    for cut in scope.consumers(node.output[0]):
-        squeeze = _squeeze_of(scope, cut)
-        if squeeze is not None and (bounds := sliced_axes(scope, cut, 4)) in _DIRECTIONS:
-            parts[_DIRECTIONS.index(bounds)] = squeeze.output[0]
-    names = [parts.get(0, ""), parts.get(1, "")]
-    concat = scope.sole_consumer(names[0])
-    if concat is None or _direction(node) != "bidirectional" or not is_op(concat, "Concat") or concat.input != names:
-        return False
-    if attribute(concat, "axis") not in (2, -1):
-        return False
-    build = scope.builder(label(concat))
-    build.reshape(build.transpose(node.output[0], [0, 2, 1, 3]), [0, 0, 2 * attribute(node, "hidden_size")])
-    scope.replace(concat, build.finish(concat.output[0]))
-    return True

@@ -16,7 +16,7 @@ from tf2onnx_ctpad.ir.rules import Rule
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.fourier_layers import is_fourier_layer
 from tf2onnx_ctpad.passes.job import Lowering
-from tf2onnx_ctpad.passes.lower import cuda, instance_norm, int8, pooling, recurrent, resize, scatter, tf32
+from tf2onnx_ctpad.passes.lower import cuda, guards, instance_norm, int8, pooling, scatter, tf32
 from tf2onnx_ctpad.targets import Feature
 
 Rewrite = Callable[[Scope, Sequence[NodeProto]], None]  # It queues the edits for all of a scope's faulty nodes.
@@ -96,7 +96,7 @@ FAULTS = [
           pooling.counts_asymmetric_pads, each(pooling.pad_apart)),
     Fault("transposed-resize", Feature.ONNXRUNTIME,
           "onnxruntime's optimiser moves the Transpose before this Resize behind it, and the run then fails",
-          resize.follows_a_transpose, each(resize.keep_apart), undo=resize.drop_reshape),
+          guards.follows_a_transpose, each(guards.keep_apart), undo=guards.drop_reshape),
     Fault("integer-scatter", Feature.CUDA, _AS_FLOATS,
           scatter.can_combine_as_doubles, each(scatter.combine_as_doubles)),
     Fault("integer-scatter", Feature.CUDA, _AS_FLOATS, scatter.combines_integers, None, "scatter int32 or floats"),
@@ -107,7 +107,7 @@ FAULTS = [
     SATURATING_INT8,
     Fault("empty-input-aborts", Feature.ONNXRUNTIME,
           "on an empty input, onnxruntime's kernel for it aborts the process or forgets the first state",
-          recurrent.may_get_an_empty_input, recurrent.refuse_empty_inputs, is_error=False, undo=recurrent.drop_guard),
+          guards.may_get_an_empty_input, guards.refuse_empty_inputs, is_error=False, undo=guards.drop_guard),
     TF32_FOURIER,
 ]
 # fmt: on

@@ -30,7 +30,7 @@ from tf2onnx_ctpad.validate.check import html_report
 from tf2onnx_ctpad.validate.check.bundle import ReferenceBundle, writing_bundle
 from tf2onnx_ctpad.validate.check.coverage import Coverage
 from tf2onnx_ctpad.validate.check.gate import Gate, gate_for, require_valid_minimum
-from tf2onnx_ctpad.validate.check.reference_runs import truths_of
+from tf2onnx_ctpad.validate.check.reference_runs import reference_outputs
 from tf2onnx_ctpad.validate.check.references import (
     BeforeModel,
     Reference,
@@ -154,17 +154,17 @@ def run_check(
     model = onnx_runnable(loaded, options.settings)
     notes = list(_notes_on_the_cpu(loaded, model, options.settings))
     progress("Running the reference")
-    truths = truths_of(reference, loaded, model, options.inputs, options.tf2onnx.as_nchw, notes)
-    with writing_bundle(options.save_reference, truths.engine, truths.passed_over, options.tolerance) as store:
+    expected = reference_outputs(reference, loaded, model, options.inputs, options.tf2onnx.as_nchw, notes)
+    with writing_bundle(options.save_reference, expected.engine, expected.passed_over, options.tolerance) as store:
         run = _Run(loaded, model, reference, options, progress)
-        for evidence in truths.series:
-            progress("Checking", len(run.files), truths.count if truths.count > 1 else 0)
+        for evidence in expected.series:
+            progress("Checking", len(run.files), expected.count if expected.count > 1 else 0)
             store(evidence)
             run.add(evidence)
             del evidence  # Otherwise it would stay in memory while the next is made.
         before, after = run.rows()
     report = CheckReport(
-        reference=f"{truths.engine} (stored)" if isinstance(reference.truth, ReferenceBundle) else truths.engine,
+        reference=f"{expected.engine} (stored)" if isinstance(reference.truth, ReferenceBundle) else expected.engine,
         engine=model.engine,
         provider=options.settings.provider,
         gpu=availability.gpu_name() if options.settings.provider == "cuda" else None,
@@ -177,7 +177,7 @@ def run_check(
         options=sessions.served_options(loaded, options.settings.options),
         minimum={name: float(value) for name, value in options.minimum.items()},
         target=recorded(loaded.proto).target.name,
-        passed_over=tuple(truths.passed_over),
+        passed_over=tuple(expected.passed_over),
         with_classes=tuple(name for name, output in run.gate.outputs.items() if output.has_classes),
     )
     if not report.passed:

@@ -22,26 +22,26 @@ from tf2onnx_ctpad.validate.trials import NoUsableInput, series_on
 
 
 @dataclass(frozen=True)
-class Truths:
+class ReferenceOutputs:
     engine: str
     count: int  # of files
     series: Iterator[Evidence]  # The trials in each are calls in a row, from the model's first state.
     passed_over: list[str]
 
 
-def truths_of(
+def reference_outputs(
     reference: Reference,
     loaded: OnnxModel,
     model: Runnable,
     inputs: InputOptions,
     as_nchw: Sequence[str],
     notes: list[str],
-) -> Truths:
+) -> ReferenceOutputs:
     truth = reference.truth
     if isinstance(truth, ReferenceBundle):
         if inputs.data is not None or inputs != InputOptions():
             raise CtpadError("a reference bundle brings its own inputs: drop --data, --shape, --range and the like")
-        return Truths(truth.engine, len(set(truth.files)), truth.for_model(model, notes), truth.passed_over)
+        return ReferenceOutputs(truth.engine, len(set(truth.files)), truth.for_model(model, notes), truth.passed_over)
     as_nchw = [reference.renames.get(name, name) for name in as_nchw]
     warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
     aligned = replace(align(truth, model.inputs, model.outputs, as_nchw, notes), size_multiple=model.size_multiple)
@@ -59,7 +59,7 @@ def truths_of(
     samples = samples_of(inputs, aligned.inputs)
     are_calls = aligned.is_stateful and not samples[0].is_found
     groups = [samples] if are_calls else [[sample] for sample in samples]
-    return Truths(truth.engine, len(samples), _evidence(aligned, groups, notes, limits), inputs.passed_over())
+    return ReferenceOutputs(truth.engine, len(samples), _evidence(aligned, groups, notes, limits), inputs.passed_over())
 
 
 def _io_names(runnable: Runnable) -> list[str]:
