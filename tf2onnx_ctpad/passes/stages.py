@@ -100,7 +100,8 @@ OPTIMISE: list[Pass[Job]] = [
     # In other producers' files, a runtime may know the scalar as part of attention.
     Pass(rules(scales.fold_scalar), Goal.CONVERT, then=_FOLD_CONSTANTS),
     Pass(scales.fold_scales),
-    Pass(cancelled_biases.drop_cancelled_biases, then=_FOLD_CONSTANTS),
+    Pass(cancelled_biases.drop_cancelled_biases),
+    _FOLD_CONSTANTS,
 ]
 LOWER: list[Pass[Lowering]] = [
     Pass(rules(scatter.lower_scatter_of_rows), ALWAYS, then=_SIMPLIFY),
