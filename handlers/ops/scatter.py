@@ -39,7 +39,7 @@ def scatter(op: Op) -> None:
     dtype = TensorProto.FLOAT if op.result_dtype in _COMBINED_AS_FLOAT else op.result_dtype
     data = op.cast(0, dtype) if first else build.op("Expand", build.number(0, dtype), shape)
     rest = (
-        build.reduce("ReduceProd", build.slice(shape, [depth], [rank], [0]), [0])
+        build.reshape(build.reduce("ReduceProd", build.slice(shape, [depth], [rank], [0]), [0]), [1])
         if rank > depth
         else build.integers([1])
     )
@@ -48,7 +48,7 @@ def scatter(op: Op) -> None:
     data, updates = (build.op("Reshape", name, as_rows) for name in (data, op.cast(first + 1, dtype)))
     if op.type == "TensorScatterSub":
         updates = build.op("Neg", updates)
-    result = op.main(SCATTER_OF_ROWS, data, build.unsqueeze(places, [1]), updates, reduction=COMBINATIONS[op.type])
+    result = op.main(SCATTER_OF_ROWS, data, build.reshape(places, [-1, 1]), updates, reduction=COMBINATIONS[op.type])
     result = build.op("Reshape", result, shape)
     op.finish(result if dtype == op.result_dtype else build.cast(result, op.result_dtype))
 

@@ -102,6 +102,15 @@ def test_a_resize_shrinks_one_axis_before_it_grows_the_other():
     ]
 
 
+def test_a_scatter_into_a_shape_of_unknown_rank_is_lowered():
+    def scatter(x):
+        shape = tf.ensure_shape(tf.squeeze(tf.cast(x[:, :2] * 0 + 3, tf.int32)), [2])
+        return tf.scatter_nd([[0, 1], [2, 2], [0, 1]], x[0], shape)
+
+    x = random_array([1, 3])
+    np.testing.assert_allclose(run(converted(scatter, [None, 3]), x), scatter(x), atol=1e-6)
+
+
 def test_draws_in_two_branches_differ():
     tf.random.set_seed(None)  # With a global seed, TensorFlow too gives both branches the same numbers.
 

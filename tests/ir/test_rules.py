@@ -40,7 +40,7 @@ def applied(model, *rules):
 @pytest.mark.parametrize("body", [BOUNDED, "m = Min(c, x) y = Relu(m)"])
 def test_the_manuals_rule_takes_one_line_in_one_list(documented, body, monkeypatch, caplog):
     monkeypatch.setattr(stages, "OPTIMISE", [*stages.OPTIMISE, stages.Pass(stages.rules(documented))])
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.DEBUG):
         fixed = fix(parsed_model(body, c=np.float32(6)), fold=True)
     assert ops(fixed) == ["Clip"]
     np.testing.assert_array_equal(run(fixed, X), X.clip(0, 6))
@@ -74,7 +74,7 @@ BRANCH = "then_branch = a() => (float[] t) {t = Relu(m)}, else_branch = b() => (
 )
 def test_a_near_miss_changes_nothing_and_tells_why(documented, model, reason, caplog):
     before = model.SerializeToString()
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.DEBUG):
         applied(model, documented)
     assert model.SerializeToString() == before
     assert reason in caplog.text

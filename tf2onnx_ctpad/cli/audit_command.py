@@ -86,7 +86,7 @@ def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> N
     _show_findings(terminal, report.findings)
     is_whole = report.placement or is_for_tensorrt or is_for_the_cpu
     if not report.findings and (report.layers or is_whole):
-        terminal.say("Nothing to fix." if is_whole else "Nothing to mend in those layers.")
+        terminal.say("Nothing to fix." if is_whole else "Nothing to fix in those layers.")
     if is_one_of_several:
         terminal.say()
 

@@ -71,7 +71,7 @@ def _show(terminal: Terminal, report: BenchReport) -> None:
     if report.why_cpu:
         terminal.say(f"CUDA was not used: {report.why_cpu}.", "dim")
     options = describe(report.options) or "onnxruntime's defaults"
-    terminal.say(f"Timed with {options}, and {describe(report.entries)}.", "dim")
+    terminal.say(f"Timed with {', and '.join(filter(None, [options, describe(report.entries)]))}.", "dim")
     if report.other_shapes:
         terminal.say(
             f"'alternating' is the mean of a run at that size and one at {_described(report.other_shapes)}.", "dim"

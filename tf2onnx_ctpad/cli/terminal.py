@@ -18,6 +18,7 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
+from tf2onnx_ctpad.common.constants import VERBOSE
 from tf2onnx_ctpad.common.files import write_atomically
 from tf2onnx_ctpad.errors import CtpadWarning, printable
 
@@ -106,7 +107,10 @@ def open_terminal(args: argparse.Namespace) -> Iterator[Terminal]:
         verbosity = max(args.verbose, args.debug)
         errors = sys.stderr if verbosity else stack.enter_context(_noise_hidden())
         if verbosity:
-            logging.basicConfig(level=(logging.INFO, 15, logging.DEBUG)[min(verbosity, 3) - 1])
+            logging.basicConfig(level=(logging.INFO, VERBOSE, logging.DEBUG)[min(verbosity, 3) - 1])
+            rules = logging.getLogger("tf2onnx_ctpad.rules")
+            stack.callback(rules.setLevel, rules.level)
+            rules.setLevel(VERBOSE)
         terminal = Terminal(errors, getattr(args, "json", None), bool(args.verbose))
         stack.callback(terminal.stop_progress)
         stack.enter_context(warnings.catch_warnings())

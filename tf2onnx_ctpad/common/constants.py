@@ -16,3 +16,4 @@ PROVIDERS = ("auto", "cpu", "cuda")
 # Protobuf stops parsing at 100 nested messages, and each subgraph takes three.
 MAX_NESTING = 30
 MOST_WEIGHT_BYTES = 3 << 29  # A larger model is not run in memory, since protobuf ends at 2 GB.
+VERBOSE = 15  # tf2onnx's level of logging for its own -v. Its command shows INFO by default.

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from onnx import NodeProto, TensorProto
 
+from tf2onnx_ctpad.common.constants import VERBOSE
 from tf2onnx_ctpad.errors import printable
 from tf2onnx_ctpad.ir.build import Builder
 from tf2onnx_ctpad.ir.nodes import Array, edited, label
@@ -105,14 +106,14 @@ def _attempt(item: Rule, node: Node, found: Match, context: Mapping[str, Any]) -
         _guard(item, node, found)
         replacement = item.rewrite(**{name: given.get(name) for name in item.parameters})
     except NearMiss as reason:
-        _log(node.scope, f"{item.rewrite.__name__} leaves {node.name!r}: {reason}")
+        log(node.scope, f"{item.rewrite.__name__} leaves {node.name!r}: {reason}")
         return False
     if replacement is None:
         return False
     for earlier, values in op.new_constants:
         replace_constants(earlier, values)
     node.scope.replace(node.proto, _ending_in(op, replacement, node))
-    _log(node.scope, f"{item.rewrite.__name__} rewrites {node.name!r}")
+    log(node.scope, f"{item.rewrite.__name__} rewrites {node.name!r}")
     return True
 
 
@@ -153,7 +154,7 @@ def _ending_in(op: Ops, replacement: str | Sequence[str], node: Node) -> list[No
     return op.nodes
 
 
-def _log(scope: Scope, message: str) -> None:
-    if _logger.isEnabledFor(logging.INFO) and message not in scope.index.logged:
+def log(scope: Scope, message: str) -> None:
+    if _logger.isEnabledFor(VERBOSE) and message not in scope.index.logged:
         scope.index.logged.add(message)
-        _logger.info("%s", printable(message))
+        _logger.log(VERBOSE, "%s", printable(message))

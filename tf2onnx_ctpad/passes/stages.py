@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from tf2onnx_ctpad.ir.editor import ModelEditor
@@ -105,8 +105,8 @@ OPTIMISE: list[Pass[Job]] = [
 ]
 LOWER: list[Pass[Lowering]] = [
     Pass(rules(scatter.lower_scatter_of_rows), ALWAYS, then=_SIMPLIFY),
-    Pass(only_for(Feature.CUDA, rules(atan.expand_atan)), then=_FOLD_CONSTANTS),
-    Pass(dense_layout.absorb_transposes, then=_FOLD_CONSTANTS),
+    Pass(only_for(Feature.CUDA, rules(atan.expand_atan)), Goal.CONVERT, then=_FOLD_CONSTANTS),
+    Pass(dense_layout.absorb_transposes, then=replace(_FOLD_CONSTANTS, then=Pass(scales.fold_scales))),
     Pass(rules(strategies.drop_zero_bias_of_our_op), ALWAYS),
     Pass(strategies.fuse_biases),
     Pass(centring.centre_normalisations, then=_FOLD_CONSTANTS),

@@ -10,11 +10,14 @@ from collections.abc import Mapping
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.ir.nodes import attribute, is_kind, is_op
-from tf2onnx_ctpad.ir.operands import filling, integers
+from tf2onnx_ctpad.ir.operands import filling
+from tf2onnx_ctpad.ir.patterns import P, match
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.ir.values import Value
 from tf2onnx_ctpad.shapes.traits import SHAPE_OPS
 
 Axes = frozenset[int]
+_CENTRING = P.Sub("x", P["ReduceMean", "MatMul"]("x").named("mean"))
 
 
 def ignored_offsets(scope: Scope) -> dict[str, Axes]:
@@ -28,26 +31,28 @@ def ignored_offsets(scope: Scope) -> dict[str, Axes]:
     for node in reversed(scope.nodes):
         for name in node.output[:1]:
             rank = len(scope.shape(name) or ())
-            needs = [_ignored_by(scope, reader, name, rank, found) for reader in scope.consumers(name)]
+            needs = [_ignored_by(scope, reader, name, rank, found) for reader in scope.consumers(name) if rank]
             is_float = scope.dtype(name) in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-            if is_float and rank and needs and None not in needs and name not in scope.outputs:
+            if is_float and needs and None not in needs and name not in scope.outputs:
                 found[name] = frozenset().union(*filter(None, needs))
     return found
 
 
 def centring_axes(scope: Scope, node: NodeProto | None) -> Axes | None:
-    """Return the axes of the mean, if `node` is `x - mean(x)` and nothing else reads that mean."""
-    if node is None or not is_op(node, "Sub") or scope.sole_consumer(node.input[1]) is None:
+    """Return the axes of the mean, if `node` is `x - mean(x)` and nothing else reads that mean.
+
+    Where the rank is not known, they may count from the end.
+    """
+    found = node and match(_CENTRING, Value(scope, node.output[0])) if is_op(node, "Sub") else None
+    if not found or not found["mean"].output.sole_user:
         return None
-    mean, shape = scope.producer(node.input[1]), scope.shape(node.input[0])
-    if mean is None or not shape or mean.input[:1] != node.input[:1]:
-        return None
-    if is_op(mean, "ReduceMean") and attribute(mean, "keepdims", 1):
-        return frozenset(axis % len(shape) for axis in integers(scope, mean, "axes", 1) or ()) or None
-    if is_op(mean, "MatMul") and shape[-1] and scope.shape(mean.input[1]) == (shape[-1], 1):
-        weight = filling(scope, mean.input[1])
-        return frozenset([len(shape) - 1]) if weight and abs(weight * shape[-1] - 1) < 2**-23 else None
-    return None
+    x, mean = found["x"], found["mean"]
+    if mean.is_op("ReduceMean"):
+        axes = (mean.integers("axes", 1) or ()) if mean.attribute("keepdims", 1) else ()
+        return frozenset(axis % x.rank if x.rank else axis for axis in axes) or None
+    count, weight = x.size(-1), filling(scope, mean.input(1))
+    is_mean = count and scope.shape(mean.input(1)) == (count, 1) and weight and abs(weight * count - 1) < 2**-23
+    return frozenset([x.rank - 1]) if is_mean else None
 
 
 _NORMALISATIONS = ("InstanceNormalization", "LayerNormalization")

@@ -18,7 +18,7 @@ from onnx import TensorProto
 
 from tf2onnx_ctpad.ir.nodes import Array, channels_first, edited, label
 from tf2onnx_ctpad.ir.patterns import P
-from tf2onnx_ctpad.ir.rules import Ops, known, require, rule
+from tf2onnx_ctpad.ir.rules import Ops, known, log, require, rule
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.ir.values import Node, Value, nodes_of
 from tf2onnx_ctpad.passes.fourier_layers import is_fourier_layer
@@ -67,8 +67,11 @@ def fold_into(layer: Node, takes_bias: bool) -> int:
     weights = w.constant if is_scaled else None  # Reading them takes time.
     by_channel = None if weights is None else _by_channel(layer, weights)
     start = Affine(np.ones(channels), np.zeros(channels) + bias)
+    found = len([link for link in chain if link.step])
     chain, total = _part_that_fits(chain, start, _fitting(by_channel, dtype))
     steps = [link.node.op_type for link in chain if link.step]
+    if len(steps) < found:
+        log(layer.scope, f"fold_scales leaves a step behind {layer.name!r}: its weights are computed, or would not fit")
     leaves_an_add = not takes_bias and bool(total.shift.any())
     drops_zeros = b and not total.shift.any()  # They only cost time.
     if is_dense and (not np.ptp(total.scale) or is_fourier_layer(layer.scope, layer.proto)):
@@ -96,6 +99,7 @@ def fold_into(layer: Node, takes_bias: bool) -> int:
         else:
             build.nodes.append(last := edited(node))
         scope.replace(node, build.nodes)
+    log(scope, f"fold_scales folds {', '.join(steps) or 'a zero bias'} into {layer.name!r}")
     return len(steps) - leaves_an_add
 
 
@@ -179,6 +183,7 @@ def _merge_steps(first: Node) -> None:
             if not after or not after.is_op("Transpose") or after.attribute("perm") != perm:
                 continue
             nodes.append(after)
+        log(first.scope, f"fold_scales merges {len(chain)} steps from {first.name!r} into a BatchNormalization")
         build = first.scope.builder(label(first.proto))
         build.scale_and_shift(build.transpose(x, perm), total.scale.astype(np.float32), total.shift.astype(np.float32))
         for node in nodes:

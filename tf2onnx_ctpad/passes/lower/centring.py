@@ -16,7 +16,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from tf2onnx_ctpad.ir.nodes import attribute, edited, is_op, optional_input
-from tf2onnx_ctpad.ir.rules import Ops, replace_constants
+from tf2onnx_ctpad.ir.rules import Ops, log, replace_constants
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.ir.values import Node, Value
 from tf2onnx_ctpad.passes.fuse.offsets import Axes, centring_axes, ignored_offsets
@@ -39,6 +39,7 @@ def centre_normalisations(root: Scope, job: Lowering) -> None:
             if axes and ignored.get(node.output) == axes:  # It is a centring whose readers subtract that mean again.
                 if x.dtype == TensorProto.FLOAT and _does_without(x, axes, ignored, job):
                     scope.bypass(node.proto, x)
+                    log(scope, f"centre_normalisations drops {node.name!r}")
             elif job.adds_centring and (axes := _uncentred_axes(node)) and not _does_without(x, axes, ignored, job):
                 _add_centring(node, sorted(axes))
 
@@ -46,12 +47,14 @@ def centre_normalisations(root: Scope, job: Lowering) -> None:
 def _uncentred_axes(node: Node) -> Axes | None:
     """Return the axes of a layer normalisation that starts at `node`. Below opset 17, runtimes fuse one from a Sub."""
     x = node.input(0)
-    if not node.is_op("LayerNormalization", "Sub") or not x.rank or centring_axes(x.scope, x.scope.producer(x)):
-        return None
     if node.is_op("LayerNormalization"):
-        return frozenset(range(node.attribute("axis", -1) % x.rank, x.rank))
-    is_normalised = {"Pow", "Div"} <= {user.op_type for user in node.output.users}
-    return centring_axes(node.scope, node.proto) if is_normalised else None
+        first = node.attribute("axis", -1)
+        axes = frozenset(range(first % x.rank, x.rank) if x.rank else range(first, 0))
+    elif node.is_op("Sub") and {"Pow", "Div"} <= {user.op_type for user in node.output.users}:
+        axes = centring_axes(node.scope, node.proto) or frozenset()
+    else:
+        return None
+    return None if axes == centring_axes(x.scope, x.scope.producer(x)) else axes
 
 
 def _does_without(x: Value, axes: Axes, ignored: Mapping[str, Axes], job: Lowering) -> bool:
@@ -70,6 +73,7 @@ def _does_without(x: Value, axes: Axes, ignored: Mapping[str, Axes], job: Loweri
 
 def _add_centring(node: Node, axes: list[int]) -> None:
     op, x = Ops(node), node.input(0)
+    log(node.scope, f"centre_normalisations centres the input of {node.name!r}")
     if axes == [x.rank - 1] and x.dtype == TensorProto.FLOAT and (count := x.size(-1)):
         # This is several times as fast as ReduceMean, and any shift near the mean will do.
         centred = op.Sub(x, op.MatMul(x, op.constant(np.full((count, 1), 1 / count, np.float32))))

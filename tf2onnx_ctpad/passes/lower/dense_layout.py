@@ -79,6 +79,7 @@ def _reorder_columns(op: Ops, layers: list[Node], reshape: Node, perm: list[int]
     for layer in layers:
         values = {index: value for index, value in _vectors(layer).items() if index or layer is not layers[0]}
         require(all(value.ndim <= 2 for value in values.values()), "an operand adds axes")
+        require(all(value.shape[-1] in (1, len(columns)) for value in values.values()), "an operand adds columns")
         op.set_constants(layer, {index: own[..., columns] for index, own in values.items() if own.shape[-1] > 1})
     return np.asarray(target[perm])
 
