@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.ir.state import first_state
     from tf2onnx_ctpad.kernel.library import kernel_library
     from tf2onnx_ctpad.placement.auditing import AuditReport, audit
+    from tf2onnx_ctpad.prediction.predicting import predict
     from tf2onnx_ctpad.runtime.runner import Runner
     from tf2onnx_ctpad.runtime.serving import session
     from tf2onnx_ctpad.validate.check.flow import check
@@ -35,6 +36,7 @@ __all__ = [
     "first_state",
     "fix",
     "kernel_library",
+    "predict",
     "register",
     "session",
 ]
@@ -51,6 +53,7 @@ _HOMES = {
     "first_state": ".ir.state",
     "fix": ".fixing",
     "kernel_library": ".kernel.library",
+    "predict": ".prediction.predicting",
     "register": "tf2onnx_ctpad_handlers.plugin",
     "session": ".runtime.serving",
 }

@@ -19,6 +19,7 @@ _INSTALL_COMMANDS = {
     "tifffile": "pip install tifffile imagecodecs (they are in our `data` extra)",
     "imagecodecs": "pip install imagecodecs (it is in our `data` extra)",
     "soundfile": "pip install soundfile (it is in our `data` extra)",
+    "dask": "pip install 'dask[array]' (it is in our `dask` extra)",
     "nibabel": "pip install nibabel (it is in our `data` extra)",
 }
 

@@ -87,6 +87,24 @@ def network():
     return model
 
 
+def test_from_a_keras_file_to_a_mask(network):
+    tifffile.imwrite("slide.tif", slide := cells((301, 410), 7))
+    assert "can be cut into exact tiles" in follow(section("recipes.md", "From a Keras file to a mask"))
+    low, high = np.percentile(slide, [1, 99.8])
+    free = unet((None, None), depth=2)
+    free.set_weights(network.get_weights())
+
+    def labels(x):
+        return np.argmax(free(np.pad(x, [(0, 3), (0, 2)], "reflect")[None, ..., None]), -1)[0, :301, :410]
+
+    assert (tifffile.imread("mask.tif") == labels((slide - low) / (high - low))).mean() > 0.9999  # But for ties.
+    zarr = pytest.importorskip("zarr")
+    np.save("image.npy", slide[None, ..., None])
+    zarr.save("volume.zarr", slide[None])
+    follow(section("predict.md", "In Python"))
+    assert (zarr.load("mask.zarr")[0] == labels(slide / 65535)).mean() > 0.9999
+
+
 def test_a_microscopist(cli):
     Path("layers.py").write_text(LAYERS)
     exec(LAYERS, own := {"__name__": "__main__"})

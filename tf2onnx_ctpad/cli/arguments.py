@@ -89,7 +89,7 @@ def graph_options(args: argparse.Namespace) -> Tf2onnxOptions:
 
 
 def input_options(args: argparse.Namespace) -> InputOptions:
-    data = _data(args.data or [])
+    data = given_data(args.data or [])
     return InputOptions(
         dict(args.shape), dict(args.range), dict(args.value), data, args.seed or 0, normalizations(args)
     )
@@ -105,7 +105,7 @@ def request(args: argparse.Namespace) -> Request:
     return Request(strategy=args.strategy, float16=float16, normalize=normalizations(args), verify=not args.no_verify)
 
 
-def _data(given: list[str]) -> DataFiles | None:
+def given_data(given: list[str]) -> DataFiles | None:
     named_paths = []
     for text in given:
         name, separator, path = text.partition("=")

@@ -198,28 +198,20 @@ def add_option(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def add_running(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for running a model. They have no defaults, so that a command can tell whether they were given."""
-    group = parser.add_argument_group("inputs and verdict")
+def add_provider(group: argparse._ActionsContainer) -> None:
     group.add_argument("--provider", choices=PROVIDERS, help="default: cuda when it works, else cpu")
-    group.add_argument("--tf32", action="store_true", help="let CUDA use TF32, and loosen the tolerances to match")
+    group.add_argument("--tf32", action="store_true", help="let CUDA use TF32; a check loosens its tolerances to match")
     add_option(group)
-    group.add_argument(
-        "--data",
-        metavar="[NAME=]PATH",
-        action="append",
-        help="your own inputs: a file, folder or pattern of pictures, sounds, NIfTI, .npy or .npz",
-    )
-    group.add_argument(
-        "--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[], help="the size to run at"
-    )
+
+
+def add_values(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--range",
         metavar="[NAME=]LOW,HIGH",
         type=_range,
         action="append",
         default=[],
-        help="the range of the inputs' values (default: 0,1 and then -1,1)",
+        help="the range of the inputs' values, onto which a picture's 0 to 1 is put",
     )
     group.add_argument(
         "--normalize",
@@ -233,6 +225,33 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--value", metavar="NAME=VALUE", type=_value, action="append", default=[], help="as in training=false"
     )
+
+
+def add_reading(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--reading",
+        metavar="[OUTPUT=]KIND",
+        type=_named,
+        action="append",
+        help="what an output holds, where its ops do not show it: labels, scores[:AXIS], logits, "
+        "probabilities[:TOP] or values[:PEAK]",
+    )
+
+
+def add_running(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for running a model. They have no defaults, so that a command can tell whether they were given."""
+    group = parser.add_argument_group("inputs and verdict")
+    add_provider(group)
+    group.add_argument(
+        "--data",
+        metavar="[NAME=]PATH",
+        action="append",
+        help="your own inputs: a file, folder or pattern of pictures, sounds, NIfTI, .npy or .npz",
+    )
+    group.add_argument(
+        "--shape", metavar="[NAME=]N,H,W,C", type=_shape, action="append", default=[], help="the size to run at"
+    )
+    add_values(group)
     group.add_argument("--seed", type=int, help="for the random values (default: 0)")
     group.add_argument("--atol", type=float, help="default: by dtype, scaled to the output")
     group.add_argument("--rtol", type=float, help="default: by dtype")
@@ -255,15 +274,21 @@ def add_checking(parser: argparse.ArgumentParser) -> None:
         action="append",
         help=f"judge by a measure and not the tolerance, as in dice=0.98; there are {', '.join(MEASURES)}",
     )
-    group.add_argument(
-        "--reading",
-        metavar="[OUTPUT=]KIND",
-        type=_named,
-        action="append",
-        help="what an output holds, where the source's ops do not show it: labels, scores[:AXIS], logits, "
-        "probabilities[:TOP] or values[:PEAK]",
-    )
+    add_reading(group)
     group.add_argument("--repeat", metavar="N", type=int, help="run N times and say if the bits are equal")
     group.add_argument("--html", metavar="FILE", help="write a page with pictures of the worst files")
     group.add_argument("--save-reference", metavar="FILE.npz", help="store the inputs and the reference's outputs")
     group.add_argument("--no-before", action="store_true", help="leave out the row for stock tf2onnx")
+
+
+def add_predicting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--labels", action="store_true", help="write classes or a mask, in place of the values")
+    parser.add_argument("--tile", metavar="N", type=int, help="the largest tile, with its halo (default: by --memory)")
+    parser.add_argument("--memory", metavar="SIZE", default="2G", help="the memory to stay within (default: 2G)")
+    parser.add_argument("--blend", action="store_true", help="blend windows where exact tiles cannot be had")
+    parser.add_argument("--outputs", metavar="NAMES", type=_names, help="write only these outputs")
+    parser.add_argument("--sample-rate", metavar="HZ", type=int, help="for a WAV that is not made from a sound")
+    parser.add_argument("--threads", metavar="N", type=int, help="for the CPU (default: all cores)")
+    add_values(parser)
+    add_reading(parser)
+    add_provider(parser)

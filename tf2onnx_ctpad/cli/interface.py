@@ -7,6 +7,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.size_multiples import size_multiples
 from tf2onnx_ctpad.ir.state import state_of
+from tf2onnx_ctpad.receptive_field.field import receptive_field
 
 COLUMNS = ("", "name", "type", "shape")
 
@@ -53,3 +54,20 @@ def _multiples_text(multiples: dict[str, int]) -> str:
             roles.setdefault(multiple, []).append(role)
     listed = {multiple: " and ".join(filter(None, [", ".join(own[:-1]), own[-1]])) for multiple, own in roles.items()}
     return ", and ".join(f"a multiple of {multiple} for the {own}" for multiple, own in listed.items())
+
+
+def tiles_sentences(model: ModelProto) -> list[str]:
+    """Say how the model can be run in tiles. Axes that are alike share a sentence."""
+    axes: dict[str, list[str]] = {}
+    for item in [] if state_of(model) else receptive_field(graph_of(model)):
+        if item.obstacle:
+            text = (
+                f"cannot be cut into exact tiles: the {item.obstacle.op} {item.obstacle.node!r} {item.obstacle.reason}"
+            )
+        else:
+            assert item.halo and item.scales is not None
+            halo = f"{item.halo[0]}" if item.halo[0] == item.halo[1] else "{} before and {} behind".format(*item.halo)
+            scales = ", ".join(f"{name} x {scale:g}" for name, scale in item.scales.items())
+            text = f"can be cut into exact tiles: grid {item.grid}, halo {halo}, scale {scales or 'none'}"
+        axes.setdefault(text, []).append(item.axis)
+    return [f"Its {' and '.join(roles)} {text}." for text, roles in axes.items()]

@@ -25,6 +25,7 @@ _EXAMPLES = {
     "audit": "unet.onnx",
     "fix": "unet.onnx -o fixed.onnx --fold",
     "check": "unet.onnx unet.keras --data images --min dice=0.98 --html report.html",
+    "predict": "unet.onnx slide.tif -o mask.tif --normalize unit --labels",
     "bench": "unet.onnx -o best.onnx",
 }
 _LEADING_FLAGS = {
@@ -40,6 +41,7 @@ _LEADING_FLAGS = {
     "audit": ["--max-copies", "--target", "--json"],
     "fix": ["--output", "--fold", "--match", "--target", "--float16"],
     "check": ["--data", "--min", "--html", "--json", "--normalize", "--any-size", "--import", "--save-reference"],
+    "predict": ["--output", "--normalize", "--labels", "--tile", "--memory"],
     "bench": ["--output", "--provider", "--shape", "--runs"],
 }
 
@@ -117,6 +119,14 @@ def build_parser() -> argparse.ArgumentParser:
     )
     flags.add_source(check, references=True)
     flags.add_checking(check)
+
+    predict = command("predict", "run an ONNX file on images, volumes or sounds of any size", "MODEL INPUT... -o OUT")
+    predict.add_argument("model", metavar="MODEL", help="the ONNX file to run")
+    predict.add_argument("data", metavar="INPUT", nargs="+", help="a file, folder or pattern, or NAME=PATH")
+    predict.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="a .npy, TIFF, NIfTI, PNG or WAV, or a folder"
+    )
+    flags.add_predicting(predict)
 
     bench = command(
         "bench", "time an ONNX file under each strategy, and on CUDA each serving option", "MODEL [-o BEST] [options]"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-import shutil
+import stat
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,17 +33,23 @@ def scratch_beside(path: Path, suffix: str = ".tmp") -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_writer(path: PathLike, mode_of: PathLike | None = None) -> Iterator[BinaryIO]:
-    """The file gets the mode of `mode_of`, or else of the one that it replaces, before anything is written to it."""
+def replacing(path: PathLike, mode_of: PathLike | None = None) -> Iterator[Path]:
+    """Yield an empty file that then takes the place of `path`. From the start it has the mode of that, or `mode_of`."""
     target = Path(os.path.realpath(path))  # Write through a link instead of replacing it.
     with scratch_beside(target) as scratch:
         with scratch.open("xb") as stream:
-            if mode_of or target.exists():
-                shutil.copymode(mode_of or target, scratch)
-            yield stream
-            stream.flush()
+            mode = Path(mode_of or target).stat().st_mode if mode_of or target.exists() else None
+            scratch.chmod((mode or scratch.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
+            yield scratch
             os.fsync(stream.fileno())
+        scratch.chmod(mode or scratch.stat().st_mode)
         scratch.replace(target)
+
+
+@contextmanager
+def atomic_writer(path: PathLike, mode_of: PathLike | None = None) -> Iterator[BinaryIO]:
+    with replacing(path, mode_of) as scratch, scratch.open("wb") as stream:
+        yield stream
 
 
 def write_atomically(path: PathLike, content: bytes, mode_of: PathLike | None = None) -> None:

@@ -37,6 +37,14 @@ def load_arrays(path: PathLike) -> dict[str, Array]:
         return {name: read() for name, read in readers.items()}
 
 
+def map_arrays(path: Path) -> dict[str, Array]:
+    """Map a `.npy` file of any size. An `.npz` is read."""
+    if read_head(path).startswith(b"PK"):
+        return load_arrays(path)
+    with _reading(path):
+        return {ANY_INPUT: np.load(path, mmap_mode="r")}
+
+
 @contextmanager
 def open_arrays(path: PathLike) -> Iterator[dict[str, Callable[[], Array]]]:
     """Yield a function for each of the file's arrays, which reads it."""

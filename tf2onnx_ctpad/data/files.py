@@ -108,13 +108,17 @@ def paired_by_name(files: Mapping[str, Sequence[Path]]) -> dict[str, list[Path]]
     raise CtpadError("the files of several inputs pair by name, and one input has two files of one name")
 
 
+def without_suffix(name: str) -> str:
+    return _SUFFIX.sub("", name)
+
+
 def _stems(paths: Sequence[Path]) -> list[str]:
-    return [_SUFFIX.sub("", path.name) for path in paths]
+    return [without_suffix(path.name) for path in paths]
 
 
 def _varying_parts(paths: Sequence[Path]) -> list[str]:
     """Return each path without the words and numbers that all of them have at the same place."""
-    words = [re.findall(r"\d+|[^\W\d_]+", _SUFFIX.sub("", str(path))) for path in paths]
+    words = [re.findall(r"\d+|[^\W\d_]+", without_suffix(str(path))) for path in paths]
     if len(set(map(len, words))) == 1:
         varying = [index for index, column in enumerate(zip(*words, strict=True)) if len(set(column)) > 1]
         return [" ".join(own[index] for index in varying) for own in words]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tf2onnx_ctpad.data import statistics
+from tf2onnx_ctpad.data import mapped, statistics
 from tf2onnx_ctpad.data.arrays import require_room
 from tf2onnx_ctpad.data.axes import channel_axes
-from tf2onnx_ctpad.data.blocks import blocks
+from tf2onnx_ctpad.data.blocks import Block, blocks
 from tf2onnx_ctpad.data.media import Media, Range, range_of
 from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.data.reading import read_media
@@ -26,28 +27,53 @@ _MOST_BANDS = 16
 Scaling = Normalization | Range | None  # A range is what the file's own is put onto.
 
 
+@dataclass(frozen=True)
+class View:
+    shape: tuple[int, ...]
+    read: Callable[[Block], Array]
+
+    def __getitem__(self, block: Block) -> Array:
+        return self.read(block)
+
+
 class Fitting:
     """A piece is one slice of a volume for a 2D model, one image of several, or one stretch of a sound."""
 
-    def __init__(self, path: Path, item: InputSpec, scaling: Scaling) -> None:
+    def __init__(self, path: Path, item: InputSpec, scaling: Scaling, folder: Path | None = None) -> None:
+        """Given a `folder` for large files, this is for a prediction, and guesses no scaling."""
         self._name = path.name
         self._item = item
         self._steps: list[str] = []
-        images = read_media(path)
+        images = read_media(path, folder)
         self._described = f"{path.name} ({' x '.join(map(str, images[0].values.shape))})"
         self._shape = (None,) * (images[0].values.ndim + 1) if item.shape is None else item.shape
         if item.dtype.kind not in "fiu":
             raise self._misfit()
-        self._images = [part for image in images for part in self._for_this_rank(image)]
-        first = self._images[0]
-        if any(image.values.ndim != first.values.ndim for image in self._images):
+        self.images = [part for image in images for part in self._for_this_rank(image)]
+        first = self.images[0]
+        # The pieces are so many points in time, slices and channels.
+        self.stack = {"T": len(images), "Z": len(self.images) // len(images), "Q": 1}
+        if any(image.values.ndim != first.values.ndim for image in self.images):
             raise self._misfit()
         self._roles = self._roles_for(first)
         self._channels = dict(zip(self._roles, self._shape, strict=True)).get("c", 1) or first.values.shape[-1]
         is_stack = not (first.is_colour or first.has_alpha or first.sample_rate) and first.values.shape[-1] > 1
         if is_stack and self._channels == 1:  # They are stains, points in time, or slices that tifffile mislabelled.
             self._steps.append(f"each of its {first.values.shape[-1]} channels taken")
-            self._images = [part for image in self._images for part in _split(image, -1)]
+            self.images = [part for image in self.images for part in _split(image, -1)]
+            is_depth = self.stack["Z"] == 1 and first.values.ndim == 3 and first.values.shape[-1] > 4
+            self.stack["Z" if is_depth else "Q"] = first.values.shape[-1]
+        if folder and len({image.values.shape for image in self.images}) > 1:
+            raise CtpadError(f"{path} holds pictures of several sizes. Save each as a file of its own")
+        is_as_stored = (
+            first.is_display_range and first.values.itemsize == item.dtype.itemsize and item.dtype.kind != "f"
+        )
+        if folder and scaling is None and not first.sample_rate and not is_as_stored:
+            raise CtpadError(
+                f"say how the model wants the values of {path.name} scaled, as it was trained: "
+                "--normalize unit for 0 to 1, none for the stored values, zscore, or percentile:1,99.8, "
+                "or else --range LOW,HIGH"
+            )
         self._own_range = statistics.value_range(self._blocks)
         self._source, self._target = self._intervals(scaling)
 
@@ -98,8 +124,8 @@ class Fitting:
         raise self._misfit()
 
     def _blocks(self) -> Iterator[Array]:
-        for image in self._images:
-            yield from (self._floats(image, image.values[block]) for block in blocks(image.values.shape, -1))
+        for image in self.images:
+            yield from (self._floats(image, part) for part in mapped.parts_of(image.values, -1))
 
     def _floats(self, image: Media, stored: Array) -> Array:
         """Return part of an image as float32, with the input's channels, and NaN where it has no data."""
@@ -128,7 +154,7 @@ class Fitting:
 
     def _intervals(self, scaling: Scaling) -> tuple[Range, Range]:
         """Return two values of the file, and the two that they become."""
-        first, dtype = self._images[0], self._item.dtype
+        first, dtype = self.images[0], self._item.dtype
         if isinstance(scaling, Normalization):
             return scaling.interval(self._blocks, first.type_range, self._name), _target(scaling, dtype)
         source = first.type_range if first.is_display_range and first.type_range else self._own_range
@@ -142,11 +168,11 @@ class Fitting:
 
     @property
     def is_sound(self) -> bool:
-        return bool(self._images[0].sample_rate)
+        return bool(self.images[0].sample_rate)
 
     def shape(self, multiple: int, piece: int = 0) -> tuple[int, ...]:
         """Return the input's shape, taking dynamic sizes from the file and rounding them to a `multiple`."""
-        own = iter(self._images[piece % len(self._images)].values.shape)
+        own = iter(self.images[piece % len(self.images)].values.shape)
         rounded = math.ceil if self.is_sound else round  # A sound is padded, and a picture is resized.
         sizes = []
         for role, size in zip(self._roles, self._shape, strict=True):
@@ -160,20 +186,43 @@ class Fitting:
         return [size for role, size in zip(self._roles, self.shape(multiple, piece), strict=True) if role == "s"]
 
     def pieces(self, multiple: int) -> int:
-        return math.ceil(len(self._images[0].values) / self._sizes(multiple)[0]) if self.is_sound else len(self._images)
+        return math.ceil(len(self.images[0].values) / self._sizes(multiple)[0]) if self.is_sound else len(self.images)
 
     def fitted(self, multiple: int, piece: int) -> Array:
         shape, sizes = self.shape(multiple, piece), self._sizes(multiple, piece)
         require_room(shape, self._name)
-        image = self._images[piece % len(self._images)]
+        image = self.images[piece % len(self.images)]
         stored = image.values
         if self.is_sound:
             stored = stored[piece * sizes[0] :][: sizes[0]]
             stored = np.pad(stored, [(0, sizes[0] - len(stored)), (0, 0)])
+        return self._in_layout(_resized(self._converted(image, stored), sizes), shape)
+
+    def view(self, piece: int) -> View:
+        """Return one piece at its own size, in the model's layout. Only the parts that are asked for are converted."""
+        image = self.images[piece % len(self.images)]
+        own = iter(image.values.shape)
+        shape = tuple(next(own) if role == "s" else {"b": 1, "c": self._channels}[role] for role in self._roles)
+
+        def read(block: Block) -> Array:
+            values = self._converted(
+                image, image.values[tuple(part for part, role in zip(block, self._roles, strict=True) if role == "s")]
+            )
+            mapped.release(image.values)
+            sizes = iter(values.shape)
+            return self._in_layout(
+                values, [next(sizes) if role == "s" else size for role, size in zip(self._roles, shape, strict=True)]
+            )
+
+        return View(shape, read)
+
+    def _converted(self, image: Media, stored: Array) -> Array:
         values = np.empty((*stored.shape[:-1], self._channels), np.float32)
         for block in blocks(stored.shape, -1):
             values[block[:-1]] = self._scaled(self._floats(image, stored[block]))
-        values = _resized(values, sizes)
+        return values
+
+    def _in_layout(self, values: Array, shape: Sequence[int]) -> Array:
         if self._item.dtype.kind != "f":
             values = values.round().clip(*range_of(self._item.dtype) or ())
         if "c" not in self._roles:
@@ -187,9 +236,11 @@ class Fitting:
             values = np.where(is_finite, values, np.float32(0 if self.is_sound else self._own_range[0]))
         return scaled(values, self._source, self._target)
 
-    def note(self, multiple: int) -> str:
-        first, steps = self._images[0], list(self._steps)
-        own, sizes = first.values.shape[:-1], self._sizes(multiple)
+    def note(self, multiple: int | None = None) -> str:
+        """Say what was done to the file, for `fitted` at this `multiple`, or else for `view`."""
+        first, steps = self.images[0], list(self._steps)
+        own = first.values.shape[:-1]
+        sizes, count = (self._sizes(multiple), self.pieces(multiple)) if multiple else (list(own), len(self.images))
         if self.is_sound:
             steps.append(f"{first.sample_rate} Hz, not resampled")
             steps += [f"padded with silence from {own[0]} to a multiple of {sizes[0]} samples"] * bool(
@@ -197,7 +248,7 @@ class Fitting:
             )
         elif list(own) != sizes:
             steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, sizes))}")
-        steps += [f"fed in {self.pieces(multiple)} pieces"] * (self.pieces(multiple) > 1)
+        steps += [f"fed in {count} pieces"] * (count > 1)
         steps += ["pixels with no data set to its lowest value"] * (first.no_data is not None)
         if self._source == self._target:
             steps.append("values left as they are, in {:g} to {:g}".format(*self._own_range))
@@ -218,14 +269,19 @@ def _target(normalization: Normalization, dtype: np.dtype[Any]) -> Range:
     return (normalization.kind != "none" and range_of(dtype)) or (0, 1)
 
 
-def normalized(array: Array, normalization: Normalization, dtype: np.dtype[Any], name: str) -> Array:
-    """Scale an array that is already in a model's layout."""
+def normalizer(array: Any, how: Normalization, dtype: np.dtype[Any], name: str) -> Callable[[Array], Array]:
+    """Return a function that scales any part of an array, which is in a model's layout, for an input of `dtype`."""
+    if array.dtype.kind not in "biuf" or (how.kind == "none" and dtype.kind != "f"):
+        return np.asarray
 
     def parts() -> Iterator[Array]:
-        return (np.asarray(array[block], np.float32) for block in blocks(array.shape))
+        return (np.asarray(part, np.float32) for part in mapped.parts_of(array))
 
-    source = normalization.interval(parts, range_of(array.dtype), name)
-    values = scaled(array.astype(np.result_type(array.dtype, np.float32)), source, _target(normalization, dtype))
+    return functools.partial(_scaled_for, dtype, how.interval(parts, range_of(array.dtype), name), _target(how, dtype))
+
+
+def _scaled_for(dtype: np.dtype[Any], source: Range, target: Range, array: Array) -> Array:
+    values = scaled(array.astype(np.result_type(array.dtype, np.float32)), source, target)
     return values if dtype.kind == "f" else values.round().clip(*range_of(dtype) or ()).astype(dtype)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,17 @@ import numpy as np
 from tf2onnx_ctpad.ir.nodes import Array
 
 Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What a file says of its pixels' size and place."""
+
+    spacing: tuple[float, ...] = ()  # along each spatial axis
+    unit: str = ""
+    flavour: str = ""  # A TIFF may be "imagej" or "ome".
+    nifti: Any = None  # its header
+    geo_tags: Mapping[int, tuple[int, Any]] = field(default_factory=dict)  # Each has a type and a value.
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Media:
     depth_axis: int = 0  # A volume is sliced along this for a 2D model.
     is_unlabelled: bool = False  # The file does not say whether its axes are spatial or channels.
     no_data: float | None = None  # The value of a pixel that was not measured.
+    calibration: Calibration = field(default_factory=Calibration)
 
 
 def range_of(dtype: np.dtype[Any]) -> Range | None:

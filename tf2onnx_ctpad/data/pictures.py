@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tf2onnx_ctpad.data.arrays import require_room
-from tf2onnx_ctpad.data.media import Media, range_of, upright
+from tf2onnx_ctpad.data.media import Calibration, Media, range_of, upright
 from tf2onnx_ctpad.errors import CtpadError, require, summary
 from tf2onnx_ctpad.ir.nodes import Array
 
@@ -62,10 +62,15 @@ def read_pictures(path: Path, head: bytes) -> list[Media] | None:
         count = getattr(image, "n_frames", 1) if image.format in _ANIMATIONS else 1
         require_room([count, image.height, image.width, len(image.getbands())], str(path))
         orientation = image.getexif().get(_ORIENTATION, 1)
+        dpi = [float(own) for own in image.info.get("dpi", ())][:: 1 if orientation > 4 else -1]
+        calibration = Calibration(tuple(1 / own for own in dpi), "inch") if dpi and all(dpi) else Calibration()
         if count == 1 and (codec := _deep_colour_codec(path, head, image)):
-            return [replace(item, values=upright(item.values, orientation)) for item in _decoded(path, [codec])]
+            return [
+                replace(item, values=upright(item.values, orientation), calibration=calibration)
+                for item in _decoded(path, [codec])
+            ]
         frames = require("PIL.ImageSequence").Iterator(image) if count > 1 else [image]
-        return [_media(upright(_pixels(frame), orientation)) for frame in frames]
+        return [replace(_media(upright(_pixels(frame), orientation)), calibration=calibration) for frame in frames]
 
 
 def _pixels(image: Any) -> Array:

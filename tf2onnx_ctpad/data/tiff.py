@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import html
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tf2onnx_ctpad.data import mapped
 from tf2onnx_ctpad.data.arrays import require_room
-from tf2onnx_ctpad.data.media import Media, Range, range_of, upright
+from tf2onnx_ctpad.data.media import Calibration, Media, Range, range_of, upright
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.ir.nodes import Array
 
@@ -19,39 +23,100 @@ _CHANNELS = "CS"
 _DEPTHS = "ZIQT"
 _ALPHAS = (1, 2)  # These values of the tag ExtraSamples mean transparency.
 _NO_DATA = 42113  # GDAL's tag
+GEO_SCALE, GEO_TIEPOINTS, GEO_MATRIX = 33550, 33922, 34264
+_GEO_TAGS = (GEO_SCALE, GEO_TIEPOINTS, GEO_MATRIX, 34735, 34736, 34737)  # The last three name the projection.
 _PREVIEWS = ("Thumbnail", "Label", "Macro")  # A slide scanner stores these beside the slide.
 
 
-def read_tiff(path: Path) -> list[Media]:
+def read_tiff(path: Path, folder: Path | None) -> list[Media]:
     with require("tifffile").TiffFile(path) as file:
         first, *others = file.series
         found = [first, *(item for item in others if _is_picture(item))]
-        require_room([sum(math.prod(series.shape) for series in found)], str(path))
+        if folder is None:
+            require_room([sum(math.prod(series.shape) for series in found)], str(path))
         if odd := [series.dtype for series in found if series.dtype.kind not in "buif"]:
             raise CtpadError(f"{path} holds values of type {odd[0]}, which no model takes as a picture")
         planes = {(series.shape, series.dtype, len(series.pages)) for series in found}
         if len(found) > 1 and planes == {(first.shape, first.dtype, 1)} and not file.is_ome:
             # A stack that was written page by page has a series for each.
-            return list(_images(file, first, np.stack([_decoded(path, series) for series in found]), "I" + first.axes))
-        return [item for series in found for item in _images(file, series, _decoded(path, series), series.axes)]
+            stack = mapped.allocate([len(found), *first.shape], first.dtype, str(path), folder)
+            for plane, series in zip(stack, found, strict=True):
+                mapped.copy(_decoded(path, series, folder), plane)
+            return list(_images(file, first, stack, "I" + first.axes))
+        return [item for series in found for item in _images(file, series, _decoded(path, series, folder), series.axes)]
 
 
 def _is_picture(series: Any) -> bool:
     return not (series.keyframe.is_reduced or series.keyframe.is_mask or series.name in _PREVIEWS)
 
 
-def _decoded(path: Path, series: Any) -> Array:
+def _decoded(path: Path, series: Any, folder: Path | None) -> Array:
     page = series.keyframe
     if page.photometric.name in ("YCBCR", "CIELAB") and "JPEG" not in page.compression.name:  # libtiff makes it RGB.
         decode = require("imagecodecs").tiff_decode
         pages = np.stack([decode(path.read_bytes(), item.index, asrgb=True)[..., :3] for item in series.pages])
         return (pages if series.axes[-1] == "S" else np.moveaxis(pages, -1, 1)).reshape(series.shape)
     try:
-        return np.asarray(series.asarray())
+        is_large = folder is not None and math.prod(series.shape) * series.dtype.itemsize > mapped.MOST_IN_MEMORY
+        return _mapped(path, series, folder) if is_large else np.asarray(series.asarray())
     except (ValueError, ImportError) as error:
         if "imagecodecs" in str(error):
             raise CtpadError(f"{path} needs a decoder ({error}). Run: pip install imagecodecs") from error
         raise
+
+
+def _mapped(path: Path, series: Any, folder: Path | None) -> Array:
+    """Map the file itself, or else decode it strip by strip or tile by tile, once."""
+    if series.dataoffset is not None and series.keyframe.is_memmappable and not series.is_multifile:
+        return np.memmap(path, series.dtype.newbyteorder(series.parent.byteorder), "r", series.dataoffset, series.shape)
+    values = mapped.allocate(series.shape, series.dtype, str(path), folder)
+    for page, planes in zip(series.pages, values.reshape(-1, *series.keyframe.shaped), strict=True):
+        is_closed = page is not None and page.parent.filehandle.closed  # An OME-TIFF may lie in several files.
+        with page.parent.filehandle.open() or page.parent.filehandle if is_closed else contextlib.nullcontext():
+            for segment, (sample, *corner, _), _ in _segments(page):
+                part = planes[sample][
+                    tuple(slice(start, start + size) for start, size in zip(corner, segment.shape, strict=False))
+                ]
+                part[...] = segment[tuple(map(slice, part.shape))]
+                mapped.release(values)
+    return values
+
+
+def _segments(page: Any) -> Iterator[Any]:
+    """tifffile's own loop reads hundreds of megabytes ahead. A tile that the file leaves out stays zero."""
+    for index, (offset, count) in enumerate(zip(page.dataoffsets, page.databytecounts, strict=True) if page else ()):
+        if offset and count:
+            page.parent.filehandle.seek(offset)
+            content = page.parent.filehandle.read(count)
+            yield page.keyframe.decode(content, index, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader)
+
+
+def _calibration(file: Any, page: Any) -> Calibration:
+    resolutions = [page.tags.valueof(name) for name in ("YResolution", "XResolution")]
+    sizes = (
+        dict(zip("YX", (own[1] / own[0] for own in resolutions), strict=True))
+        if all(own and all(own) for own in resolutions)
+        else {}
+    )
+    unit, flavour = {2: "inch", 3: "cm"}.get(int(page.tags.valueof("ResolutionUnit", 2)), "") if sizes else "", ""
+    if file.is_ome:
+        pixels = re.search(r"<(?:\w+:)?Pixels [^>]*", file.ome_metadata)
+        found = dict(re.findall(r'PhysicalSize(\w+)="([^"]*)"', html.unescape(pixels[0]) if pixels else ""))
+        if "X" in found and "Y" in found:
+            sizes, unit = (
+                {letter: float(found[letter]) for letter in "ZYX" if letter in found},
+                found.get("XUnit", "µm"),
+            )
+        flavour = "ome"
+    elif file.is_imagej:
+        stated, flavour = str(file.imagej_metadata.get("unit", "")), "imagej"
+        unit = "µm" if stated in ("um", "micron", "microns", "\\u00B5m") else stated or unit
+        sizes |= {"Z": float(file.imagej_metadata["spacing"])} if "spacing" in file.imagej_metadata else {}
+    if page.tags.valueof("Orientation", 1) > 4 and "X" in sizes:
+        sizes |= {"X": sizes["Y"], "Y": sizes["X"]}
+    is_known = bool(unit) or any(size != 1 for size in sizes.values())
+    geo_tags = {tag.code: (int(tag.dtype), tag.value) for tag in page.tags if tag.code in _GEO_TAGS}
+    return Calibration(tuple(sizes.get(letter, 1) for letter in "ZYX") * is_known, unit, flavour, geo_tags=geo_tags)
 
 
 def _images(file: Any, series: Any, stored: Array, axes: str) -> Iterator[Media]:
@@ -60,6 +125,7 @@ def _images(file: Any, series: Any, stored: Array, axes: str) -> Iterator[Media]
     kind = "MINISBLACK" if file.is_imagej and page.photometric.name == "PALETTE" else page.photometric.name
     no_data = page.tags.valueof(_NO_DATA)
     images, depth = _arranged(stored, axes)
+    calibration = _calibration(file, page)
     for image in images:
         values, type_range = _as_seen(upright(image, page.tags.valueof("Orientation", 1)), page, kind)
         channels = values.shape[-1]
@@ -71,6 +137,7 @@ def _images(file: Any, series: Any, stored: Array, axes: str) -> Iterator[Media]
             has_alpha=channels == page.samplesperpixel and any(extra in _ALPHAS for extra in page.extrasamples[-1:]),
             is_unlabelled=depth in ("I", "Q") and channels == 1,
             no_data=float(no_data.replace(",", ".")) if no_data else None,
+            calibration=calibration,
         )
 
 

@@ -67,9 +67,9 @@ def symbols_in(size: Size) -> set[Size]:
     return found
 
 
-def sizes_with(root: Scope, replacements: Mapping[Size, Size]) -> ScopeSizes:
+def sizes_with(root: Scope, replacements: Mapping[Size, Size], fresh: ScopeSizes | None = None) -> ScopeSizes:
     """Return the model's sizes when some symbols of its inputs stand for other sizes."""
-    sizes = ScopeSizes(root)
+    sizes = fresh or ScopeSizes(root)
     for name, shape in input_shapes(root).items():
         own = [axis_size(name, axis) if size is None else Size(size) for axis, size in enumerate(shape)]
         if None in shape:

@@ -41,10 +41,12 @@ def size_multiples(root: Scope) -> SizeMultiples | None:
         factors = dict(zip(spatial, multiples, strict=True))
         assumed = {size: axis_size(role, 0) * factors.get(role, 1) for size, role in roles.items()}
         sizes = sizes_with(root, assumed)
-        unproved = [root.name_of(node) for node in root.nodes if any(len(own) > 1 for own in _to_agree(sizes, node))]
+        unproved = [
+            root.name_of(node) for node in root.nodes if any(len(own) > 1 for own in sizes_to_agree(sizes, node))
+        ]
         return unproved, sum(size in assumed.values() for name in root.outputs for size in sizes.shape(name) or ())
 
-    largest = (_total_stride(root),) * len(spatial)
+    largest = (total_stride(root),) * len(spatial)
     unproved, kept = findings(largest)
     keeping = _least(largest, lambda multiples: findings(multiples) == (unproved, kept))
     running = _least(keeping, lambda multiples: findings(multiples)[0] == unproved)
@@ -52,7 +54,7 @@ def size_multiples(root: Scope) -> SizeMultiples | None:
     return SizeMultiples(to_run, to_keep, next(iter(unproved), None))
 
 
-def _to_agree(sizes: ScopeSizes, node: NodeProto) -> Iterator[set[Size]]:
+def sizes_to_agree(sizes: ScopeSizes, node: NodeProto) -> Iterator[set[Size]]:
     """Yield each set of sizes that must be equal for `node` to run."""
     yield from concatenated_sizes(sizes, node)
     if is_kind(node, Kind.ELEMENTWISE) and len(node.input) > 1:
@@ -72,7 +74,7 @@ def _to_agree(sizes: ScopeSizes, node: NodeProto) -> Iterator[set[Size]]:
         yield {ZERO, *(size % attribute(node, "blocksize") for size in (sizes.shape(node.input[0]) or ())[2:])}
 
 
-def _total_stride(root: Scope) -> int:
+def total_stride(root: Scope) -> int:
     """Return a multiple that every stride divides, along each path through the model."""
     totals: dict[str, int] = {}
     for node in root.nodes:

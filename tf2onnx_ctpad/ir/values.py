@@ -89,6 +89,10 @@ class Node:
     def op_type(self) -> str:
         return self.proto.op_type
 
+    @property
+    def kind(self) -> Kind:
+        return nodes.traits_of(self.proto).kind
+
     def is_op(self, *op_types: str) -> bool:
         return nodes.is_op(self.proto, *op_types)
 

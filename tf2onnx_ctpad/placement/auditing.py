@@ -41,6 +41,7 @@ from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
 from tf2onnx_ctpad.placement.loading import LoadProblem, problem_by_rule, problem_on_the_cpu, refused
 from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
+from tf2onnx_ctpad.receptive_field.field import AxisField, receptive_field
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
 from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, faults_when_served, option_problems
@@ -80,6 +81,7 @@ class AuditReport:
     model: str | None = None  # The model's path.
     options: dict[str, str] = field(default_factory=dict)  # The serving options that it was audited under.
     target: str = CUDA.name
+    receptive_field: tuple[AxisField, ...] = ()  # for each dynamic spatial axis
 
     @property
     def ok(self) -> bool:
@@ -102,7 +104,9 @@ def audit(
     """
     loaded = load(model)
     with blaming_damage(loaded.proto):
-        return _audited(loaded, placement, target, options)
+        report = _audited(loaded, placement, target, options)
+        is_whole = not state.state_of(loaded.proto) and all(item.kind != "does-not-load" for item in report.findings)
+        return replace(report, receptive_field=tuple(receptive_field(graph_of(loaded)))) if is_whole else report
 
 
 def _audited(loaded: OnnxModel, placement: bool, target: str | None, options: GivenOptions) -> AuditReport:

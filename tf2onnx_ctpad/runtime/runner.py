@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tf2onnx_ctpad.common.options import CUDA_GRAPH, GivenOptions
 from tf2onnx_ctpad.errors import CtpadError, warn, warn_no_effect
 from tf2onnx_ctpad.ir.damage import blaming_damage
+from tf2onnx_ctpad.ir.editor import graph_of
+from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.ir.storage import ModelLike, load
+from tf2onnx_ctpad.receptive_field.sizes import why_not_taken
 from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.runtime.bound_model import MOST_GRAPHS, BoundModel
 
@@ -19,9 +23,9 @@ from tf2onnx_ctpad.runtime.bound_model import MOST_GRAPHS, BoundModel
 class Runner:
     """Calls a model many times. Each `state.NAME.next` stays on the device, and is the next call's `state.NAME`.
 
-    `provider`, `reproducible`, `tf32` and `options` are those of `session`. With `cuda_graph`, each of the first
-    `max_graphs` input shapes is captured as a CUDA graph at its first call and replayed afterwards, and further shapes
-    run without one. A model that cannot be replayed rightly gets a warning, and runs without graphs. Graphs
+    `provider`, `reproducible`, `tf32`, `options` and `threads` are as in `session`. With `cuda_graph`, each of the
+    first `max_graphs` input shapes is captured as a CUDA graph at its first call and replayed afterwards, and further
+    shapes run without one. A model that cannot be replayed rightly gets a warning, and runs without graphs. Graphs
     are also used if `bench -o` has recorded them in the model, unless `options` has `enable_cuda_graph=0`.
 
     A runner serves one stream of calls, so give each thread its own. With graphs, use CUDA from one thread only.
@@ -29,7 +33,7 @@ class Runner:
 
     def __init__(
         self,
-        model: ModelLike,
+        model: ModelLike | OnnxModel,
         provider: str = "auto",
         reproducible: bool = True,
         *,
@@ -37,16 +41,18 @@ class Runner:
         options: GivenOptions = None,
         cuda_graph: bool = False,
         max_graphs: int = MOST_GRAPHS,
+        threads: int | None = None,
     ) -> None:
         if max_graphs < 1:
             raise CtpadError("max_graphs must be at least 1")
         loaded = load(model)
         with blaming_damage(loaded.proto):
-            loaded, settings = serving.ready_to_serve(loaded, provider, reproducible, tf32, options)
+            loaded, settings = serving.ready_to_serve(loaded, provider, reproducible, tf32, options, threads)
             if cuda_graph and settings.provider == "cpu":
                 warn_no_effect("cuda_graph", "on the CPU")
             elif cuda_graph:
                 settings = replace(settings, options={**settings.options, CUDA_GRAPH: "1"})
+            self._loaded = loaded
             self._model = BoundModel(loaded, settings, max_graphs)
         if self._model.graph_problem:
             warn(f"this model runs without CUDA graphs: {self._model.graph_problem}")
@@ -58,7 +64,12 @@ class Runner:
             if len(names) != 1:
                 raise CtpadError(f"give the inputs by name. The model takes: {', '.join(names) or 'none'}")
             inputs = {names[0]: inputs}
-        return self._model.run(inputs)
+        try:
+            return self._model.run(inputs)
+        except CtpadError as error:
+            if reason := why_not_taken(graph_of(self._loaded), {name: np.shape(own) for name, own in inputs.items()}):
+                raise CtpadError(f"{reason}. `predict` pads the data and cuts the result back") from error
+            raise
 
     __call__ = run
 

@@ -46,17 +46,18 @@ def session(
     *,
     tf32: bool = False,
     options: GivenOptions = None,
+    threads: int | None = None,
 ) -> Any:
     """Return an `onnxruntime.InferenceSession` that never falls back to the CPU silently.
 
     `provider` is "cuda", "cpu", or "auto" for CUDA when it works. `reproducible` sets the options that steady the
     output from run to run; docs/gpu.md says what that promises. `options` are those of the CUDA provider, or session
-    entries where the name has a dot. They override those that the model records. A model with our op gets the kernel
-    library.
+    entries where the name has a dot. They override those that the model records. `threads` is how many the CPU
+    provider uses. A model with our op gets the kernel library.
     """
     loaded = load(model)
     with blaming_damage(loaded.proto):
-        loaded, settings = ready_to_serve(loaded, provider, reproducible, tf32, options)
+        loaded, settings = ready_to_serve(loaded, provider, reproducible, tf32, options, threads)
         if settings.provider == "cuda" and is_on(settings.options, CUDA_GRAPH):
             warn(
                 f"with {CUDA_GRAPH}=1, every run must use the first run's buffers and sizes. Runner takes care of that"
@@ -66,12 +67,15 @@ def session(
 
 
 def ready_to_serve(
-    loaded: OnnxModel, provider: str, reproducible: bool, tf32: bool, options: GivenOptions
+    loaded: OnnxModel, provider: str, reproducible: bool, tf32: bool, options: GivenOptions, threads: int | None
 ) -> tuple[OnnxModel, SessionSettings]:
     """Choose the settings, and replace in memory the nodes that the provider would get wrong under them."""
     target = recorded(loaded.proto).target
     is_for_the_cpu = provider == "auto" and not target.has(Feature.GPU)
     settings = choose_settings("cpu" if is_for_the_cpu else provider, reproducible, tf32, options)
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise CtpadError(f"threads must be a whole number from 1 up, not {threads!r}")
+    settings = replace(settings, threads=threads)
     if shifted := wrong_side_layers(loaded.proto):
         warn(f"these layers may crop the other side from TensorFlow: {', '.join(shifted)}. Run: tf2onnx-ctpad fix")
     if settings.why_cpu and availability.gpu_name():

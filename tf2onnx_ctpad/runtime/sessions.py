@@ -55,6 +55,7 @@ class SessionSettings:
     # A request for CUDA graphs is passed on only if this is set, since a plain run would replay stale data.
     captures: bool = False
     measures_sizes: bool = False  # If set, a Size runs as soon as it can, and its input's memory is given back.
+    threads: int | None = None  # None leaves their number to onnxruntime.
     fills_state: bool = True  # Whether state that is a plain input gets its first value as a default.
 
 
@@ -62,6 +63,7 @@ def open_session(loaded: OnnxModel, settings: SessionSettings, options: Any = No
     ort = require("onnxruntime")
     options = options or ort.SessionOptions()
     options.log_severity_level = 4  # Every failure also raises.
+    options.intra_op_num_threads = settings.threads or options.intra_op_num_threads
     options.use_deterministic_compute = settings.reproducible
     # Spinning after a run would steal time from the next session that is timed beside this one.
     for name, value in ({"session.force_spinning_stop": "1"} | entries(loaded, settings)).items():

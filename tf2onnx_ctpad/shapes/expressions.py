@@ -186,7 +186,7 @@ def divide_toward_zero(left: Size, right: Size) -> Size:
 def is_at_most(left: Size, right: Size) -> bool:
     """Return whether `left <= right` is proved."""
     for size, limit in ((left, right), (right, -left)):
-        is_ordinary = size.terms and all(abs(count) < 2**16 for _, count in _all_terms(size))
+        is_ordinary = size.terms and abs(size.constant) < 2**28 and all(abs(count) < 2**16 for _, count in size.terms)
         if (limit.value or 0) >= UNLIMITED and is_ordinary and size.is_from_shapes:
             return True
     return _rounds_to_no_less_than_zero(right - left) or (right.is_never_negative and (-left).is_never_negative)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 
 from tf2onnx_ctpad.shapes.bounds import least_symbols, least_value
 from tf2onnx_ctpad.shapes.expressions import UNLIMITED, ZERO, Size, axis_size, product_of
@@ -93,7 +94,10 @@ class OnnxOperation(Operation):
         auto_pad = self.attribute("auto_pad", b"NOTSET")
         pads = (self.attribute("pads", None) if auto_pad != b"VALID" else None) or [0] * 2 * rank
         is_same = auto_pad.startswith(b"SAME")
-        if self.attribute("ceil_mode", 0) or (is_same and max(dilations) > 1):
+        if rounds_up := self.attribute("ceil_mode", 0):
+            is_agreed = not any(pads) and not is_same and all(map(operator.ge, kernel, strides))
+            pads = [*pads[:rank], *(stride - 1 for stride in strides)]
+        if (rounds_up and not is_agreed) or (is_same and max(dilations) > 1):
             raise Unproved  # Runtimes and their releases disagree on these sizes.
         return [
             Window((size - 1) * dilation + 1, stride, None if is_same else pads[axis] + pads[axis + rank])
@@ -102,7 +106,11 @@ class OnnxOperation(Operation):
 
     def steps(self, size: Size, window: Window) -> Size | None:
         """Where the input is shorter than the window, onnxruntime rounds toward zero and so still takes one step."""
-        if window.padding is None or window.padding >= window.span - 1:
+        if (
+            window.padding is None
+            or window.padding >= window.span - 1
+            or (size + (window.padding - window.span)).is_never_negative
+        ):
             return super().steps(size, window)
         last_start = (size + window.padding - window.span).divided_exactly(Size(window.stride))
         return None if last_start is None else last_start + 1

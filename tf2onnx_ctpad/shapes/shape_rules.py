@@ -198,13 +198,24 @@ def sliced_length(size: Size, span: Span) -> Size | None:
             return Size(len(range(size.value)[span.as_slice()]))
         starts_at_the_back = start is None or start == Size(-1) or is_at_most(size - 1, start)
         is_whole = starts_at_the_back and (end is None or is_at_most(end, -size - 1))
-        return (size - step - 1) // -step if is_whole else None
+        return (size - step - 1) // -step if is_whole else _length_backwards(size, start or Size(-1), end, -step)
     start, end = start or ZERO, end or size
     if not all(bound.is_never_negative or bound.is_negative for bound in (start, end)):
         return None
     first = start if start.is_never_negative else maximum(size + start, ZERO)
     last = minimum(end, size) if end.is_never_negative else size + end
     return (maximum(last - first, ZERO) + step - 1) // step
+
+
+def _length_backwards(size: Size, start: Size, end: Size | None, step: int) -> Size | None:
+    """Follow a piece from either end, as symmetric padding takes, if the axis is proved to hold it."""
+    if start.value is None:
+        return None
+    if start.value >= 0 and (end is None or is_at_most(end, -size - 1)) and is_at_most(start + 1, size):
+        return start // step + 1
+    if end is not None and end.value is not None and end.value < start.value < 0 and is_at_most(-end - 1, size):
+        return (start - end + step - 1) // step
+    return None
 
 
 def _range(op: Operation) -> Sizes:

@@ -17,7 +17,7 @@ from tf2onnx_ctpad.common.files import PathLike
 from tf2onnx_ctpad.data import normalization
 from tf2onnx_ctpad.data.arrays import ANY_INPUT, is_numpy_file, load_arrays, require_room
 from tf2onnx_ctpad.data.files import listing
-from tf2onnx_ctpad.data.fitting import Fitting, Scaling, normalized
+from tf2onnx_ctpad.data.fitting import Fitting, Scaling, normalizer
 from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.ir.nodes import Array
@@ -221,11 +221,7 @@ class FeedMaker:
     def _conformed(self, item: InputSpec, value: Any, name: str) -> Array:
         array = np.asarray(value)
         how = self._normalize.get(item.name)
-        if how and how.kind != "none" and array.dtype.kind in "biuf":
-            array = normalized(array, how, item.dtype, name)
-        elif how and item.dtype.kind == "f" and array.dtype.kind in "biu":
-            array = array.astype(item.dtype)
-        return conform(item, array, "the data")
+        return conform(item, normalizer(array, how, item.dtype, name)(array) if how else array, "the data")
 
     @property
     def _random_inputs(self) -> list[InputSpec]:
@@ -329,7 +325,7 @@ class FeedMaker:
         feed = {}
         for item in (item for item in self._inputs if item.name in shapes):
             if item.name in self._values:
-                feed[item.name] = _filled(item, shapes[item.name], self._values[item.name])
+                feed[item.name] = filled(item, shapes[item.name], self._values[item.name])
             elif item.name in self._data:
                 feed[item.name] = self._data[item.name]
             elif item.name in self._fittings:
@@ -360,7 +356,7 @@ class FeedMaker:
             return np.asarray(random.random(shape) < 0.5 if shape else False)
         if item.dtype.kind == "f" and bounds is None and item.name in self._normalize:
             pixels = random.integers(0, 256, shape, np.uint8)
-            return normalized(pixels, self._normalize[item.name], item.dtype, item.name).astype(item.dtype)
+            return normalizer(pixels, self._normalize[item.name], item.dtype, item.name)(pixels).astype(item.dtype)
         if item.dtype.kind == "f":
             low, high = bounds or (-1 if values in (Values.SIGNED, Values.SIGNED_FLOATS) and shape else 0, 1)
             return np.asarray(random.uniform(low, high, shape), item.dtype)
@@ -376,7 +372,7 @@ class FeedMaker:
         return np.asarray(random.integers(int(low), int(high), shape, item.dtype.type, endpoint=True))
 
 
-def _filled(item: InputSpec, shape: tuple[int, ...], value: Any) -> Array:
+def filled(item: InputSpec, shape: tuple[int, ...], value: Any) -> Array:
     try:
         given = np.asarray(value)
         result = np.broadcast_to(given, shape).astype(item.dtype)

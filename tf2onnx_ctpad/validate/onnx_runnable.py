@@ -45,7 +45,7 @@ def onnx_runnable(loaded: OnnxModel, settings: sessions.SessionSettings) -> Runn
 
     return Runnable(
         f"onnxruntime {availability.version()} ({settings.provider})",
-        [_with_channels(scope, item) for item in fed_inputs(loaded.proto)],
+        [with_channels(scope, item) for item in fed_inputs(loaded.proto)],
         outputs,
         run_calls,
         traits,
@@ -56,7 +56,7 @@ def onnx_runnable(loaded: OnnxModel, settings: sessions.SessionSettings) -> Runn
     )
 
 
-def _with_channels(scope: Scope, item: InputSpec) -> InputSpec:
+def with_channels(scope: Scope, item: InputSpec) -> InputSpec:
     """Some exporters leave every axis dynamic, although the first layer takes only one number of channels."""
     axis, count = input_channels(scope, item.name)
     named = [index for index, symbol in enumerate(item.symbols) if symbol.lower() in _NAMES_OF_CHANNELS]

@@ -1,0 +1,1 @@
+"""`predict`: running a model on data of any size, in tiles."""
