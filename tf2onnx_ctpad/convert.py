@@ -6,7 +6,8 @@ the ModelProto, and the external tensor storage of a `large_model` (otherwise No
 
 `target` also takes "cuda" (the default), "cuda-nhwc", "tensorrt" and "cpu". It picks the `strategy`, unless that is
 given. `float16` needs `float16_data` or `float16_range`. `state_as_io=False` freezes a streaming model's state.
-`normalize` records how files are scaled for the model, as in "percentile:1,99.8".
+`normalize` records how files are scaled for the model, as in "percentile:1,99.8". `stream` makes an offline
+model take that many steps in each call.
 
 Unless `verify` is false, each runs its result beside the source. A model that differs, or does not load or run, gives a
 `CtpadError` and is not written. One that cannot be verified gives a `CtpadWarning`.
@@ -46,6 +47,7 @@ def from_keras(
     large_model: bool = False, output_path: PathLike | None = None, optimizers: Any = None, *,
     strategy: str | None = None, verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True, any_size: bool = False,
+    stream: int | None = None,
 ) -> _Result:
     """Convert a Keras 2 or Keras 3 model, keeping its input and output names.
 
@@ -57,7 +59,7 @@ def from_keras(
     )
     choice = SourceOptions(state_as_io=state_as_io, any_size=any_size)
     source = SourceObject("keras object", model, choice, input_signature)
-    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize, stream)
     return _convert(source, ConvertOptions(request, stock, output_path))
 
 
@@ -68,6 +70,7 @@ def from_function(
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
+    stream: int | None = None,
 ) -> _Result:
     """Convert a `tf.function`."""
     stock = Tf2onnxOptions(
@@ -75,7 +78,7 @@ def from_function(
         shape_override, target, large_model,
     )
     source = SourceObject("function", function, SourceOptions(state_as_io=state_as_io), input_signature)
-    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize, stream)
     return _convert(source, ConvertOptions(request, stock, output_path))
 
 
@@ -87,6 +90,7 @@ def from_graph_def(
     output_path: PathLike | None = None, *, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None,
+    stream: int | None = None,
 ) -> _Result:
     """Convert a frozen GraphDef."""
     stock = Tf2onnxOptions(
@@ -96,7 +100,7 @@ def from_graph_def(
     if not input_names or not output_names:
         raise CtpadError("from_graph_def needs input_names and output_names")
     source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
-    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize, stream)
     return _convert(source, ConvertOptions(request, stock, output_path, renames=tensors_to_rename or {}))
 
 
@@ -107,6 +111,7 @@ def from_tflite(
     large_model: bool = False, output_path: PathLike | None = None, *, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
+    stream: int | None = None,
 ) -> _Result:
     """Convert a `.tflite` file."""
     stock = Tf2onnxOptions(
@@ -115,7 +120,7 @@ def from_tflite(
     )
     choice = SourceOptions(input_names, output_names, state_as_io=state_as_io)
     source = SourceFile(*locate(tflite_path, "tflite"), choice)
-    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize, stream)
     return _convert(source, ConvertOptions(request, stock, output_path))
 
 
@@ -127,6 +132,7 @@ def from_saved_model(
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
+    stream: int | None = None,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
     stock = Tf2onnxOptions(
@@ -135,15 +141,19 @@ def from_saved_model(
     )
     choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
-    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize)
+    request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize, stream)
     return _convert(source, ConvertOptions(request, stock, output_path))
 
 
 # fmt: on
 
 
-def _request(strategy: str | None, verify: bool, float16: InputOptions | None, normalize: _Normalize) -> Request:
-    return Request(strategy=strategy, float16=float16, normalize=parsed_normalizations(normalize), verify=verify)
+def _request(
+    strategy: str | None, verify: bool, float16: InputOptions | None, normalize: _Normalize, stream: int | None
+) -> Request:
+    return Request(
+        strategy=strategy, float16=float16, normalize=parsed_normalizations(normalize), stream=stream, verify=verify
+    )
 
 
 def _convert(source: Source, options: ConvertOptions) -> _Result:

@@ -38,6 +38,7 @@ def fix(
     float16_data: Data | None = None,
     float16_range: Ranges | None = None,
     normalize: str | Mapping[str, str] | None = None,
+    stream: int | None = None,
     verify: bool = True,
 ) -> ModelProto:
     """Return a copy of `model`, a ModelProto or a path, that is right and stays on the GPU.
@@ -46,14 +47,17 @@ def fix(
     `match` says whose reading of an ambiguous node to keep: "ort", "tensorflow" or "ort-1.12". The default is
     TensorFlow's for a file that tf2onnx made, and otherwise onnxruntime's. `fold` also makes the whole model lean, as
     `convert` does. `float16` makes it compute so where that is safe for `float16_data` or `float16_range`. `normalize`
-    records how files are scaled for it. A path's external weights are loaded into the result.
+    records how files are scaled for it. `stream` makes an offline model take that many steps in each call. A path's
+    external weights are loaded into the result.
 
     Unless `verify` is false, a changed model is run beside the original. One that differs, or no longer loads or runs,
     gives a `CtpadError`, and one that cannot be verified a `CtpadWarning`.
     """
     inputs = float16_inputs(float16, float16_data, float16_range)
     original = load(model)
-    common = Request(strategy=strategy, float16=inputs, normalize=parsed_normalizations(normalize), verify=verify)
+    common = Request(
+        strategy=strategy, float16=inputs, normalize=parsed_normalizations(normalize), stream=stream, verify=verify
+    )
     request = fix_request(original.proto, target, match, fold, common)
     fixed, _, verification = repair(original, request)
     if verification:
@@ -74,6 +78,7 @@ def fix_request(
     chosen = None if target is None else named_target(target)
     # The channels-last form is a matter of the whole model, both to make and to undo.
     fold |= chosen is not None and Feature.CHANNELS_LAST in chosen.features | recorded(model).target.features
+    fold |= common.stream is not None
     if match is None:
         match = "tensorflow" if wrong_side_layers(model) else "ort"
     return replace(common, goal=Goal.FIX_AND_FOLD if fold else Goal.FIX, target=chosen, match=match)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,7 @@ from tf2onnx_ctpad.conv_transpose.layer import validate
 from tf2onnx_ctpad.conv_transpose.outcome import LayerOutcome
 from tf2onnx_ctpad.conv_transpose.strategies.registry import STRATEGIES
 from tf2onnx_ctpad.data.normalization import Normalization
-from tf2onnx_ctpad.errors import require_choice
+from tf2onnx_ctpad.errors import CtpadError, require_choice
 from tf2onnx_ctpad.float16.step import Float16Outcome, to_float16
 from tf2onnx_ctpad.ir import state
 from tf2onnx_ctpad.ir.editor import ModelEditor
@@ -37,11 +38,14 @@ class Request:
     match: str = "ort"
     float16: InputOptions | None = None  # If given, compute in float16 where that is safe for these inputs.
     normalize: Mapping[str, Normalization] = field(default_factory=dict)
+    stream: int | None = None
     verify: bool = True
 
     def __post_init__(self) -> None:
         if self.strategy is not None:
             require_choice("strategy", self.strategy, STRATEGIES)
+        if self.stream is not None and (not isinstance(self.stream, numbers.Integral) or self.stream < 1):
+            raise CtpadError(f"--stream takes the number of steps in each call, not {self.stream!r}")
         require_choice("match", self.match, MATCHES)
 
     @property
@@ -60,6 +64,10 @@ def rewrite(
     model: OnnxModel, request: Request, progress: Progress = quietly, before_running: Callable[[], None] = lambda: None
 ) -> Rewritten:
     """Rewrite `model` in place. `before_running` may raise if the passes have left it unfit to run."""
+    if request.stream and request.float16:  # Values are measured on whole recordings.
+        offline = rewrite(model, replace(request, stream=None, strategy="explicit"), progress, before_running)
+        streaming = rewrite(model, replace(request, goal=Goal.FIX_AND_FOLD, float16=None, match="ort"))
+        return replace(streaming, float16=offline.float16)
     proto = model.proto
     validate(proto)
     record = read_record(proto)
@@ -69,13 +77,14 @@ def rewrite(
         state.store_first_values(proto, state.first_values(model))
     record_normalizations(proto, request.normalize)
 
-    is_too_old = standard_opset(proto) < _OLDEST_OPSET and request.goal is Goal.FIX_AND_FOLD
+    is_too_old = standard_opset(proto) < _OLDEST_OPSET and request.goal is Goal.FIX_AND_FOLD and not request.stream
     target = request.target or earlier
     lowering = Lowering(
         Goal.FIX if is_too_old else request.goal,
         request.match,
         target=target,
         strategy=request.strategy,
+        stream=request.stream and int(request.stream),
         is_for_float16=request.float16 is not None,
         adds_centring=request.goal is Goal.CONVERT or earlier.has(Feature.GPU_ONLY) > target.has(Feature.GPU_ONLY),
     )
@@ -100,7 +109,7 @@ def _run_rounds(editor: ModelEditor, asked: Lowering) -> list[LayerOutcome]:
     for number in range(_MOST_ROUNDS if asked.goal is Goal.FIX_AND_FOLD else 1):
         job = Job(asked.goal, asked.match)
         was_edited = stages.run_stage(editor, [*stages.CANONICALIZE, *stages.OPTIMISE], job)
-        lowering = replace(asked, **vars(job), adds_centring=asked.adds_centring and not number)
+        lowering = replace(replace(asked, adds_centring=False, stream=None) if number else asked, **vars(job))
         was_edited |= stages.run_stage(editor, stages.LOWER, lowering)
         kernel_op.update_imports(editor.model.proto)
         if kernel_op.uses_kernel(editor.model.proto):  # Its function may be new.

@@ -7,8 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
+from lab.cases import local_networks
 from lab.cases.layer_space import draw, relative_error
 from lab.cases.onnx_layers import layer_model
+from lab.cases.yardsticks import yardstick
 from lab.gpu import tensorrt
 from manual import ROOT, blocks, section, shell
 from tf2onnx_ctpad import CtpadError, fix
@@ -102,6 +104,17 @@ def test_tensorrt_refuses_a_kernel_file_once_it_is_mended():
     assert tensorrt.built_shape(fix(old, strategy="explicit"), shape) == stored["trial0_output0"].shape
     with pytest.raises(CtpadError, match="PaddedConvTranspose"):
         tensorrt.built_shape(fix(old, strategy="kernel"), shape)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_tensorrt_builds_a_stream(seed):
+    model = local_networks.draw(seed, 1, is_stream=True) if seed else yardstick("vocoder")
+    streaming = fix(model, stream=72, target="tensorrt", verify=False)
+    first_input, first_output = (
+        [dim.dim_value for dim in own[0].type.tensor_type.shape.dim]
+        for own in (streaming.graph.input, streaming.graph.output)
+    )
+    assert list(tensorrt.built_shape(streaming, first_input)) == first_output
 
 
 def test_tensorrt_builds_hifigan(models, tmp_path):

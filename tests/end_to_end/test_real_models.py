@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from support import SHAPE_ARITHMETIC, STRATEGIES, assert_close, assert_safe_for_cuda, ops, run, stream
-from tf2onnx_ctpad import check, fix
+from tf2onnx_ctpad import check, convert, fix
 
 
 def blob(*sizes):
@@ -137,6 +137,13 @@ def test_hifigan_is_lean_at_any_length(models, cli, tmp_path):
     sizes = onnx.load(output).graph.output[0].type.tensor_type.shape.dim
     assert [dim.dim_param or dim.dim_value for dim in sizes] == [1, 1, "length_x256"]
     assert len(ops(onnx.load(output))) < 100 and not SHAPE_ARITHMETIC & set(ops(onnx.load(output)))
+
+
+@pytest.mark.parametrize("steps", [1, 8])
+def test_hifigan_streams(models, steps):
+    offline = convert.from_tflite(models / "hifigan/hifigan_float16.tflite", verify=False)[0]
+    mel = np.float32(np.random.default_rng(0).normal(-4, 2, [1, 80, 30]))
+    assert check(fix(offline, stream=steps), offline, data=mel, minimum={"snr": 100}).passed
 
 
 def test_hifigan_at_a_pinned_length(models, cli, tmp_path):

@@ -125,25 +125,21 @@ def test_a_microscopist(cli):
 
 
 def test_an_audio_engineer(cli):
-    noisy = keras.Input((256, 1), 1, name="noisy")
-    code = keras.layers.GRU(8, return_sequences=True, stateful=True)(keras.layers.Conv1D(8, 8, 4, "same")(noisy))
+    noisy = keras.Input((None, 1), name="noisy")
+    code = keras.layers.GRU(8, return_sequences=True)(keras.layers.Conv1D(8, 8, 4, "same")(noisy))
     clean = keras.layers.Conv1DTranspose(1, 7, 4, "same", activation="tanh", name="clean")(code)
     model = seeded(keras.Model(noisy, clean))
     model.save("denoiser.keras")
     Path("recordings").mkdir()
-    for number, length in ((1, 1024), (2, 700)):
+    for number, length in ((1, 1000), (2, 701)):
         sound = np.sin(np.arange(length) * number / 9) / 2 + np.random.default_rng(number).normal(0, 0.05, length)
         soundfile.write(f"recordings/take{number}.wav", sound, 16000)
 
     recipe = section("recipes.md", "Streaming audio")
     follow(recipe)
-    chunks = soundfile.read("recordings/take1.wav", dtype="float32")[0].reshape(4, 1, 256, 1)
-    assert_close(soundfile.read("clean.wav", dtype="float32")[0], np.ravel([model(chunk) for chunk in chunks]))
+    whole = soundfile.read("recordings/take1.wav", dtype="float32")[0][None, :, None]
+    assert_close(soundfile.read("clean.wav", dtype="float32")[0], np.ravel(model(whole)))
     assert_gate_can_fail(cli, recipe)
-    forgetful = cli(
-        "convert", "denoiser.keras", "--no-state-as-io", "--check", "--data", "recordings", "--min", "snr=60"
-    )
-    assert forgetful.code == 1 and "the first call agrees" in forgetful.out
 
 
 def test_the_owner_of_one_onnx_file(cli, network, without_tensorflow):

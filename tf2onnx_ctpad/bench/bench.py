@@ -20,6 +20,7 @@ from tf2onnx_ctpad.ir import state
 from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes
+from tf2onnx_ctpad.ir.stream_record import read_stream
 from tf2onnx_ctpad.passes.job import Goal
 from tf2onnx_ctpad.passes.lower.faults import faults_under, find_faults
 from tf2onnx_ctpad.passes.serving_record import RECORDABLE, ServingRecord, recorded, write_record
@@ -27,6 +28,7 @@ from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.placement.auditing import audit
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
+from tf2onnx_ctpad.runtime.streams import as_one_call
 from tf2onnx_ctpad.targets import CUDA, CUDA_NHWC, TARGETS, Feature
 from tf2onnx_ctpad.validate.comparison import Tolerance
 from tf2onnx_ctpad.validate.evidence import Evidence
@@ -105,8 +107,11 @@ def bench(loaded: OnnxModel, options: BenchOptions, progress: Progress = quietly
         return all(item.passed for item in differences), max(errors, default=None)
 
     serving = replace(settings, reproducible=False, tf32=options.times_tf32)  # These are onnxruntime's defaults.
-    other = at_another_size(truth, trial.feed)
-    race = Race(serving, trial.feed, compare, options.runs, other, progress)
+    stream = read_stream(loaded.proto)
+    other = None if stream else at_another_size(truth, trial.feed)
+    race = Race(
+        serving, as_one_call(stream, trial.feed) if stream else trial.feed, compare, options.runs, other, progress
+    )
     *_, results = race.run(candidate_groups(variants, settings.provider, options.settings.options, stored))
     plain = {result.variant: result for result in results if not result.options}
     is_faulty = _needs_repair(loaded, options.request)

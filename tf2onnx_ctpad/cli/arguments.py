@@ -102,7 +102,13 @@ def normalizations(args: argparse.Namespace) -> dict[str, Normalization]:
 def request(args: argparse.Namespace) -> Request:
     """Return what `convert` and `fix` have in common."""
     float16 = input_options(args) if args.float16 else None
-    return Request(strategy=args.strategy, float16=float16, normalize=normalizations(args), verify=not args.no_verify)
+    return Request(
+        strategy=args.strategy,
+        float16=float16,
+        normalize=normalizations(args),
+        stream=args.stream,
+        verify=not args.no_verify,
+    )
 
 
 def given_data(given: list[str]) -> DataFiles | None:

@@ -179,6 +179,12 @@ def add_float16(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_stream(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--stream", metavar="N", type=int, help="make an offline audio model take N steps in each call, with state"
+    )
+
+
 def add_repair(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--match",

@@ -7,6 +7,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.size_multiples import size_multiples
 from tf2onnx_ctpad.ir.state import state_of
+from tf2onnx_ctpad.ir.stream_record import read_stream
 from tf2onnx_ctpad.receptive_field.field import receptive_field
 
 COLUMNS = ("", "name", "type", "shape")
@@ -54,6 +55,21 @@ def _multiples_text(multiples: dict[str, int]) -> str:
             roles.setdefault(multiple, []).append(role)
     listed = {multiple: " and ".join(filter(None, [", ".join(own[:-1]), own[-1]])) for multiple, own in roles.items()}
     return ", and ".join(f"a multiple of {multiple} for the {own}" for multiple, own in listed.items())
+
+
+def stream_sentences(model: ModelProto) -> list[str]:
+    if not (record := read_stream(model)):
+        return []
+    lines = [f"It streams {record.steps} step(s) in each call. Serve it with Runner, or as docs/serving.md shows."]
+    for own in record.outputs:
+        steps = own.delay * record.steps / own.steps
+        lines.append(
+            f"{own.name!r} comes {own.steps} at a time, with a delay of {own.delay}, which is {steps:.4g} step(s)."
+        )
+    if record.multiple > 1:
+        length = f"a multiple of {record.multiple}{f' plus {record.remainder}' * bool(record.remainder)}"
+        lines.append(f"It equals the offline model on a recording that zeros have brought to {length}.")
+    return lines
 
 
 def tiles_sentences(model: ModelProto) -> list[str]:

@@ -21,7 +21,9 @@ KERNEL_STATUS = "The kernel's CUDA back end is compiled and emulated only: it ha
 
 def show_interface(terminal: Terminal, model: ModelProto) -> None:
     terminal.table(interface.COLUMNS, interface.interface_rows(model, shows_state=terminal.is_verbose))
-    for sentence in filter(None, [interface.sizes_sentence(model), *interface.tiles_sentences(model)]):
+    for sentence in filter(
+        None, [interface.sizes_sentence(model), *interface.tiles_sentences(model), *interface.stream_sentences(model)]
+    ):
         terminal.say(sentence)
 
 

@@ -228,6 +228,11 @@ class Scope:
     def replace(self, node: NodeProto, nodes: Sequence[NodeProto]) -> None:
         self._edits[id(node)] = nodes
 
+    def prepend(self, nodes: Sequence[NodeProto]) -> None:
+        """Add nodes that take no other's place. Committing puts all into running order."""
+        first = self.nodes[0]
+        self.replace(first, [*nodes, *self._edits.get(id(first), [first])])
+
     def bypass(self, node: NodeProto, value: str) -> None:
         """Replace `node` by an Identity of `value`, which its result equals. Constant folding then drops that."""
         build = self.builder(label(node))

@@ -25,6 +25,10 @@ class Value(str):
         value.scope = scope
         return value
 
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """A copy, as for a report, is only the name."""
+        return str, (str(self),)
+
     @property
     def producer(self) -> Node | None:
         proto = self.scope.producer(self)

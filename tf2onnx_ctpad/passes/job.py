@@ -35,6 +35,7 @@ class Lowering(Job):
 
     target: Target
     strategy: str | None = None  # The user's choice, which overrides the target's.
+    stream: int | None = None  # The steps of each call, if the model is to be made a streaming one.
     is_for_float16: bool = False  # The float16 rewrite will follow.
     adds_centring: bool = False  # Its layer normalisations are new, or were written for the GPU alone.
     outcomes: list[LayerOutcome] = field(default_factory=list)

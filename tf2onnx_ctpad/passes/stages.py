@@ -35,6 +35,7 @@ from tf2onnx_ctpad.passes.lower import (
     strategies,
     upsampling,
 )
+from tf2onnx_ctpad.passes.lower.streaming.lowering import make_streaming
 from tf2onnx_ctpad.targets import Feature
 
 WHOLE_GRAPH = Goal.FIX_AND_FOLD | Goal.CONVERT
@@ -108,9 +109,10 @@ LOWER: list[Pass[Lowering]] = [
     Pass(only_for(Feature.CUDA, rules(atan.expand_atan)), Goal.CONVERT, then=_FOLD_CONSTANTS),
     Pass(dense_layout.absorb_transposes, then=replace(_FOLD_CONSTANTS, then=Pass(scales.fold_scales))),
     Pass(rules(strategies.drop_zero_bias_of_our_op), ALWAYS),
-    Pass(strategies.fuse_biases),
     Pass(centring.centre_normalisations, then=_FOLD_CONSTANTS),
     Pass(rules(upsampling.merge_upsampling)),
+    Pass(make_streaming, then=_SIMPLIFY),
+    Pass(strategies.fuse_biases),
     Pass(explicit_pads.resolve_run_time_windows, ALWAYS),
     Pass(stored_shapes.correct_stored_shapes, ALWAYS),
     Pass(strategies.apply_strategy, ALWAYS),

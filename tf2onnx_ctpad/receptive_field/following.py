@@ -69,7 +69,7 @@ class Trace:
         self.tracks = {name: Track(index, N * period + least) for name, index in axis.places}
         self.stencils: dict[str, Stencil] = {}  # by the name of a node's first result
         self.from_sizes: set[str] = set()  # These tensors are computed from the sizes of tracked ones.
-        self._varying: set[str] = set()  # And these of them depend on the length.
+        self.varying: set[str] = set()  # And these of them depend on the length.
         for node in (Node(root, proto) for proto in root.nodes):
             try:
                 self._visit(node)
@@ -108,17 +108,17 @@ class Trace:
             self._visit_on_the_axis(node)
         for name in self.root.outputs.intersection(node.outputs):
             track = self.tracks.get(name)
-            if name in self._varying or (track and (track.is_merged or track.end)):
+            if name in self.varying or (track and (track.is_merged or track.end)):
                 raise Obstacle("gives an output in which the axis is flattened, cut off or measured")
 
     def _visit_beside_the_axis(self, node: Node, read: set[str]) -> None:
         if read.isdisjoint(self.from_sizes) and read.isdisjoint(self.tracks):
             return
         self.from_sizes.update(node.outputs)
-        if read.isdisjoint(self._varying) and read.isdisjoint(self.tracks):
+        if read.isdisjoint(self.varying) and read.isdisjoint(self.tracks):
             return
         is_uniform = node.is_kind(Kind.FILL) or (
-            node.is_kind(Kind.EXPAND, Kind.TILE) and node.input(0) not in self._varying
+            node.is_kind(Kind.EXPAND, Kind.TILE) and node.input(0) not in self.varying
         )
         shape = (self.sizes.shape(node.output) if is_uniform else None) or []
         axes = [axis for axis, size in enumerate(shape) if size.terms]
@@ -131,7 +131,7 @@ class Trace:
                 self.from_sizes.discard(node.output)
                 return
         if not is_uniform or axes or self.sizes.shape(node.output) is None:
-            self._varying.update(name for name in node.outputs if self.sizes.integers(name) is None)
+            self.varying.update(name for name in node.outputs if self.sizes.integers(name) is None)
 
     def _visit_on_the_axis(self, node: Node) -> None:
         kind = Kind.ELEMENTWISE if node.is_op("CastLike") else node.kind
@@ -140,7 +140,7 @@ class Trace:
         if kind not in RULES:
             raise Obstacle("is an op that we cannot follow")
         data = node.inputs[:1] if kind in PLACING else node.inputs
-        if not self._varying.isdisjoint([*data, *node.inputs[2:] * (kind is Kind.PAD)]):
+        if not self.varying.isdisjoint([*data, *node.inputs[2:] * (kind is Kind.PAD)]):
             raise Unsettled("reads values that depend on the length of the whole axis")
         tracked = [name for name in node.inputs if name in self.tracks]
         if kind not in JOINING and tracked != node.inputs[:1]:

@@ -12,7 +12,7 @@ from tf2onnx_ctpad.ir.operands import scales_index
 from tf2onnx_ctpad.ir.values import Node
 from tf2onnx_ctpad.receptive_field import stencils
 from tf2onnx_ctpad.receptive_field.stencils import Obstacle, Stencil, TooShort, Unsettled, WrongLength
-from tf2onnx_ctpad.receptive_field.tracks import N, Track
+from tf2onnx_ctpad.receptive_field.tracks import N, Track, ratio_of
 from tf2onnx_ctpad.shapes.expressions import ONE, ZERO, Size, product_of
 from tf2onnx_ctpad.shapes.operation import Span, Unproved
 from tf2onnx_ctpad.shapes.shape_rules import permutation
@@ -138,14 +138,6 @@ def _blocks(trace: Trace, node: Node, track: Track) -> Track:
     return trace.moved(node, _plain(track), Stencil.of_blocks(ratio)) if track.axis else track
 
 
-def _ratio(before: Size, after: Size) -> Fraction | None:
-    """Return the number that `after` is times `before`, if there is one."""
-    if not before.terms or not after.terms:
-        return None
-    ratio = Fraction(after.terms[0][1], before.terms[0][1])
-    return ratio if after * ratio.denominator == before * ratio.numerator else None
-
-
 def _resize(trace: Trace, node: Node, track: Track) -> Track:
     before, after = trace.shape(node.input(0)), trace.shape(node.output)
     if any(
@@ -156,7 +148,7 @@ def _resize(trace: Trace, node: Node, track: Track) -> Track:
         raise Unproved
     if after[track.axis].value is not None:
         raise Obstacle("resizes the axis to a fixed size")
-    ratio = _ratio(before[track.axis], after[track.axis])
+    ratio = ratio_of(before[track.axis], after[track.axis])
     scales = node.input(scales_index(node.scope, node.proto)).constant
     is_centred = node.attribute("coordinate_transformation_mode") == b"half_pixel_symmetric"
     if scales is not None and scales.size == len(before) and not is_centred:
@@ -179,11 +171,11 @@ def _reshape(trace: Trace, node: Node, track: Track) -> Track:
     axis, rows = axes[0], product_of(before[: track.axis]) * track.outer
     if (surplus := product_of(after) - product_of(before)) != ZERO:
         raise (WrongLength if surplus.value else Unsettled)("has a target that does not fit its input")
-    if product_of(after[:axis]) == rows and (ratio := _ratio(track.size, after[axis])):
+    if product_of(after[:axis]) == rows and (ratio := ratio_of(track.size, after[axis])):
         plain = replace(track, axis=axis, outer=ONE, is_merged=False)
         return plain if ratio == 1 else trace.moved(node, plain, Stencil.of_blocks(ratio))
     outer = rows.divided_exactly(product_of(after[:axis]))
-    ratio = _ratio(outer * track.size, after[axis]) if outer else None
+    ratio = ratio_of(outer * track.size, after[axis]) if outer else None
     if not outer or not ratio or ratio.denominator > 1:
         raise Obstacle("mixes the axis with another")
     return replace(track, axis=axis, outer=outer, is_merged=True)

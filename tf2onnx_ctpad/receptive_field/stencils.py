@@ -50,25 +50,30 @@ class Stencil:
         return lowest, ((last + 1) * self.up + self.before - self.span) // self.down
 
 
-def of_window(node: Node, index: int, size: Size, least: int) -> Stencil:
-    """Read a convolution or a pooling along its spatial axis `index`, whose input has `size`, and at least `least`."""
+def _span_and_stride(node: Node, index: int) -> tuple[int, int]:
     kernel = node.attribute("kernel_shape", {index: node.input(1).size(index + 2) if node.input(1) else None})[index]
     if not kernel:
         raise Obstacle("has a kernel whose size is not known")
     stride, dilation = (node.attribute(name, {index: 1})[index] for name in ("strides", "dilations"))
-    span, auto_pad = (kernel - 1) * dilation + 1, node.attribute("auto_pad", b"NOTSET")
-    if auto_pad.startswith(b"SAME"):
-        rest = 0 if span == 1 else ((size - 1) % stride).value
-        if rest is None and span > 2:  # A smaller window is padded only at its end, if at all.
-            raise Unsettled("has padding that depends on the length")
-        total = max(span - 1 - (rest or 0), 0)
-        if auto_pad == b"SAME_LOWER" and rest is None:
-            raise Unsettled("has padding that depends on the length")
-        before = total // 2 if auto_pad == b"SAME_UPPER" else total - total // 2
-        after = total - before
-    else:
+    return (kernel - 1) * dilation + 1, stride
+
+
+def window_pads(node: Node, index: int, size: Size) -> tuple[int, int]:
+    """Return a convolution's or a pooling's pads along its spatial axis `index`, whose input has `size`."""
+    (span, stride), auto_pad = _span_and_stride(node, index), node.attribute("auto_pad", b"NOTSET")
+    if not auto_pad.startswith(b"SAME"):
         pads = node.attribute("pads", []) if auto_pad == b"NOTSET" else []
-        before, after = (pads[index], pads[index + len(pads) // 2]) if pads else (0, 0)
+        return (pads[index], pads[index + len(pads) // 2]) if pads else (0, 0)
+    rest = ((size - 1) % stride).value
+    if rest is None and span > 1 + (auto_pad == b"SAME_UPPER"):  # A smaller window is padded only at its end.
+        raise Unsettled("has padding that depends on the length")
+    total = max(span - 1 - (rest or 0), 0)
+    before = total // 2 if auto_pad == b"SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def of_window(node: Node, index: int, size: Size, least: int) -> Stencil:
+    (span, stride), (before, after) = _span_and_stride(node, index), window_pads(node, index, size)
     if least + before + after < span:
         raise TooShort("has a window that is longer than its input")
     return Stencil(1, stride, before, span, bool(after or node.attribute("ceil_mode")))

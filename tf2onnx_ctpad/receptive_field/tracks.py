@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
-from tf2onnx_ctpad.shapes.expressions import ONE, Size, axis_size
+from tf2onnx_ctpad.shapes.expressions import ONE, ZERO, Size, Unknown, axis_size, product_of
 
 N = axis_size("periods", 0)  # The input is a whole number of periods longer than its least length.
-_FUNCTIONS: dict[str, Callable[..., int]] = {"floordiv": operator.floordiv, "min": min, "max": max}
+_FUNCTIONS: dict[str, Callable[..., Size]] = {"floordiv": operator.floordiv}
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,26 @@ class Track:
         return at_zero(self.size)
 
 
+def with_periods(size: Size, periods: Size) -> Size:
+    """Return `size` with another value for N."""
+
+    def value(item: Unknown) -> Size:
+        return (
+            _FUNCTIONS[item.function](*(with_periods(own, periods) for own in item.operands))
+            if item.function
+            else periods
+        )
+
+    return sum((product_of(map(value, factors)) * count for factors, count in size.terms), Size(size.constant))
+
+
 def at_zero(size: Size) -> int:
-    """Return the value at N = 0."""
-    total = size.constant
-    for factors, count in size.terms:
-        values = (_FUNCTIONS[item.function](*map(at_zero, item.operands)) if item.function else 0 for item in factors)
-        total += count * math.prod(values)
-    return total
+    return with_periods(size, ZERO).constant
+
+
+def ratio_of(before: Size, after: Size) -> Fraction | None:
+    """Return the number that `after` is times `before`, if there is one."""
+    if not before.terms or not after.terms:
+        return None
+    ratio = Fraction(after.terms[0][1], before.terms[0][1])
+    return ratio if after * ratio.denominator == before * ratio.numerator else None

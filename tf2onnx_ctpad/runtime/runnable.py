@@ -13,6 +13,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.inference import shape_of
 from tf2onnx_ctpad.ir.nodes import Array, Shape
 from tf2onnx_ctpad.ir.state import state_of
+from tf2onnx_ctpad.ir.stream_record import STEPS, read_stream
 from tf2onnx_ctpad.runtime.endings import Ending
 
 Feed = dict[str, Array]
@@ -58,9 +59,18 @@ def inputs_of(model: ModelProto) -> list[InputSpec]:
 
 
 def fed_inputs(model: ModelProto) -> list[InputSpec]:
-    """Return the inputs but for the state."""
-    state = state_of(model)
-    return [item for item in inputs_of(model) if item.name not in state]
+    """Return the inputs but for the state. Those of a model from `--stream` are whole recordings."""
+    state, stream = state_of(model), read_stream(model)
+    inputs = [item for item in inputs_of(model) if item.name not in state and not (stream and item.name == STEPS)]
+    axes = stream.inputs if stream else {}
+    return [
+        replace(
+            item,
+            shape=item.shape
+            and tuple(None if at == axes.get(item.name) else size for at, size in enumerate(item.shape)),
+        )
+        for item in inputs
+    ]
 
 
 @dataclass(frozen=True)
@@ -142,6 +152,9 @@ class Runnable:
     # This returns the same model on a second set of the engine's own kernels, if it has one.
     with_other_kernels: Callable[[], Runnable | None] = lambda: None
     size_multiple: Callable[[], int] = lambda: 1  # What its spatial sizes must be a multiple of, as far as is proved.
+    as_offline: Callable[[Feed], Feed] | None = (
+        None  # For a stream, this gives the input on which its source equals it.
+    )
 
     def run(self, feed: Feed) -> list[Array]:
         return self.run_calls([feed])[0]
@@ -175,6 +188,15 @@ class Runnable:
             lambda feed: self.placement(to_own(feed)),
             with_other_kernels,
         )
+
+    def as_reference_for(self, model: Runnable) -> Runnable:
+        """Return this model, whose names are those of `model` already, so that it is tried as that one needs."""
+        own = (
+            self.translated(self.inputs, {name: name for name in self.outputs}, model.as_offline)
+            if model.as_offline
+            else self
+        )
+        return replace(own, size_multiple=model.size_multiple)
 
     def renamed(self, names: Mapping[str, str]) -> Runnable:
         own = {names.get(item.name, item.name): item.name for item in self.inputs}

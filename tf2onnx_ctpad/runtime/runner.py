@@ -15,9 +15,11 @@ from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.ir.storage import ModelLike, load
+from tf2onnx_ctpad.ir.stream_record import STEPS, read_stream
 from tf2onnx_ctpad.receptive_field.sizes import why_not_taken
 from tf2onnx_ctpad.runtime import serving
 from tf2onnx_ctpad.runtime.bound_model import MOST_GRAPHS, BoundModel
+from tf2onnx_ctpad.runtime.streams import Stream
 
 
 class Runner:
@@ -53,17 +55,24 @@ class Runner:
             elif cuda_graph:
                 settings = replace(settings, options={**settings.options, CUDA_GRAPH: "1"})
             self._loaded = loaded
-            self._model = BoundModel(loaded, settings, max_graphs)
+            self._model = BoundModel(loaded, settings, max_graphs, binds=settings.provider != "cpu")
+            record = read_stream(loaded.proto)
+            self._stream = record and Stream(self._model, loaded.proto, record)
         if self._model.graph_problem:
             warn(f"this model runs without CUDA graphs: {self._model.graph_problem}")
 
     def run(self, inputs: Mapping[str, ArrayLike] | Array) -> dict[str, Array]:
-        """Return the outputs by name, without the state. A model with one input also takes a bare array."""
+        """Return the outputs by name, without the state. A model with one input also takes a bare array.
+
+        A model from `--stream` takes any number of steps, and gives the outputs that are complete by then.
+        """
         if not isinstance(inputs, Mapping):
-            names = [value.name for value in self._model.session.get_inputs()]
+            names = [value.name for value in self._model.session.get_inputs() if value.name != STEPS]
             if len(names) != 1:
                 raise CtpadError(f"give the inputs by name. The model takes: {', '.join(names) or 'none'}")
             inputs = {names[0]: inputs}
+        if self._stream:
+            return self._stream.push(inputs)
         try:
             return self._model.run(inputs)
         except CtpadError as error:
@@ -73,6 +82,12 @@ class Runner:
 
     __call__ = run
 
+    def flush(self) -> dict[str, Array]:
+        """End the recording of a model from `--stream`, and return the rest of its outputs. The next starts afresh."""
+        if not self._stream:
+            raise CtpadError("only a model that --stream has made holds outputs back")
+        return self._stream.flush()
+
     def reset(self) -> None:
         """Reset the model to its initial state. Captured graphs are kept."""
-        self._model.reset()
+        (self._stream or self._model).reset()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from tf2onnx_ctpad.data.fitting import Fitting, Scaling, normalizer
 from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.stream_record import read_stream
 from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, fed_inputs
 from tf2onnx_ctpad.validate.sizings import Sizing
 
@@ -56,13 +58,23 @@ class InputOptions:
         return [name for location in locations for name in listing(location).passed_over]
 
     def as_recorded_in(self, model: ModelProto) -> InputOptions:
-        """Add the model's own normalisation of each input, unless --normalize or --range says otherwise."""
+        """Add the model's own normalisation of each input, unless --normalize or --range says otherwise.
+
+        A stream is tried on several calls beyond its delay, of which the last is not full.
+        """
         inputs = fed_inputs(model)
         given = normalizations_for(inputs, self.normalize)
         ranged = by_input({name: own for name, own in self.ranges.items() if name}, inputs, "--range")
         left = [item.name for item in inputs if item.name not in {*given, *ranged} and ANY_INPUT not in self.ranges]
         stored = normalization.recorded(model) if left else {}
-        return replace(self, normalize={name: stored[name] for name in left if name in stored} | given)
+        options = replace(self, normalize={name: stored[name] for name in left if name in stored} | given)
+        if self.data is not None or self.shapes or not (stream := read_stream(model)):
+            return options
+        length = math.ceil(2 * stream.delay) + 3 * stream.steps + stream.steps // 2
+        shapes = {
+            item.name: [size or length for size in item.shape or ()] for item in inputs if item.name in stream.inputs
+        }
+        return replace(options, shapes=shapes)
 
 
 def parsed_normalizations(given: str | Mapping[str, str] | None) -> dict[str, Normalization]:

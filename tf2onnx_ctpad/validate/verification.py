@@ -175,7 +175,7 @@ def _evidence(
         if reference.is_stateful and not model.is_stateful:  # We warned that only the first call is right.
             reference = replace(reference, is_stateful=False)
         reference = align(reference, model.inputs, model.outputs, as_nchw, [])
-        reference = replace(reference, size_multiple=model.size_multiple)
+        reference = reference.as_reference_for(model)
         return reference, Evidence.of(reference, make_trials(reference, inputs, [], _EFFORT))
     except Exception as error:  # TensorFlow raises any kind of error on a model that it cannot run.
         reason = error.reason if isinstance(error, NoUsableInput) else summary(error)

@@ -12,7 +12,18 @@ from importlib.metadata import version
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.runtime import availability, serving
 
-_PARTS = ("networks", "decoders", "counts", "regressions", "architectures", "kernel", "scale", "tiles", "conversion")
+_PARTS = (
+    "networks",
+    "decoders",
+    "counts",
+    "regressions",
+    "architectures",
+    "kernel",
+    "scale",
+    "tiles",
+    "streams",
+    "conversion",
+)
 
 
 def main() -> int:

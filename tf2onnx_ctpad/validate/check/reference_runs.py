@@ -6,7 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from tf2onnx_ctpad.errors import CtpadError
@@ -44,7 +44,7 @@ def reference_outputs(
         return ReferenceOutputs(truth.engine, len(set(truth.files)), truth.for_model(model, notes), truth.passed_over)
     as_nchw = [reference.renames.get(name, name) for name in as_nchw]
     warn_of_unmatched_names(as_nchw, _io_names(model), _io_names(truth))
-    aligned = replace(align(truth, model.inputs, model.outputs, as_nchw, notes), size_multiple=model.size_multiple)
+    aligned = align(truth, model.inputs, model.outputs, as_nchw, notes).as_reference_for(model)
     inputs = inputs.as_recorded_in(loaded.proto)
     limits = []
     for item in narrower_inputs(model.inputs, aligned.inputs):

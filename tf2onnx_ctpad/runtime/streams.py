@@ -1,0 +1,99 @@
+"""Feeding a model that `--stream` has made: any number of steps in, and only the real outputs back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import ModelProto, helper
+
+from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.stream_record import KEEP, STEPS, StreamRecord
+from tf2onnx_ctpad.runtime.bound_model import BoundModel
+
+
+def with_length(values: Array, axis: int, length: int) -> Array:
+    """Cut `values` along an axis, or add zeros to it."""
+    values = values[(*[slice(None)] * axis, slice(length))]
+    missing = length - values.shape[axis]
+    return np.pad(values, [(0, missing * (index == axis)) for index in range(values.ndim)]) if missing else values
+
+
+def as_one_call(record: StreamRecord, feed: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the feed for the first steps of a recording."""
+    steps = min(record.steps, *(feed[name].shape[axis] for name, axis in record.inputs.items()))
+    chunks = {name: with_length(feed[name], axis, record.steps) for name, axis in record.inputs.items()}
+    return {**feed, **chunks, STEPS: np.array([steps], np.int64)}
+
+
+class Stream:
+    def __init__(self, model: BoundModel, proto: ModelProto, record: StreamRecord) -> None:
+        self._model, self._record = model, record
+        types = {value.name: value.type.tensor_type for value in (*proto.graph.input, *proto.graph.output)}
+        shapes = {name: [dim.dim_value for dim in own.shape.dim] for name, own in types.items()}
+
+        def empty(name: str, axis: int) -> Array:
+            dtype = helper.tensor_dtype_to_np_dtype(types[name].elem_type)
+            return np.zeros([0 if index == axis else size for index, size in enumerate(shapes[name])], dtype)
+
+        self._nothing = {own.name: empty(own.name, own.axis) for own in record.outputs}
+        self._no_steps = {name: empty(name, axis) for name, axis in record.inputs.items()}
+        self.reset()
+
+    def reset(self) -> None:
+        self._model.reset()
+        self._pending = dict(self._no_steps)  # The steps that do not fill a call yet, and the other inputs.
+        self._has_begun = False
+
+    def push(self, feed: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        given, axes = {name: np.asarray(value) for name, value in feed.items()}, self._record.inputs
+        for name, axis in axes.items():
+            if name not in given:
+                raise CtpadError(f"the input {name!r} is missing")
+            own, none = given[name], self._no_steps[name]
+            if (
+                own.ndim != none.ndim
+                or with_length(own, axis, 0).shape != none.shape
+                or own.dtype.name != none.dtype.name
+            ):
+                shape = ", ".join("steps" if index == axis else str(size) for index, size in enumerate(none.shape))
+                raise CtpadError(f"{name!r} must be {none.dtype} [{shape}], not {own.dtype} {list(own.shape)}")
+        if len(lengths := {given[name].shape[axis] for name, axis in axes.items()}) > 1:
+            raise CtpadError(f"the inputs {', '.join(axes)} must have the same number of steps")
+        self._has_begun |= bool(lengths.pop())
+        self._pending |= given | {
+            name: np.concatenate([self._pending[name], given[name]], axis) for name, axis in axes.items()
+        }
+        name, axis = next(iter(axes.items()))
+        return self._joined([self._call()[0] for _ in range(self._pending[name].shape[axis] // self._record.steps)])
+
+    def flush(self) -> dict[str, Array]:
+        pieces, is_over = [], not self._has_begun
+        while not is_over:
+            piece, is_over = self._call()
+            pieces.append(piece)
+        self.reset()
+        return self._joined(pieces)
+
+    def _call(self) -> tuple[dict[str, Array], bool]:
+        """Return one call's real outputs, and whether all of them have ended."""
+        record = self._record
+        results = self._model.run(as_one_call(record, self._pending))
+        for name, axis in record.inputs.items():
+            self._pending[name] = self._pending[name][(*[slice(None)] * axis, slice(record.steps, None))]
+        pairs = list(zip(record.outputs, results[KEEP].tolist(), strict=True))
+        kept = {own.name: results[own.name][(*[slice(None)] * own.axis, slice(*bounds))] for own, bounds in pairs}
+        return kept, all(end < own.steps for own, (_, end) in pairs)
+
+    def _joined(self, pieces: list[dict[str, Array]]) -> dict[str, Array]:
+        return {
+            own.name: np.concatenate([self._nothing[own.name], *(piece[own.name] for piece in pieces)], own.axis)
+            for own in self._record.outputs
+        }
+
+    def whole(self, feed: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Return the offline outputs of one recording."""
+        self.reset()
+        return self._joined([self.push(feed), self.flush()])
