@@ -25,7 +25,7 @@ from tf2onnx_ctpad_handlers.freezing.functions import TF1_REMEDY, refuse_to_free
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.freezing.pinning import pinned
 from tf2onnx_ctpad_handlers.logs import warnings_passed_on
-from tf2onnx_ctpad_handlers.lowering.complex_numbers import without_complex_numbers
+from tf2onnx_ctpad_handlers.lowering.graph_rewrites import lowered
 from tf2onnx_ctpad_handlers.options import Tf2onnxOptions
 from tf2onnx_ctpad_handlers.patches.building import clean_up
 from tf2onnx_ctpad_handlers.patches.installing import during_our_call
@@ -88,7 +88,7 @@ def refuse_unsupported_ops(draft: Draft) -> None:
 def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
     with calling_tf2onnx("pin the shapes"):
         frozen, shapes = pinned(source, options.shape_override or {})
-    frozen = _with_state_io(_without_complex_numbers(frozen, options))
+    frozen = _with_state_io(_lowered(frozen, options))
     weights = WeightStore()
     conversion = state.Conversion(
         is_strict=not options.continue_on_error,
@@ -113,12 +113,12 @@ def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) 
     return Draft(model, weights, source, options, conversion)
 
 
-def _without_complex_numbers(frozen: FrozenGraph, options: Tf2onnxOptions) -> FrozenGraph:
+def _lowered(frozen: FrozenGraph, options: Tf2onnxOptions) -> FrozenGraph:
     if frozen.graph_def is None:
         return frozen
     weights = dict(frozen.values.weights)
-    with calling_tf2onnx("convert its complex numbers"):
-        graph_def = without_complex_numbers(frozen.graph_def, weights, frozen.io_tensors, options.ops_of_the_user)
+    with calling_tf2onnx("rewrite the ops that ONNX lacks"):
+        graph_def = lowered(frozen.graph_def, weights, frozen.io_tensors, options.ops_of_the_user)
     return replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf2onnx_ctpad.errors import LayerError
-from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, weight_placeholders
+from tf2onnx_ctpad_handlers.freezing import graph_defs
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef
 from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
 from tf2onnx_ctpad_handlers.lowering import fourier, pairs
@@ -50,42 +50,29 @@ _TO_REAL: dict[str, Callable[[Pair, Any], Tensor]] = {
 }
 
 
-def without_complex_numbers(
-    graph_def: GraphDef, weights: Weights, io_tensors: list[str], ops_of_the_user: Collection[str]
-) -> GraphDef:
-    """Op(a + bi) becomes real ops on a and b, unless the user converts or keeps a complex op. `weights` is updated."""
+def has_work(graph_def: GraphDef, ops_of_the_user: Collection[str]) -> bool:
+    """Complex numbers stay if the user converts or keeps an op on them."""
     op_types = {node.op for node in graph_def.node}
-    if op_types.isdisjoint(_SOURCES) or op_types & {*_SOURCES, *_ONLY_COMPLEX} & set(ops_of_the_user):
-        return graph_def
-    graph_def = _as_real_pairs(graph_def, weights, io_tensors)
-    weight_placeholders.take_back(graph_def, weight_placeholders.set_constants_aside(graph_def), weights)
-    return grappler.simplified(graph_def, weights, io_tensors)
+    return not op_types.isdisjoint(_SOURCES) and not op_types & {*_SOURCES, *_ONLY_COMPLEX} & set(ops_of_the_user)
 
 
-def _as_real_pairs(graph_def: GraphDef, weights: Weights, io_tensors: Collection[str]) -> GraphDef:
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(graph_def, name="")
-        for name in io_tensors:
-            if graph.get_tensor_by_name(name).dtype.is_complex:
-                raise LayerError(
-                    graph_defs.node_of(name),
-                    "an input or output cannot be complex in ONNX. Take or return the real and imaginary parts",
-                )
-        # State has values too, which are not constant.
-        constants = {name: value for name, value in weights.items() if f"{name}:0" not in io_tensors}
-        lowering = _Lowering(FrameFinder(graph, constants), TensorSizes(graph))
-        for node in graph_defs.in_topological_order(graph_def):
-            with tf.name_scope(f"{node.name}/real/"):
-                lowering.visit(graph.get_operation_by_name(node.name))
-    result = graph.as_graph_def()
-    nodes = graph_defs.by_name(result)
-    for name, tensor in lowering.replaced.items():
-        graph_defs.become(nodes[graph_defs.node_of(name)], "Identity", [tensor.name], T=tensor.dtype.as_datatype_enum)
-    result = graph_defs.pruned(result, io_tensors)
-    for node in result.node:
-        if node.name in lowering.obstacles:
-            raise LayerError(node.name, f"this {node.op} {lowering.obstacles[node.name]}")
-    return result
+def lower(
+    graph: Any, graph_def: GraphDef, weights: Weights, io_tensors: Collection[str]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Op(a + bi) becomes real ops on a and b. Return the replaced tensors, and why any node cannot be lowered."""
+    for name in io_tensors:
+        if graph.get_tensor_by_name(name).dtype.is_complex:
+            raise LayerError(
+                graph_defs.node_of(name),
+                "an input or output cannot be complex in ONNX. Take or return the real and imaginary parts",
+            )
+    # State has values too, which are not constant.
+    constants = {name: value for name, value in weights.items() if f"{name}:0" not in io_tensors}
+    lowering = _Lowering(FrameFinder(graph, constants), TensorSizes(graph))
+    for node in graph_defs.in_topological_order(graph_def):
+        with tf.name_scope(f"{node.name}/real/"):
+            lowering.visit(graph.get_operation_by_name(node.name))
+    return lowering.replaced, lowering.obstacles
 
 
 class _Lowering:

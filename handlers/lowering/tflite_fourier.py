@@ -18,7 +18,7 @@ from tf2onnx_ctpad_handlers.lowering import fourier, pairs
 from tf2onnx_ctpad_handlers.lowering.framing import fitted
 from tf2onnx_ctpad_handlers.matching import graphs
 
-_READERS = ("TFL_REAL", "TFL_IMAG", "ComplexAbs", "Shape")
+_READERS = ("TFL_REAL", "TFL_IMAG", "ComplexAbs", "Shape", "Cast")
 _ON_EACH_PART = ("Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Slice", "StridedSlice", "GatherV2")
 
 
@@ -64,10 +64,11 @@ def lower_complex_numbers(graph: Graph) -> bool:
         raise LayerError(node.name, f"this {node.type} cannot be converted on complex numbers in a TFLite model")
 
     readers = [node for node in graph.get_nodes() if node.type in _READERS]
+    readers = [node for node in readers if graph.get_dtype(node.output[0]) != TensorProto.COMPLEX64]
     readers = [node for node in readers if graph.get_dtype(node.input[0]) == TensorProto.COMPLEX64]
     for node in readers:
         value = parts_of(node.input[0])
-        if node.type == "Shape":
+        if node.type in ("Shape", "Cast"):  # A cast keeps the real part.
             graph.replace_input(node, node.input[0], value[0].name, 0)
         else:
             result = _magnitude(node, value) if node.type == "ComplexAbs" else value[node.type == "TFL_IMAG"]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tf2onnx import handler, utils
+from tf2onnx.graph import GraphUtil
 
 from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.errors import LayerError
@@ -81,11 +82,22 @@ class Op:
                 self.build.finish(name)
         graph.remove_node(self.node.name)
         for new in nodes:
-            attributes = {item.name: item for item in new.attribute}
+            attributes = {item.name: item for item in new.attribute if not item.HasField("g")}
+            # Only in a graph of its own kind does tf2onnx see which outer values a body reads.
+            bodies = {
+                item.name: GraphUtil.create_graph_from_onnx_graph(item.g, graph.opset)
+                for item in new.attribute
+                if item.HasField("g")
+            }
             op_type = "Const" if new.op_type == "Constant" else new.op_type
-            outputs_of_new = list(new.output)
             graph.make_node(
-                op_type, new.input, attributes, outputs=outputs_of_new, name=new.name, infer_shape_dtype=False
+                op_type,
+                new.input,
+                attributes,
+                outputs=list(new.output),
+                name=new.name,
+                branches=bodies,
+                infer_shape_dtype=False,
             )
             if op_type == "Const":
                 graph.set_shape(new.output[0], list(new.attribute[0].t.dims))

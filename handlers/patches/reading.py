@@ -24,7 +24,7 @@ from tf2onnx_ctpad_handlers.freezing import (
 )
 from tf2onnx_ctpad_handlers.idioms.conv_transpose import SPATIAL_RANKS
 from tf2onnx_ctpad_handlers.kernel_quirks import quirks_in
-from tf2onnx_ctpad_handlers.lowering import complex_numbers
+from tf2onnx_ctpad_handlers.lowering.graph_rewrites import lowered
 from tf2onnx_ctpad_handlers.patches.patch import stock_argument
 from tf2onnx_ctpad_handlers.patches.weights import replace_weight_placeholders
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
@@ -77,7 +77,7 @@ def optimise_graph(original: Any, input_names: list[str], output_names: list[str
 def _for_stock(graph_def: Any, weights: weight_placeholders.Weights, io_tensors: list[str]) -> Any:
     if not state.of_our_call():  # Our own call does this later, once the shapes are pinned.
         own = [*(stock_argument("custom_ops") or ()), *(stock_argument("custom_op_handlers") or ())]
-        graph_def = complex_numbers.without_complex_numbers(graph_def, weights, io_tensors, own)
+        graph_def = lowered(graph_def, weights, io_tensors, own)
     return weight_placeholders.with_weights(graph_def, weights)
 
 

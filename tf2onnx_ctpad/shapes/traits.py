@@ -95,7 +95,8 @@ _TABLE = [
     (Traits(Kind.SAME_SHAPE),
      "CumSum LRN LpNormalization Hardmax Trilu ReverseSequence ScatterND ScatterElements CastLike",
      "BiasAdd Cumsum Cumprod LRN ReverseV2 ReverseSequence Roll MatrixBandPart EnsureShape CheckNumerics "
-     "TensorScatterUpdate TensorScatterAdd TFL_L2_NORMALIZATION"),
+     "TensorScatterUpdate TensorScatterAdd TFL_L2_NORMALIZATION RGBToHSV HSVToRGB AdjustHue AdjustSaturation "
+     "AdjustContrastv2 Bucketize"),
     (Traits(Kind.SOFTMAX, 7), "Softmax", "Softmax"),
     (Traits(Kind.SOFTMAX), "LogSoftmax", "LogSoftmax"),
     (Traits(Kind.NORMALISATION, 7), "BatchNormalization", "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"),
