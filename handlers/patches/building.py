@@ -13,7 +13,7 @@ from tf2onnx_ctpad.common.constants import DOMAIN
 from tf2onnx_ctpad.conv_transpose.outcome import action_text, layer_text, pads_text
 from tf2onnx_ctpad.errors import LayerError, printable
 from tf2onnx_ctpad.ir.model import OnnxModel
-from tf2onnx_ctpad.ir.nodes import all_nodes, is_op, keep_only, label
+from tf2onnx_ctpad.ir.nodes import all_nodes, is_op, keep_only, label, reads
 from tf2onnx_ctpad.ir.random_ops import random_ops_notice
 from tf2onnx_ctpad.ir.weights import WeightStore
 from tf2onnx_ctpad.pipeline import Request, rewrite
@@ -60,6 +60,9 @@ def clean_up(model: ModelProto) -> None:
                 perm[:] = [axis % len(perm) for axis in perm]  # TensorFlow takes negative axes, and ONNX does not.
         if is_op(node, *SPATIAL_RANKS) or node.op_type.startswith(OP_PREFIX):
             raise LayerError(label(node), "tf2onnx left it unconverted: its log has the reason")
+    read = {name for node in model.graph.node for name in reads(node)}
+    read.update(value.name for value in (*model.graph.input, *model.graph.output))
+    keep_only(model.graph.initializer, lambda tensor: tensor.name in read)  # onnxruntime warns of any other.
 
 
 def _run_passes(model: ModelProto, target: Target, storage: Any) -> None:

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
-from support import assert_close, ops, run, stream
+from support import assert_close, nodes, ops, run, stream
 from tf2onnx_ctpad import convert, fix
 from tf2onnx_ctpad.cli.demo_networks import seeded
 from tf_support import agree, converted, keras_of, stacked
@@ -232,3 +232,10 @@ def test_one_first_state_for_the_whole_batch():
         return tf.while_loop(lambda i, h: i < tf.shape(x)[0], step, (0, tf.tanh(x[0, :1] @ w)), shapes)[1]
 
     agree(body, [None, None, 3], [5, 3, 3], [2, 1, 3])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_no_initializer_is_left_unused(version):
+    keras = keras_of(version)
+    model = converted(stacked(keras, [1, None, 4], keras.layers.LSTM(3)), [None, None, 4])
+    assert {tensor.name for tensor in model.graph.initializer} <= {name for node in nodes(model) for name in node.input}
