@@ -189,3 +189,69 @@ def test_audit_and_fix_tell_the_receptive_field(cli, tmp_path):
     height, _ = json.loads(cli("audit", path, "--quick", "--json").out)["receptive_field"]
     assert height == {"axis": "height", "grid": 2, "halo": [2, 0], "scales": {"y": 0.5}, "obstacle": None}
     assert "height and width can be cut into exact tiles: grid 2, halo 2 before" in cli("fix", path, "-o", path).out
+
+
+@pytest.mark.parametrize("flavour", ["imagej", "ome"])
+@pytest.mark.parametrize("axes", ["TYX", "CYX", "TCYX", "ZCYX", "TZCYX"])
+def test_time_depth_and_channels_stay_what_they_are(predict, flavour, axes):
+    shape = [{"T": 4, "Z": 3, "C": 2}.get(letter, 18) for letter in axes]
+    pixels = np.random.default_rng(0).integers(0, 4096, shape, np.uint16)
+    timing = {"finterval": 2.5} if flavour == "imagej" else {"TimeIncrement": 2.5}
+    tifffile.imwrite("a.tif", pixels, metadata={"axes": axes, **timing}, **{flavour: True})
+    predict(layer(), "a.tif", "-o", "b.tif", *UNIT)
+    with tifffile.TiffFile("b.tif") as file:
+        assert (file.series[0].axes, getattr(file, f"is_{flavour}")) == (axes, True)
+        assert_close(file.asarray(), run(layer(), scaled(pixels).reshape(-1, 1, 18, 18)).reshape(shape))
+        assert ("2.5" in file.pages[0].description) == ("T" in axes)
+        assert "spacing" not in file.pages[0].description
+
+
+def test_voxel_sizes_in_mixed_units(predict):
+    sizes = {f"PhysicalSize{key}": value for key, value in {"X": 50, "Y": 50, "Z": 0.5}.items()}
+    units = {"PhysicalSizeXUnit": "nm", "PhysicalSizeYUnit": "nm", "PhysicalSizeZUnit": "µm"}
+    tifffile.imwrite("a.tif", PIXELS, ome=True, metadata={"axes": "ZYX", **sizes, **units})
+    predict(layer(), "a.tif", "-o", "b.nii", *UNIT)
+    np.testing.assert_allclose(nibabel.load("b.nii").header.get_zooms(), [5e-4, 5e-5, 5e-5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(20, 30, 1), (20, 30, 1, 9), (20, 30, 2, 9)])
+def test_a_nifti_keeps_its_axes(predict, shape):
+    nibabel.save(nibabel.Nifti1Image(random_array(shape), np.eye(4)), "a.nii")
+    predict(layer(), "a.nii", "-o", "b.nii", *UNIT)
+    assert nibabel.load("b.nii").shape == shape
+
+
+@pytest.mark.parametrize(
+    "body, corner",
+    [
+        ("p = MaxPool<kernel_shape=[8,8], strides=[8,8]>(x) y = Resize(p, , eight)", 0),
+        ("y = Slice(x, zeros, back, axes)", 0),
+        ("y = Slice(x, tens, back, axes)", 10),
+    ],
+)
+def test_the_affine_follows_what_the_model_cuts_off(predict, body, corner):
+    numbers = {"zeros": [0, 0], "tens": [10, 10], "back": [-7, -7], "axes": [2, 3]}
+    constants = {name: np.int64(value) for name, value in numbers.items()} | {"eight": np.float32([1, 1, 8, 8])}
+    nibabel.save(nibabel.Nifti1Image(random_array([39, 39]), np.eye(4)), "a.nii")
+    model = parsed_model(body, "float[N,1,H,W] x", **constants)
+    assert "and the input 39 x 39" in predict(model, "a.nii", "-o", "b.nii", "--normalize", "none")
+    assert nibabel.load("b.nii").affine[:2, 3].tolist() == [corner, corner]
+
+
+def test_a_stereo_sound_stays_stereo(predict):
+    soundfile.write("a.wav", samples := random_array([99, 2]) / 4, 8000, "FLOAT")
+    predict(layer(1), "a.wav", "-o", "b.wav")
+    assert_close(soundfile.read("b.wav", dtype="float32")[0], run(layer(1), samples.T[:, None].copy())[:, 0].T)
+
+
+def test_what_is_done_to_the_values_is_said(predict):
+    tifffile.imwrite("a.tif", np.where(PIXELS[0] < 99, np.nan, np.float32(PIXELS[0])))
+    assert "no finite value set to its lowest" in predict(layer(), "a.tif", "-o", "b.tif", "--normalize", "none")
+
+
+def test_an_output_that_is_left_out_is_no_obstacle(predict):
+    model = layer(ending="y = Sigmoid(a) z = GlobalAveragePool(a)")
+    model.graph.output.append(onnx.helper.make_tensor_value_info("z", 1, None))
+    np.save("a.npy", x := random_array([1, 1, 30, 41]))
+    predict(model, "a.npy", "-o", "b.npy", "--outputs", "y", "--tile", 16)
+    assert_close(np.load("b.npy"), run(model, x))

@@ -269,3 +269,54 @@ def test_a_zarr_volume_on_a_cluster_of_two_processes(tmp_path):
         assert lazy.npartitions > 4
         lazy.rechunk(16).to_zarr(str(tmp_path / "out.zarr"))
     assert_close(zarr.open(str(tmp_path / "out.zarr"), mode="r")[:], run(model, x))
+
+
+def test_nodes_in_any_order():
+    model, x = unet(), positive([1, 2, 60, 60])
+    nodes = list(model.graph.node)
+    model.graph.node.extend(reversed(nodes))
+    del model.graph.node[: len(nodes)]
+    assert_close(predict(model, x, tile=32)["y"], run(model, x))
+    assert model.graph.node[0].output == ["y"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "z = ConstantOfShape<value=int64[1] {0}>(four) c = Concat<axis=0>(ones, z) r = Reshape(c, pairs) "
+        "s = Slice(r, last, first, zero, last) t = Transpose(s) f = Reshape(t, last) p = Cast<to=7>(f) "
+        'y = Pad<mode="reflect">(x, p)',
+        "y = Resize<axes=[3,2]>(x, , scales)",
+    ],
+    ids=["PyTorch's pads", "a resize with axes"],
+)
+def test_other_spellings(body):
+    numbers = {"four": [4], "ones": [1] * 4, "pairs": [-1, 2], "last": [-1], "first": [1 - 2**63], "zero": [0]}
+    constants = {name: np.int64(value) for name, value in numbers.items()}
+    model, x = parsed_model(body, opset=18, scales=np.float32([2, 0.5]), **constants), positive([1, 2, 41, 40])
+    assert_close(predict(model, x, tile=16)["y"], run(model, x))
+
+
+@pytest.mark.parametrize(
+    "model, shape",
+    [
+        (parsed_model("y = MatMul(x, w)", "float[N,10] x", w=random_array([10, 3])), [4, 8]),
+        (parsed_model(f"y = {CONV}(x, w)", "float[N,2,T,257] x", w=W), [1, 2, 9, 129]),
+        (
+            parsed_model(UNET.replace("y = Conv(c, k)", "y = Reshape(c, k)"), w=W, k=np.int64([0, 4, -1])),
+            [1, 2, 20, 21],
+        ),
+    ],
+    ids=["features", "frequency bins", "a flattened output"],
+)
+def test_padding_that_cannot_be_cut_back_is_refused(model, shape):
+    with pytest.raises(CtpadError, match=f"is {shape[-1]} in the data"):
+        predict(model, positive(shape))
+
+
+def test_windows_need_all_pictures_at_one_size():
+    model = parsed_model(
+        "s = Shape(x) r = Resize(guide, , , s) y = Add(x, r)", "float[N,2,H,W] x, float[N,2,h,w] guide"
+    )
+    with pytest.raises(CtpadError, match="sizes differ"):
+        predict(model, {"x": positive([1, 2, 64, 64]), "guide": positive([1, 2, 16, 16])}, tile=32, blend=True)

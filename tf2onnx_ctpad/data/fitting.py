@@ -51,18 +51,17 @@ class Fitting:
             raise self._misfit()
         self.images = [part for image in images for part in self._for_this_rank(image)]
         first = self.images[0]
-        # The pieces are so many points in time, slices and channels.
-        self.stack = {"T": len(images), "Z": len(self.images) // len(images), "Q": 1}
+        # The pieces are so many images, slices and channels, by the file's letter for each.
+        self.stack = {first.series_letter: len(images), first.depth_letter: len(self.images) // len(images)}
         if any(image.values.ndim != first.values.ndim for image in self.images):
             raise self._misfit()
         self._roles = self._roles_for(first)
         self._channels = dict(zip(self._roles, self._shape, strict=True)).get("c", 1) or first.values.shape[-1]
-        is_stack = not (first.is_colour or first.has_alpha or first.sample_rate) and first.values.shape[-1] > 1
-        if is_stack and self._channels == 1:  # They are stains, points in time, or slices that tifffile mislabelled.
+        is_stack = not (first.is_colour or first.has_alpha or (first.sample_rate and not folder))
+        if is_stack and self._channels == 1 < first.values.shape[-1]:  # They are stains, or points in time.
             self._steps.append(f"each of its {first.values.shape[-1]} channels taken")
             self.images = [part for image in self.images for part in _split(image, -1)]
-            is_depth = self.stack["Z"] == 1 and first.values.ndim == 3 and first.values.shape[-1] > 4
-            self.stack["Z" if is_depth else "Q"] = first.values.shape[-1]
+            self.stack["C"] = first.values.shape[-1]
         if folder and len({image.values.shape for image in self.images}) > 1:
             raise CtpadError(f"{path} holds pictures of several sizes. Save each as a file of its own")
         is_as_stored = (
@@ -233,6 +232,7 @@ class Fitting:
 
     def _scaled(self, values: Array) -> Array:
         if not (is_finite := np.isfinite(values)).all():
+            self._note(f"values with no data or no finite value set to {'0' if self.is_sound else 'its lowest'}")
             values = np.where(is_finite, values, np.float32(0 if self.is_sound else self._own_range[0]))
         return scaled(values, self._source, self._target)
 
@@ -249,7 +249,7 @@ class Fitting:
         elif list(own) != sizes:
             steps.append(f"resized linearly from {' x '.join(map(str, own))} to {' x '.join(map(str, sizes))}")
         steps += [f"fed in {count} pieces"] * (count > 1)
-        steps += ["pixels with no data set to its lowest value"] * (first.no_data is not None)
+        steps += ["inverted, since the file has white as 0"] * first.is_inverted
         if self._source == self._target:
             steps.append("values left as they are, in {:g} to {:g}".format(*self._own_range))
         else:

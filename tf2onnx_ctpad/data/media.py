@@ -11,15 +11,17 @@ import numpy as np
 from tf2onnx_ctpad.ir.nodes import Array
 
 Range = tuple[float, float]
+METRES = {"inch": 0.0254, "in": 0.0254, "m": 1.0, "cm": 1e-2, "mm": 1e-3, "µm": 1e-6, "nm": 1e-9, "Å": 1e-10}
 
 
 @dataclass(frozen=True)
 class Calibration:
     """What a file says of its pixels' size and place."""
 
-    spacing: tuple[float, ...] = ()  # along each spatial axis
+    spacing: tuple[float, ...] = ()  # along each spatial axis, with 0 where the file does not say
     unit: str = ""
     flavour: str = ""  # A TIFF may be "imagej" or "ome".
+    timing: Mapping[str, Any] = field(default_factory=dict)  # That flavour's own entries for the time between frames.
     nifti: Any = None  # its header
     geo_tags: Mapping[int, tuple[int, Any]] = field(default_factory=dict)  # Each has a type and a value.
 
@@ -33,6 +35,9 @@ class Media:
     is_colour: bool = False  # Its first three channels are red, green and blue.
     has_alpha: bool = False  # That is its last channel.
     depth_axis: int = 0  # A volume is sliced along this for a 2D model.
+    depth_letter: str = "Z"  # That axis may also be T, for time.
+    series_letter: str = "T"  # What tells it from the file's other images. Q is anything else.
+    is_inverted: bool = False  # The file has white as 0.
     is_unlabelled: bool = False  # The file does not say whether its axes are spatial or channels.
     no_data: float | None = None  # The value of a pixel that was not measured.
     calibration: Calibration = field(default_factory=Calibration)

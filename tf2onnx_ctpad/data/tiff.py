@@ -14,7 +14,7 @@ import numpy as np
 
 from tf2onnx_ctpad.data import mapped
 from tf2onnx_ctpad.data.arrays import require_room
-from tf2onnx_ctpad.data.media import Calibration, Media, Range, range_of, upright
+from tf2onnx_ctpad.data.media import METRES, Calibration, Media, Range, range_of, upright
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.ir.nodes import Array
 
@@ -99,24 +99,34 @@ def _calibration(file: Any, page: Any) -> Calibration:
         else {}
     )
     unit, flavour = {2: "inch", 3: "cm"}.get(int(page.tags.valueof("ResolutionUnit", 2)), "") if sizes else "", ""
+    timing = {}
     if file.is_ome:
         pixels = re.search(r"<(?:\w+:)?Pixels [^>]*", file.ome_metadata)
-        found = dict(re.findall(r'PhysicalSize(\w+)="([^"]*)"', html.unescape(pixels[0]) if pixels else ""))
-        if "X" in found and "Y" in found:
-            sizes, unit = (
-                {letter: float(found[letter]) for letter in "ZYX" if letter in found},
-                found.get("XUnit", "µm"),
-            )
-        flavour = "ome"
+        found = dict(re.findall(r'(\w+)="([^"]*)"', html.unescape(pixels[0]) if pixels else ""))
+        if "PhysicalSizeX" in found and "PhysicalSizeY" in found:
+            units = {letter: _unit(found.get(f"PhysicalSize{letter}Unit", "µm")) for letter in "ZYX"}
+            unit = units["X"]
+            sizes = {key: _in_unit(float(found.get(f"PhysicalSize{key}", 0)), own, unit) for key, own in units.items()}
+        flavour, timing = "ome", {key: value for key, value in found.items() if key.startswith("TimeIncrement")}
     elif file.is_imagej:
-        stated, flavour = str(file.imagej_metadata.get("unit", "")), "imagej"
-        unit = "µm" if stated in ("um", "micron", "microns", "\\u00B5m") else stated or unit
-        sizes |= {"Z": float(file.imagej_metadata["spacing"])} if "spacing" in file.imagej_metadata else {}
+        found = file.imagej_metadata
+        unit = _unit(str(found.get("unit", ""))) or unit
+        sizes["Z"] = _in_unit(float(found.get("spacing", 0)), _unit(str(found.get("zunit", unit))), unit)
+        flavour, timing = "imagej", {key: found[key] for key in ("finterval", "fps", "tunit") if key in found}
     if page.tags.valueof("Orientation", 1) > 4 and "X" in sizes:
         sizes |= {"X": sizes["Y"], "Y": sizes["X"]}
-    is_known = bool(unit) or any(size != 1 for size in sizes.values())
+    is_known = bool(unit) or any(size not in (0, 1) for size in sizes.values())
     geo_tags = {tag.code: (int(tag.dtype), tag.value) for tag in page.tags if tag.code in _GEO_TAGS}
-    return Calibration(tuple(sizes.get(letter, 1) for letter in "ZYX") * is_known, unit, flavour, geo_tags=geo_tags)
+    spacing = tuple(sizes.get(letter, letter != "Z") for letter in "ZYX") * is_known
+    return Calibration(spacing, unit, flavour, timing, geo_tags=geo_tags)
+
+
+def _unit(stated: str) -> str:
+    return "µm" if stated in ("um", "micron", "microns", "\\u00B5m", "\u03bcm") else stated
+
+
+def _in_unit(size: float, own: str, unit: str) -> float:
+    return size if own == unit else size * METRES[own] / METRES[unit] if {own, unit} <= METRES.keys() else 0
 
 
 def _images(file: Any, series: Any, stored: Array, axes: str) -> Iterator[Media]:
@@ -135,6 +145,9 @@ def _images(file: Any, series: Any, stored: Array, axes: str) -> Iterator[Media]
             is_display_range=image.dtype.kind in "bu" and image.itemsize <= 2,
             is_colour=kind not in ("MINISBLACK", "MINISWHITE") and channels in (3, 4),
             has_alpha=channels == page.samplesperpixel and any(extra in _ALPHAS for extra in page.extrasamples[-1:]),
+            depth_letter="T" if depth == "T" else "Z",
+            series_letter="T" if "T" in axes and depth != "T" else "Q",
+            is_inverted=kind == "MINISWHITE",
             is_unlabelled=depth in ("I", "Q") and channels == 1,
             no_data=float(no_data.replace(",", ".")) if no_data else None,
             calibration=calibration,

@@ -14,7 +14,7 @@ import numpy as np
 
 from tf2onnx_ctpad.common.files import replacing
 from tf2onnx_ctpad.data import mapped
-from tf2onnx_ctpad.data.media import Calibration
+from tf2onnx_ctpad.data.media import METRES, Calibration
 from tf2onnx_ctpad.data.tiff import GEO_MATRIX, GEO_SCALE, GEO_TIEPOINTS
 from tf2onnx_ctpad.errors import CtpadError, require
 from tf2onnx_ctpad.ir.nodes import Array
@@ -23,7 +23,6 @@ SUFFIXES = (".npy", ".tif", ".tiff", ".nii", ".nii.gz", ".png", ".wav")
 _TILE = 512
 _LARGEST_UNTILED = 4096
 _LARGEST_PLAIN_TIFF = 2**32 - 2**26
-_PER_INCH = {"inch": 1, "cm": 2.54, "mm": 25.4, "µm": 25400}
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Result:
     steps: tuple[float, ...] = ()  # For each spatial axis, how many of the input's pixels one of these is wide,
     origins: tuple[float, ...] = ()  # and where among them the first begins.
     sample_rate: int | None = None
+    is_colour: bool = False
     depth_axis: int = 0  # Where the input had its slices.
 
     @property
@@ -82,7 +82,7 @@ def _fill(path: Path, values: Array, open_map: Callable[[], Any]) -> None:
 
 
 def _write_png(path: Path, result: Result) -> None:
-    values, unit = result.values, result.calibration and _PER_INCH.get(result.calibration.unit)
+    values, unit = result.values, result.calibration and METRES.get(result.calibration.unit)
     limits = [(part.min(), part.max()) for part in mapped.parts_of(values)]
     low, high = np.min(limits), np.max(limits)
     if low < 0 or high > (65535 if values.shape[-1] == 1 else 255):
@@ -91,7 +91,9 @@ def _write_png(path: Path, result: Result) -> None:
         np.uint16 if high > 255 or (values.dtype == np.uint16 and values.shape[-1] == 1) else np.uint8, copy=False
     )
     image = require("PIL.Image").fromarray(values[..., 0] if values.shape[-1] == 1 else values)
-    image.save(path, "PNG", **({"dpi": [unit / size for size in result.spacing[::-1]]} if unit else {}))
+    image.save(
+        path, "PNG", **({"dpi": [METRES["inch"] / unit / size for size in result.spacing[::-1]]} if unit else {})
+    )
 
 
 def _write_wav(path: Path, result: Result) -> None:
@@ -119,7 +121,9 @@ def _write_nifti(path: Path, result: Result) -> None:
         spatial.insert(result.depth_axis, result.axes.index("Z"))
         places.insert(result.depth_axis, places.pop(0))
     values = np.moveaxis(result.values, spatial, range(len(spatial)))
-    values = values[..., 0] if values.shape[-1] == 1 else values if len(spatial) == 3 else values[:, :, None]
+    if len(spatial) == 2 and (values.shape[2:] != (1,) or (source and len(source.get_data_shape()) > 2)):
+        values = values[:, :, None]  # The third axis is always space.
+    values = values[..., 0] if values.shape[-1] == 1 else values
     dtype = {"bool": np.uint8, "float16": np.float32}.get(values.dtype.name, values.dtype)
     header = (nibabel.Nifti2Header if max(values.shape) > 32767 else nibabel.Nifti1Header)()
     header.set_data_shape(values.shape)
@@ -132,14 +136,14 @@ def _write_nifti(path: Path, result: Result) -> None:
         )
     if source:
         header["xyzt_units"] = source["xyzt_units"]
-        header["pixdim"][4] = source["pixdim"][4] if "Q" in result.axes else 1
+        header["pixdim"][4] = source["pixdim"][4] if values.shape[3:] == source.get_data_shape()[3:] else 1
         (sform, s_code), (qform, q_code) = source.get_sform(coded=True), source.get_qform(coded=True)
         best = source.get_best_affine()
         header.set_qform((best if qform is None else qform) @ to_input, int(q_code))
         header.set_sform((best if sform is None else sform) @ to_input, int(s_code) or (0 if q_code else "aligned"))
     else:
-        unit = result.calibration and _PER_INCH.get(result.calibration.unit)
-        zooms = [result.spacing[place] * 25.4 / unit for place in places] if unit and result.spacing else []
+        unit = result.calibration and METRES.get(result.calibration.unit)
+        zooms = [result.spacing[place] * unit * 1000 or 1 for place in places] if unit and result.spacing else []
         header.set_xyzt_units("mm" if zooms else "unknown")
         header.set_qform(affine := np.diag([*zooms, 1, 1, 1, 1][:4]), "aligned")
         header.set_sform(affine, "aligned")
@@ -151,7 +155,7 @@ def _write_nifti(path: Path, result: Result) -> None:
 def _write_tiff(path: Path, result: Result, is_ome: bool) -> None:
     tifffile, values, calibration = require("tifffile"), result.values, result.calibration or Calibration()
     dtype = np.dtype(np.uint8) if values.dtype == bool else values.dtype
-    spacing = dict(zip("XYZ", result.spacing[::-1], strict=False))
+    spacing = {letter: size for letter, size in zip("XYZ", result.spacing[::-1], strict=False) if size}
     has_plain_unit = calibration.unit in ("", "inch", "cm") and "Z" not in spacing
     is_imagej = not is_ome and calibration.flavour == "imagej" and dtype.char in "BHhf" and "Q" not in result.axes
     is_ome |= not is_imagej and (calibration.flavour == "ome" or (bool(spacing) and not has_plain_unit))
@@ -169,8 +173,10 @@ def _write_tiff(path: Path, result: Result, is_ome: bool) -> None:
                 f"PhysicalSize{letter}": size,
                 f"PhysicalSize{letter}Unit": calibration.unit.replace("inch", "in"),
             }
+    if "T" in axes and calibration.flavour == ("imagej" if is_imagej else "ome"):
+        metadata |= calibration.timing
     options: dict[str, Any] = {
-        "photometric": "minisblack",
+        "photometric": "rgb" if result.is_colour and "S" in axes else "minisblack",
         "planarconfig": "contig" if "S" in axes else None,
         "metadata": {name: item for name, item in metadata.items() if item} | {"axes": axes},
         "resolution": (1 / spacing["X"], 1 / spacing["Y"]) if spacing else None,

@@ -19,7 +19,16 @@ from tf2onnx_ctpad.common.outputs import guard_outputs
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir import external
 from tf2onnx_ctpad.ir.model import OnnxModel
-from tf2onnx_ctpad.ir.nodes import all_bodies, all_tensors, in_running_order, label
+from tf2onnx_ctpad.ir.nodes import (
+    all_bodies,
+    all_tensors,
+    copied,
+    in_running_order,
+    label,
+    names_defined_in,
+    reads,
+    subgraphs,
+)
 
 ModelLike = ModelProto | PathLike
 _INLINE_BYTES = 1024
@@ -27,12 +36,12 @@ _PROTOBUF_LIMIT = 2**31 - 2**20
 
 
 def load(model: ModelLike | OnnxModel) -> OnnxModel:
-    """Read and validate a file. A model that is already in memory is passed through, not copied."""
+    """Read and validate a file. A model in memory is copied only if its nodes must be sorted."""
     if isinstance(model, OnnxModel):
         return model
     if isinstance(model, ModelProto):
         _require_complete(model, "the model")
-        return OnnxModel(model)
+        return OnnxModel(_sorted(model, "the model"))
     if not isinstance(model, str | os.PathLike):
         raise CtpadError(f"expected an onnx.ModelProto or a path, not {type(model).__name__}")
     path = Path(model)
@@ -48,7 +57,7 @@ def load(model: ModelLike | OnnxModel) -> OnnxModel:
             f"{path} is cut off, damaged or not ONNX, or its nesting passes the limit of {MAX_NESTING} levels"
         ) from error
     _require_complete(proto, str(path))
-    loaded = OnnxModel(proto, path)
+    loaded = OnnxModel(_sorted(proto, str(path)), path)
     loaded.data_files()  # This raises now, rather than halfway through the work.
     return loaded
 
@@ -58,15 +67,27 @@ def _require_complete(model: ModelProto, name: str) -> None:
     for missing, present in (("graph", model.graph.output), ("opset", model.opset_import)):
         if not present:
             raise CtpadError(f"{name} has no {missing}: it is cut off, or not an ONNX model")
-    for body in all_bodies(model):
-        if _reads_ahead(body.node) and (node := _reads_ahead(in_running_order(body.node))):
+
+
+def _sorted(model: ModelProto, name: str) -> ModelProto:
+    """onnxruntime takes nodes in any order, and its own tools write such files. Our analyses need running order."""
+    if not any(_reads_ahead(body.node) for body in all_bodies(model)):
+        return model
+    model = copied(model)
+    for body in reversed(list(all_bodies(model))):  # Inner ones come first, since sorting copies a body's nodes.
+        count = len(body.node)
+        body.node.extend(in_running_order(list(body.node)))
+        del body.node[:count]
+        if node := _reads_ahead(body.node):
             raise CtpadError(f"{name} is damaged: its node {label(node)!r} depends on its own result")
+    return model
 
 
 def _reads_ahead(nodes: Sequence[NodeProto]) -> NodeProto | None:
     pending = {name for node in nodes for name in node.output if name}
     for node in nodes:
-        if not pending.isdisjoint(node.input):
+        own = {name for _, graph in subgraphs(node) for name in names_defined_in(graph)}
+        if not pending.isdisjoint(set(reads(node)) - own):
             return node
         pending.difference_update(node.output)
     return None

@@ -23,6 +23,7 @@ class OutputAxis:
     length: int  # of one tile's result
     left: int = 0  # So many elements at each end of that are not kept.
     right: int = 0
+    origin: Fraction = Fraction(0)  # Where among the input's elements the first begins.
     is_blended: bool = False
 
 

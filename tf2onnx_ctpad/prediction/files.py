@@ -25,6 +25,7 @@ from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.prediction.predicting import Job, Predictor
 from tf2onnx_ctpad.prediction.tiles import Source
 from tf2onnx_ctpad.validate.inputs import by_input
+from tf2onnx_ctpad.validate.readings import CLASS_KINDS
 from tf2onnx_ctpad.validate.samples import Sample, samples_of
 
 
@@ -32,7 +33,7 @@ from tf2onnx_ctpad.validate.samples import Sample, samples_of
 class _Inputs:
     pieces: list[dict[str, Source]]  # One for each slice or frame.
     fitting: Fitting | None  # That of the first file that is no array.
-    notes: list[str]
+    fittings: list[Fitting]
 
 
 def predict_files(predictor: Predictor, output: str, sample_rate: int | None, progress: Progress) -> Iterator[str]:
@@ -40,11 +41,13 @@ def predict_files(predictor: Predictor, output: str, sample_rate: int | None, pr
     samples = samples_of(predictor.options, predictor.inputs)
     is_folder = len(samples) > 1 or samples[0].is_found or output.endswith(("/", os.sep)) or Path(output).is_dir()
     if bool(writing.suffix_of(Path(output))) == is_folder and not Path(output).is_dir():
-        kinds = ", ".join(writing.SUFFIXES)
-        raise CtpadError(
-            f"-o must be {'a folder for several inputs' if is_folder else f'a file that ends in {kinds}'}, not {output}"
-        )
+        single = f"a file that ends in {', '.join(writing.SUFFIXES)}, or a folder that ends in /"
+        raise CtpadError(f"-o must be {'a folder for several inputs' if is_folder else single}, not {output}")
     paths = [_paths(predictor, sample, Path(output), is_folder) for sample in samples]
+    owners: dict[Path, Sample] = {}
+    for sample, path in ((sample, path) for sample, own in zip(samples, paths, strict=True) for path in own.values()):
+        if owners.setdefault(path, sample) is not sample:
+            raise CtpadError(f"{owners[path].name} and {sample.name} would both be written to {path}. Rename one")
     guard_outputs(
         [path for own in paths for path in own.values()], [*predictor.model.files(), *predictor.options.files()]
     )
@@ -55,7 +58,7 @@ def predict_files(predictor: Predictor, output: str, sample_rate: int | None, pr
         job = predictor.job(inputs.pieces[0])
         layouts = {name: _Layout(job, name, inputs.fitting, path, sample_rate) for name, path in own.items()}
         results = job.run(inputs.pieces, folder, progress)
-        yield from inputs.notes
+        yield from (fitting.note() for fitting in inputs.fittings)
         for name, layout in layouts.items():
             progress(f"Writing {layout.path}")
             layout.write(results[name], folder)
@@ -114,7 +117,7 @@ def _read(predictor: Predictor, sample: Sample, folder: Path) -> _Inputs:
         for piece in range(max(counts, default=1))
     ]
     main = max(fittings.values(), key=lambda own: len(own.images), default=None)
-    return _Inputs(pieces, main, [own.note() for own in fittings.values()])
+    return _Inputs(pieces, main, list(fittings.values()))
 
 
 class _Layout:
@@ -146,7 +149,16 @@ class _Layout:
             else {"Z" if len(spatial) < 3 else "T": math.prod(self._shape[axis] for axis in self._batch)}
         )
         self._stack = {letter: size for letter, size in self._stack.items() if size > 1}
-        self._axes = "".join(self._stack) + "ZYX"[max(3 - len(spatial), 0) :] + "C"
+        depth = fitting.images[0].depth_letter if fitting else "Z"
+        self._axes = "".join(self._stack).replace("C", "") + f"{depth}YX"[max(3 - len(spatial), 0) :] + "C"
+        self._channels *= self._stack.get("C", 1)
+        self._is_colour = bool(fitting and fitting.images[0].is_colour and ending.kind not in CLASS_KINDS)
+        if (covered := [own.total(name) / own.outputs[name].scale for own in self._cuts]) and any(
+            abs(own.size - length) * own.outputs[name].scale >= 1
+            for own, length in zip(self._cuts, covered, strict=True)
+        ):
+            sizes = (" x ".join(f"{float(size):g}" for size in own) for own in (covered, [c.size for c in self._cuts]))
+            self.remark += ". It spans {}, and the input {}".format(*sizes)
         kind = np.dtype(np.uint8) if self._bounds else dtype
         if why := writing.why_unfit(suffix, self._axes if len(spatial) < 4 else "", self._channels, kind, float(rate)):
             raise CtpadError(f"cannot write {name!r} of shape {list(self._shape)} to {path}: {why}. A .npy takes any")
@@ -162,25 +174,30 @@ class _Layout:
             return
         values = np.moveaxis(pieces, [axis + 1 for axis in self._order], range(1, len(self._order) + 1))
         sizes = [own.total(self._name) for own in self._cuts]
-        values = values.reshape(*self._stack.values(), *sizes, self._channels)
+        values = values.reshape(*self._stack.values(), *sizes, -1)
+        if "C" in self._stack:  # Each of the input's channels was run by itself, and its results become channels.
+            values = np.moveaxis(values, len(self._stack) - 1, -2)
+            mapped.copy(values, joined := mapped.allocate(values.shape, values.dtype, str(self.path), folder))
+            values = joined.reshape(*values.shape[:-2], -1)
         if self._bounds:
             pixels = mapped.allocate(values.shape, np.uint8, str(self.path), folder)
             for block in mapped.cubes(values.shape):
                 pixels[block] = np.rint(scaled(np.nan_to_num(values[block]), self._bounds, (0, 255))).clip(0, 255)
+                mapped.release(values)
             values = pixels
-        writing.write_media(self.path, self._placed(writing.Result(values, self._axes, sample_rate=self._rate), sizes))
+        is_colour = self._is_colour and self._channels == 3
+        result = writing.Result(values, self._axes, sample_rate=self._rate, is_colour=is_colour)
+        writing.write_media(self.path, self._placed(result, sizes))
 
     def _placed(self, result: writing.Result, sizes: list[int]) -> writing.Result:
-        """An output that has lost a margin, as through VALID layers, lies in the middle of the input."""
-        steps = [1 / own.outputs[self._name].scale for own in self._cuts]
-        margins = [own.size - size * step for own, size, step in zip(self._cuts, sizes, steps, strict=True)]
-        origins = [
-            margin / 2 if abs(margin) >= step else Fraction(0) for margin, step in zip(margins, steps, strict=True)
-        ]
+        outputs = [own.outputs[self._name] for own in self._cuts]
+        margins = [own.size - size / out.scale for own, size, out in zip(self._cuts, sizes, outputs, strict=True)]
+        # A network is trained to lie on its input, so only a margin that it has lost or gained can shift it.
+        origins = [sorted([Fraction(0), out.origin, margin])[1] for out, margin in zip(outputs, margins, strict=True)]
         has_slices = int("Z" in self._stack)
         result = replace(
             result,
-            steps=(1,) * has_slices + tuple(map(float, steps)),
+            steps=(1,) * has_slices + tuple(float(1 / out.scale) for out in outputs),
             origins=(0,) * has_slices + tuple(map(float, origins)),
         )
         if not self._fitting:
@@ -191,8 +208,5 @@ class _Layout:
         if has_slices and len(spacing) == 3:
             spacing.insert(0, spacing.pop(depth_axis))
         count = len(result.steps)
-        spacing = spacing[:count] if image.depth_axis else [1.0, *spacing][-count:] if spacing else []
-        if "Z" in self._axes and "Q" in self._axes and result.axes.index("Q") > result.axes.index("Z"):
-            at = result.axes.index("Z")
-            result = replace(result, values=result.values.swapaxes(at, at + 1), axes=result.axes.replace("ZQ", "QZ"))
+        spacing = spacing[:count] if image.depth_axis else [0.0, *spacing][-count:] if spacing else []
         return replace(result, calibration=replace(calibration, spacing=tuple(spacing)), depth_axis=depth_axis)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -12,6 +12,7 @@ from onnx import TensorProto
 from tf2onnx_ctpad.data.axes import channel_axes
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.axes import symbols_in
+from tf2onnx_ctpad.ir.nodes import is_kind
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.ir.size_multiples import total_stride
 from tf2onnx_ctpad.prediction.cuts import Cuts, OutputAxis, evenly, least_waste
@@ -22,6 +23,7 @@ from tf2onnx_ctpad.receptive_field.sizes import InputAxis, dynamic_axes, next_ta
 from tf2onnx_ctpad.runtime.endings import Ending
 from tf2onnx_ctpad.runtime.runnable import InputSpec
 from tf2onnx_ctpad.shapes.expressions import axis_size
+from tf2onnx_ctpad.shapes.traits import PRODUCTS, Kind
 
 Shapes = Mapping[str, tuple[int, ...]]
 _BLEND = "--blend runs it in overlapping windows, which is approximate"
@@ -114,6 +116,8 @@ class Planner:
         for axis in (axis for axis in axes if axis.trace and axis.length < axis.padded):
             self._prove(axis, lengths)
             lengths[axis.place] = axis.length  # The next axis is proved on these strips.
+        for axis in (axis for axis in axes if not axis.trace and not axis.is_batch and axis.length < axis.padded):
+            _require_to_be_cut_alike(axis, shapes)
         return self._finished(axes, shapes, lengths)
 
     def _dynamic(self, place: InputAxis, size: int) -> _Axis:
@@ -196,7 +200,7 @@ class Planner:
                 obstacle = next((axis.obstacle for axis in axes if axis.obstacle and not axis.is_fixed), "")
                 cause = f"{obstacle}. A whole run" if obstacle else "the smallest tile"
                 advice = f", or else {_BLEND}" * bool(obstacle and not limits.may_blend)
-                raise CtpadError(f"{cause} needs about {needed / 2**30:.2g} GB. Raise --memory{advice}")
+                raise CtpadError(f"{cause} needs about {math.ceil(needed / 2**20):,} MB. Raise --memory{advice}")
             axis = max(free, key=lambda axis: (axis.is_batch, bool(axis.trace), axis.length))
             axis.is_spent = not self._shrink(axis, lengths, int(axis.length * _SHRINKING), limits.may_blend)
 
@@ -256,7 +260,9 @@ class Planner:
     def _cuts(self, axis: _Axis, axes: list[_Axis], results: Shapes) -> Cuts:
         if trace := axis.trace:
             tracks = {name: trace.tracks[name] for name in results if name in trace.tracks}
-            outputs = {name: OutputAxis(t.axis, t.rate, t.least, t.left, t.right) for name, t in tracks.items()}
+            outputs = {
+                name: OutputAxis(t.axis, t.rate, t.least, t.left, t.right, t.origin) for name, t in tracks.items()
+            }
             starts = (
                 evenly(axis.padded, axis.length, axis.length - _overlap(trace), trace.grid)
                 if axis.length < axis.padded
@@ -264,6 +270,8 @@ class Planner:
             )
             return Cuts(axis.place, axis.size, axis.padded, axis.length, starts, outputs)
         outputs = {name: own for name in results if (own := self._counterpart(axis, axes, name, results[name]))}
+        if axis.size < axis.padded <= axis.length and not axis.is_batch:
+            self._require_to_cut_back(axis, axes, results, outputs)
         if axis.length >= axis.padded:
             return Cuts(axis.place, axis.size, axis.padded, axis.length, (0,), outputs)
         for name, shape in results.items():
@@ -293,17 +301,46 @@ class Planner:
         channels = channel_axes(shape, ending.axis, ending.channels)[:1] if len(shape) > len(axes) else []
         rest = [index for index in range(first, len(shape)) if index not in channels]
         if len(found) != 1 and len(rest) == len(spatial):
-            found = [index for index, other in zip(rest, spatial, strict=True) if other is axis]
-        if (
-            len(found) != 1
-            or (shape[found[0]] == 1 < axis.length)
-            or (not axis.is_fixed and sizes and sizes[found[0]].value)
-        ):
+            ratios = [shape[index] / other.length for index, other in zip(rest, spatial, strict=True)]
+            is_flattened = not channels and max(ratios) > 2 * min(ratios)
+            found = [index for index, other in zip(rest, spatial, strict=True) if other is axis and not is_flattened]
+        if len(found) != 1:
             return None
-        ratio = Fraction(shape[found[0]], axis.length)
-        return OutputAxis(
-            found[0], Fraction(round(ratio)) if ratio >= 1 else Fraction(1, round(1 / ratio)), shape[found[0]]
-        )
+        length, size = shape[found[0]], sizes[found[0]] if sizes else None
+        is_pooled = length == 1 < axis.length or (not axis.is_fixed and size is not None and size.value is not None)
+        is_classes = axis.is_fixed and len(shape) < 3 and 2 * length < axis.length
+        if is_pooled or is_classes:
+            return None
+        ratio = Fraction(length, axis.length)
+        scale = Fraction(round(ratio)) if ratio >= 1 else Fraction(1, round(1 / ratio))
+        # VALID layers take a margin from both ends. Rounding takes less than a stride, and only from the far end.
+        margin = axis.length - length / scale
+        return OutputAxis(found[0], scale, length, origin=margin / 2 * (abs(margin) >= total_stride(self._root)))
+
+    def _require_to_cut_back(self, axis: _Axis, axes: list[_Axis], results: Shapes, found: Collection[str]) -> None:
+        """Features must not be made up, and padding must not stay in a flattened output."""
+        name, index = axis.place.places[0]
+        symbols = {axis_size(*place) for place in axis.place.places}
+        has_free_axis = any(not own.is_fixed and not own.is_batch and name in dict(own.place.places) for own in axes)
+        first_layer = next((node for node in self._root.nodes if is_kind(node, *PRODUCTS)), None)
+        is_feature = axis.is_fixed and (has_free_axis or (len(axes) < 3 and is_kind(first_layer, Kind.MATRIX_PRODUCT)))
+        keeping = [
+            output
+            for output, shape in results.items()
+            if output not in found
+            and (len(shape) > 2 or any(symbols & symbols_in(size) for size in self._root.sizes.shape(output) or ()))
+        ]
+        if is_feature or keeping or not found:
+            cause = "" if is_feature else f". Padding could not be cut off the output {[*keeping, *results][0]!r}"
+            raise CtpadError(f"axis {index} of {name!r} is {axis.size} in the data, and must be {axis.padded}{cause}")
+
+
+def _require_to_be_cut_alike(axis: _Axis, shapes: Shapes) -> None:
+    """Each window would get the whole of a second picture, such as a guide at a lower resolution."""
+    name, index = axis.place.places[0]
+    for other, shape in shapes.items():
+        if other not in dict(axis.place.places) and len(shape) == len(shapes[name]) and shape[index] > 1:
+            raise CtpadError(f"--blend cannot cut {name!r} and {other!r} into the same windows, as their sizes differ")
 
 
 def _overlap(trace: Trace) -> int:

@@ -24,7 +24,7 @@ from tf2onnx_ctpad.errors import CtpadError, CtpadWarning
 from tf2onnx_ctpad.ir.damage import blaming_damage
 from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
-from tf2onnx_ctpad.ir.nodes import Array
+from tf2onnx_ctpad.ir.nodes import Array, keep_only, reads
 from tf2onnx_ctpad.ir.state import state_of
 from tf2onnx_ctpad.ir.storage import ModelLike, load
 from tf2onnx_ctpad.prediction.labels import Labeller, labellers
@@ -108,10 +108,11 @@ class Predictor:
             request.tile, room_for_a_run(parse_memory(request.memory), model.weight_bytes), request.blend
         )
         with blaming_damage(model.proto):
-            root = graph_of(model)
-            self.inputs = [with_channels(root, item) for item in fed_inputs(model.proto)]
             types = {value.name: value.type.tensor_type.elem_type for value in model.proto.graph.output}
             names = [_named(name, types, "--outputs") for name in request.outputs] or list(types)
+            self.model = model = model if len(names) == len(types) else _only_for(model, names)
+            root = graph_of(model)
+            self.inputs = [with_channels(root, item) for item in fed_inputs(model.proto)]
             if odd := [name for name in names if not types[name]]:
                 raise CtpadError(f"the output {odd[0]!r} is not a tensor")
             self.dtypes = {name: np.dtype(helper.tensor_dtype_to_np_dtype(types[name])) for name in names}
@@ -131,7 +132,11 @@ class Predictor:
             values = np.asarray(values)
         if (item.shape is not None and len(values.shape) != len(item.shape)) or 0 in values.shape:
             raise CtpadError(f"{label} has shape {list(values.shape)}, but the model expects {item.describe()}")
+        if np.isnan(values.shape).any():
+            raise CtpadError(f"{label} has chunks of unknown size. Call its compute_chunk_sizes() first")
         how = self.options.normalize.get(name)
+        if not how and item.dtype.kind == "f" and values.dtype.kind in "iu":
+            raise CtpadError(f"{label} is {values.dtype}, and the model takes floats. Say how to scale it: --normalize")
         scale = normalizer(values, how, item.dtype, label) if how else np.asarray
         convert = functools.partial(_converted, replace(item, shape=None), scale, label)
         convert(np.zeros(1, values.dtype))  # A wrong type is refused before any work.
@@ -241,6 +246,17 @@ class Job:
             chunks = [(1,) if axis == labeller.class_axis else own for axis, own in enumerate(results[name].chunks)]
             results[name] = results[name].map_blocks(labeller, dtype=labeller.dtype, chunks=chunks)
         return self.without_class_axes(results)
+
+
+def _only_for(model: OnnxModel, outputs: Sequence[str]) -> OnnxModel:
+    """What only another output needs is no obstacle, and takes no time."""
+    model, needed = model.copy(), set(outputs)
+    graph = model.proto.graph
+    for node in reversed(graph.node):
+        needed.update(() if needed.isdisjoint(node.output) else reads(node))
+    keep_only(graph.output, lambda value: value.name in outputs)
+    keep_only(graph.node, lambda node: not needed.isdisjoint(node.output))
+    return model
 
 
 def open_runner(model: OnnxModel, serving: Mapping[str, Any], is_repeated: bool) -> Runner:

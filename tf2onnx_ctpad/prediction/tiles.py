@@ -127,7 +127,7 @@ def lazy_tiles(
             }
             block = blocks[name][tuple(at.get(axis, 0) for axis in range(blocks[name].ndim))]
             feed[name] = delayed(_tile_of)(block, functools.partial(_spans, plan, name, index), source.convert)
-        results[index] = delayed(_call)(shared, feed)
+        results[index] = delayed(_call)(shared, tuple(feed), *feed.values())  # Dask is slow on a dictionary.
     return {name: _lazy_output(plan, name, results, *described) for name, described in outputs.items()}
 
 
@@ -135,8 +135,8 @@ def _tile_of(block: Array, spans: Callable[[], Mapping[int, Array]], convert: Ca
     return _as_tile(block, spans(), convert)
 
 
-def _call(run: Opened, feed: Results) -> Results:
-    return run(feed)
+def _call(run: Opened, names: Sequence[str], *tiles: Array) -> Results:
+    return run(dict(zip(names, tiles, strict=True)))
 
 
 def _lazy_blocks(plan: Plan, name: str, values: Any) -> Any:

@@ -166,4 +166,5 @@ class Trace:
             raise TooShort("gives an empty result")
         self.stencils[node.output] = stencil
         first, last = stencil.within(track.left, track.least - 1 - track.right)
-        return Track(axis, size, rate, max(first, 0), max(at_zero(size) - 1 - last, 0))
+        origin = track.origin + stencil.shift / (track.rate * stencil.up)
+        return Track(axis, size, rate, max(first, 0), max(at_zero(size) - 1 - last, 0), origin)

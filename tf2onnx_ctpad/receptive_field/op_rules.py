@@ -43,7 +43,8 @@ def _joined(tracks: Sequence[Track]) -> Track:
             raise Obstacle("combines different positions of the axis")
         if other.size != first.size:
             raise (Unsettled if (other.size - first.size).terms else WrongLength)("has inputs whose sizes do not agree")
-    return replace(first, left=max(track.left for track in tracks), right=max(track.right for track in tracks))
+    left, right = max(track.left for track in tracks), max(track.right for track in tracks)
+    return replace(first, left=left, right=right, origin=min(tracks, key=lambda own: own.left + own.right).origin)
 
 
 def _by_labels(trace: Trace, node: Node, operands: Sequence[Sequence[object]], result: Sequence[object]) -> Track:
@@ -54,7 +55,7 @@ def _by_labels(trace: Trace, node: Node, operands: Sequence[Sequence[object]], r
         raise Obstacle(WHOLE)
     for name, labels in pairs:
         if name not in trace.tracks and label in labels and trace.shape(name)[labels.index(label)] != ONE:
-            raise Obstacle("has an operand of a fixed length, such as a position embedding")
+            raise Obstacle("has an operand that does not grow with it, such as a position embedding or a smaller input")
     return _joined([replace(trace.tracks[name], axis=result.index(label)) for name, _ in pairs if name in trace.tracks])
 
 
@@ -107,7 +108,7 @@ def _mixing(trace: Trace, node: Node, track: Track) -> Track:
     else:
         raise Obstacle("is an op that we cannot follow")
     if track.axis in mixed:
-        raise Obstacle(WHOLE)
+        raise Obstacle("sums without a limit along the axis" if node.is_op("CumSum") else WHOLE)
     return track
 
 
@@ -126,6 +127,10 @@ def _window(trace: Trace, node: Node, track: Track) -> Track:
         raise Obstacle(WHOLE)
     if node.is_kind(Kind.TRANSPOSED_CONVOLUTION):
         return trace.moved(node, _plain(track), stencils.of_transposed(node, track.axis - 2))
+    try:
+        trace.operation(node).windows()
+    except Unproved as error:
+        raise Obstacle("has ceil_mode with pads, or dilation with auto_pad, whose sizes differ by runtime") from error
     return trace.moved(node, _plain(track), stencils.of_window(node, track.axis - 2, track.size, track.least))
 
 
@@ -151,8 +156,9 @@ def _resize(trace: Trace, node: Node, track: Track) -> Track:
     ratio = ratio_of(before[track.axis], after[track.axis])
     scales = node.input(scales_index(node.scope, node.proto)).constant
     is_centred = node.attribute("coordinate_transformation_mode") == b"half_pixel_symmetric"
-    if scales is not None and scales.size == len(before) and not is_centred:
-        ratio = Fraction(float(scales[track.axis]))  # It places the samples, even where the size is rounded down.
+    if scales is not None and scales.size and not is_centred:  # It places the samples, even where the size is rounded.
+        axes = [axis % len(before) for axis in node.attribute("axes", range(len(before)))]
+        ratio = Fraction(float(dict(zip(axes, scales, strict=False)).get(track.axis, 1)))
     if ratio is None:
         raise Unsettled("resizes by a factor that depends on the length")
     return track if ratio == 1 else trace.moved(node, _plain(track), stencils.of_resize(node, ratio))
@@ -167,7 +173,7 @@ def _reshape(trace: Trace, node: Node, track: Track) -> Track:
     before, after = trace.shape(node.input(0)), trace.shape(node.output)
     axes = [axis for axis, size in enumerate(after) if N in symbols_in(size)]
     if len(axes) != 1:
-        raise Unsettled("flattens the axis, or gives it a size that could not be followed")
+        raise Unsettled("flattens the axis, as attention does, or gives it a size that could not be followed")
     axis, rows = axes[0], product_of(before[: track.axis]) * track.outer
     if (surplus := product_of(after) - product_of(before)) != ZERO:
         raise (WrongLength if surplus.value else Unsettled)("has a target that does not fit its input")

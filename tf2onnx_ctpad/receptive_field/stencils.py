@@ -44,6 +44,11 @@ class Stencil:
         up, down = ratio.numerator, ratio.denominator
         return Stencil(up, down, up - 1, up + down - 1)
 
+    @property
+    def shift(self) -> int:
+        """By how many places the first output begins behind the first input. Training takes up half of one."""
+        return int(Fraction(self.span - 1 + self.up - self.down, 2) - self.before)
+
     def within(self, first: int, last: int) -> tuple[int, int]:
         """Return the first and the last output that read only the inputs from `first` to `last`."""
         lowest = ((first - 1) * self.up + self.before) // self.down + 1

@@ -22,6 +22,7 @@ class Track:
     rate: Fraction = Fraction(1)  # Elements for each one of the input.
     left: int = 0  # In a tile, so many elements at each end differ from those of a whole run.
     right: int = 0
+    origin: Fraction = Fraction(0)  # Where among the input's elements the first begins.
     outer: Size = ONE  # If a Reshape has merged it with others, this is the size of those before it.
     is_merged: bool = False
     end: str = ""  # "head" or "tail", if the tensor is only a fixed piece from there.

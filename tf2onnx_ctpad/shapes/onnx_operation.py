@@ -134,15 +134,23 @@ class OnnxOperation(Operation):
     def resized_shape(self) -> Sizes:
         is_plain = self.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
         is_crop = self.attribute("coordinate_transformation_mode", b"") == b"tf_crop_and_resize"
-        if self.attribute("axes", None) or is_crop or not is_plain:
+        if is_crop or not is_plain:
             raise Unproved
         if self.has_input(3) and self.values(3):
-            return lengths(self.values(3))
+            given = lengths(self.values(3))
+            return self._along_its_axes(given) if self.attribute("axes", None) else given
         index = 1 if len(self.inputs) == 2 else 2
         scales = self.sizes.constant(self.inputs[index]) if self.has_input(index) else self.attribute("scales", None)
         if scales is None:
             raise Unproved
-        return [_scaled(size, float(scale)) for size, scale in zip(self.shape(), scales, strict=True)]
+        before = [self.shape()[axis] for axis in self.attribute("axes", None) or range(len(self.shape()))]
+        return self._along_its_axes([_scaled(size, float(scale)) for size, scale in zip(before, scales, strict=True)])
+
+    def _along_its_axes(self, sizes: Sizes) -> Sizes:
+        shape: list[Size | None] = list(self.shape())
+        for axis, size in zip(self.attribute("axes", None) or range(len(shape)), sizes, strict=True):
+            shape[axis] = size
+        return shape
 
     def transposed_operands(self) -> tuple[bool, bool]:
         return bool(self.attribute("transA", 0)), bool(self.attribute("transB", 0))

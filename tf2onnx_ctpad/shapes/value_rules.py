@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 
 from tf2onnx_ctpad.shapes.expressions import (
     ONE,
@@ -117,6 +119,14 @@ def _split(op: Operation) -> Sequence[Array]:
     return np.split(array, np.cumsum([constant(size) for size in sizes if size])[:-1], op.axis())
 
 
+def _filled(op: Operation) -> Array:
+    """PyTorch builds each Pad's widths from such zeros."""
+    tensor, shape = op.attribute("value", None), _result_shape(op)
+    if op.type != "ConstantOfShape" or tensor is None or tensor.data_type != TensorProto.INT64 or math.prod(shape) > 64:
+        raise Unproved
+    return np.full(shape, Size(int(numpy_helper.to_array(tensor).item())), object)
+
+
 def _shapes(op: Operation) -> Sequence[list[Size]]:
     part = slice(op.attribute("start", None), op.attribute("end", None))
     return [op.shape(index)[part] for index in range(len(op.inputs))]
@@ -130,6 +140,7 @@ _FOR_FIRST_RESULT: dict[Kind, Callable[[Operation], Any]] = {
     Kind.CONCAT: lambda op: np.concatenate(list(map(op.array, op.concatenated())), op.axis()),
     Kind.STACK: lambda op: np.stack([op.array(index) for index in range(len(op.inputs))], op.axis()),
     Kind.SLICE: _slice,
+    Kind.FILL: _filled,
     Kind.GATHER: lambda op: np.take(op.array(), np.array(op.integers(1), int).reshape(op.array(1).shape), op.axis()),
     Kind.SIZE: lambda op: product_of(op.shape()),
 }
