@@ -57,12 +57,12 @@ def calling_tf2onnx(doing: str) -> Iterator[None]:
             raise CtpadError(f"cannot {doing}: {summary(error)}") from error
 
 
-def translate(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
+def translate(frozen: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, is_stream: bool = False) -> Draft:
     """Lower the graph's complex numbers, match its idioms, and turn each of its ops into ONNX nodes."""
     if state_as_io and not frozen.values.state_io:
         refuse_to_freeze_state(frozen.values.state, TF1_REMEDY)
     try:
-        return _translate(frozen, options, state_as_io)
+        return _translate(frozen, options, state_as_io, is_stream)
     except LayerError as error:
         sentences = [error.reason]
         if layer := refusals.keras_layer_of(error.layer, frozen):
@@ -85,10 +85,10 @@ def refuse_unsupported_ops(draft: Draft) -> None:
     raise UnsupportedOps(f"{problem}. {advice or refusals.advice(unknown)}")
 
 
-def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) -> Draft:
+def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, is_stream: bool = False) -> Draft:
     with calling_tf2onnx("pin the shapes"):
         frozen, shapes = pinned(source, options.shape_override or {})
-    frozen = _with_state_io(_lowered(frozen, options))
+    frozen = _with_state_io(_lowered(frozen, options, is_stream))
     weights = WeightStore()
     conversion = state.Conversion(
         is_strict=not options.continue_on_error,
@@ -113,12 +113,12 @@ def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool) 
     return Draft(model, weights, source, options, conversion)
 
 
-def _lowered(frozen: FrozenGraph, options: Tf2onnxOptions) -> FrozenGraph:
+def _lowered(frozen: FrozenGraph, options: Tf2onnxOptions, is_stream: bool) -> FrozenGraph:
     if frozen.graph_def is None:
         return frozen
     weights = dict(frozen.values.weights)
     with calling_tf2onnx("rewrite the ops that ONNX lacks"):
-        graph_def = lowered(frozen.graph_def, weights, frozen.io_tensors, options.ops_of_the_user)
+        graph_def = lowered(frozen.graph_def, weights, frozen.io_tensors, options.ops_of_the_user, is_stream)
     return replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights))
 
 

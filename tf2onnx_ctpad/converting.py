@@ -70,7 +70,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     from tf2onnx_ctpad_handlers import converted_model, driver  # TensorFlow is known to be there by now.
 
     progress("Converting")
-    draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io)
+    draft = driver.translate(opened.frozen, options.tf2onnx, source.options.state_as_io, bool(options.request.stream))
     model, request = OnnxModel(draft.model, weights=draft.weights), replace(options.request, target=target)
     rewritten = rewrite(model, request, progress, before_running=lambda: driver.refuse_unsupported_ops(draft))
     notices = [random_ops_notice(draft.model), _frozen_state_notice(draft.conversion.frozen)]

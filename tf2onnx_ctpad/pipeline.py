@@ -27,6 +27,7 @@ from tf2onnx_ctpad.targets import Feature, Target
 from tf2onnx_ctpad.validate.inputs import InputOptions, record_normalizations
 
 _MOST_ROUNDS = 10
+_MOST_STEPS = 1 << 22
 _OLDEST_OPSET = 7  # Before it, ops broadcast in another way.
 
 
@@ -44,8 +45,10 @@ class Request:
     def __post_init__(self) -> None:
         if self.strategy is not None:
             require_choice("strategy", self.strategy, STRATEGIES)
-        if self.stream is not None and (not isinstance(self.stream, numbers.Integral) or self.stream < 1):
-            raise CtpadError(f"--stream takes the number of steps in each call, not {self.stream!r}")
+        if self.stream is not None and not _is_count(self.stream):
+            raise CtpadError(
+                f"--stream takes the number of steps in each call, up to {_MOST_STEPS:,}, not {self.stream!r}"
+            )
         require_choice("match", self.match, MATCHES)
 
     @property
@@ -129,6 +132,10 @@ def _updated(outcomes: list[LayerOutcome], later: list[LayerOutcome]) -> list[La
         kept = first if first.was_rewritten and not second.was_rewritten else second
         result.append(replace(kept, folded_nodes=first.folded_nodes + second.folded_nodes))
     return result
+
+
+def _is_count(steps: int) -> bool:
+    return isinstance(steps, numbers.Integral) and not isinstance(steps, bool) and 1 <= steps <= _MOST_STEPS
 
 
 def _digest(model: OnnxModel) -> bytes:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad_handlers.lowering import pairs
-from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, fitted
+from tf2onnx_ctpad_handlers.lowering.framing import FrameFinder, Frames, fitted
 from tf2onnx_ctpad_handlers.lowering.pairs import Pair, Tensor
 
 LONGEST = 1 << 13  # The matrix of a real transform then takes 270 MB.
@@ -58,13 +58,18 @@ def forward(frames: Tensor, length: int, finder: FrameFinder) -> list[Tensor]:
         if frames.shape[-1] != length:
             frames = frames[..., :length]
         return list(tf.split(_times(frames, matrix.astype(dtype)), 2, -1))
-    filters = (found.window[:, None] * fitted(matrix.T, len(found.window)).T).astype(dtype)[:, None]
+    return list(tf.split(framed(found, matrix), 2, -1))
+
+
+def framed(found: Frames, matrix: Array) -> Tensor:
+    """Return the product of each windowed frame with `matrix`, as a convolution of the signal."""
+    filters = (found.window[:, None] * fitted(matrix.T, len(found.window)).T).astype(np.float32)[:, None]
 
     def convolve(batch: Tensor) -> Tensor:
         samples = tf.pad(tf.expand_dims(batch, 2), [[0, 0], [0, found.end_pad], [0, 0]])
         return tf.nn.conv1d(samples, filters, found.step, "VALID")
 
-    return list(tf.split(_batched(found.signal, 1, convolve), 2, -1))
+    return _batched(found.signal, 1, convolve)
 
 
 def inverse(parts: list[Tensor], frames: Tensor, length: int, finder: FrameFinder) -> dict[str, Tensor]:
@@ -76,14 +81,19 @@ def inverse(parts: list[Tensor], frames: Tensor, length: int, finder: FrameFinde
     found = finder.behind(frames, length) if dtype == np.float32 else None
     if found is None or len(found.window) < found.step:
         return replaced
-    filters = (fitted(matrix, len(found.window)) * found.window).astype(dtype).T[:, None]
+    return replaced | {found.signal.name: overlapped(spectra, found, matrix)}
+
+
+def overlapped(rows: Tensor, found: Frames, matrix: Array) -> Tensor:
+    """Return the signal that the frames `rows @ matrix` add up to, as a transposed convolution."""
+    filters = (fitted(matrix, len(found.window)) * found.window).astype(np.float32).T[:, None]
 
     def convolve(batch: Tensor) -> Tensor:
         count, size = (batch.shape[axis] or tf.shape(batch)[axis] for axis in (0, 1))
         wanted = [count, (size - 1) * found.step + len(filters), 1]
         return tf.squeeze(tf.nn.conv1d_transpose(batch, filters, wanted, found.step, "VALID"), 2)
 
-    return replaced | {found.signal.name: _batched(spectra, 2, convolve)}
+    return _batched(rows, 2, convolve)
 
 
 def fixed_basis(length: int, bins: int) -> list[Array]:

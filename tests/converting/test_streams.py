@@ -34,6 +34,12 @@ def masking_denoiser():
     return call
 
 
+def learned_frames():
+    """As in DTLN's second half, and in Conv-TasNet."""
+    weights = random_array([32, 32]) / 6
+    return lambda x: tf.signal.overlap_and_add(tf.tanh(tf.signal.frame(x[..., 0], 32, 8) @ weights), 8)
+
+
 def spectrogram_model():
     x = keras.Input((None, 1), name="x")
     image = layers.Reshape((-1, 16, 1))(layers.Conv1D(16, 8, 4)(x))
@@ -44,7 +50,8 @@ def spectrogram_model():
 
 @pytest.mark.parametrize("times", [1, 5])
 @pytest.mark.parametrize(
-    "make, grid, length", [(strided_unet, 8, 200), (masking_denoiser, 16, 333), (spectrogram_model, 4, 99)]
+    "make, grid, length",
+    [(strided_unet, 8, 200), (masking_denoiser, 16, 333), (learned_frames, 8, 99), (spectrogram_model, 4, 99)],
 )
 def test_the_pieces_joined_are_tensorflows_output(make, grid, length, times):
     source, x = make(), random_array([1, length, 1])

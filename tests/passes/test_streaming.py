@@ -213,3 +213,51 @@ def test_float16_streams_too():
     streaming, x = fix(model, stream=4, float16=True, float16_range=(-1, 1)), random_array([1, 21, 80])
     assert any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in streaming.graph.initializer)
     assert decibels(joined(Runner(streaming, "cpu"), x, 4, 1, 1), run(model, x)) > 40
+
+
+def test_check_says_that_it_adds_zeros_and_stores_them(tmp_path):
+    model, recording = parsed_model(SAME, SIGNAL, w=W), random_array([1, 2, 101])
+    report = check(streaming := fix(model, stream=4), model, data=recording, save_reference=tmp_path / "r.npz")
+    assert any("zeros were added to bring x to [1, 2, 102]" in note for note in report.notes)
+    assert check(model, tmp_path / "r.npz").passed
+    assert check(model, streaming, data=recording).passed
+
+
+def test_a_call_that_fails_leaves_the_stream_as_it_was():
+    model = parsed_model("a = Conv<pads=[1,1]>(x, w) y = Add(a, voice)", f"{SIGNAL}, float[1,2,1] voice", w=W)
+    runner, x, voice = Runner(fix(model, stream=4), "cpu"), random_array([1, 2, 6]), random_array([1, 2, 1])
+    for others in ({}, {"voice": voice[0]}, {"voice": voice, "vioce": voice}):
+        with pytest.raises(CtpadError, match=r"v[oi]+ce"):
+            runner.run({"x": x, **others})
+    pieces = [runner.run({"x": x, "voice": voice})["y"], runner.flush()["y"]]
+    assert decibels(np.concatenate(pieces, 2), run(model, x, voice=voice)) > 100
+
+
+@pytest.mark.parametrize(
+    "body, dtype, steps",
+    [
+        ('y = Resize<mode="linear", coordinate_transformation_mode="pytorch_half_pixel">(x, , half)', "float", 2),
+        ("f = Cast<to=1>(x) y = Conv<pads=[1,1]>(f, w)", "int16", 4),
+        ("l = Log(x) i = Cast<to=7>(l) y = Gather(half, i)", "float", 4),
+    ],
+    ids=["a chunk of one", "16-bit samples", "a computed index"],
+)
+def test_what_only_a_chunk_meets(body, dtype, steps):
+    model = parsed_model(body, f"{dtype}[N,2,T] x", w=W, half=np.float32([1, 1, 0.5]))
+    x = np.random.default_rng(0).uniform(1, 15, [1, 2, 18]).astype(dtype.replace("float", "float32"))
+    assert decibels(joined(Runner(fix(model, stream=steps, verify=False), "cpu"), x, steps), run(model, x)) > 100
+
+
+def test_an_op_between_a_reflection_and_its_layer_adds_no_delay():
+    bodies = [
+        f'p = Pad<mode="reflect">(x, pads) {between} y = Conv(c, w)' for between in ("c = Identity(p)", "c = Abs(p)")
+    ]
+    models = [parsed_model(body, SIGNAL, w=W, pads=np.int64([0, 0, 1, 0, 0, 1])) for body in bodies]
+    assert len({read_stream(fix(model, stream=4)).delay for model in models}) == 1
+
+
+def test_an_input_that_is_an_output_is_refused():
+    model = parsed_model("y = Relu(x)", SIGNAL)
+    model.graph.output.append(model.graph.input[0])
+    with pytest.raises(CtpadError, match="an input and an output"):
+        fix(model, stream=1)

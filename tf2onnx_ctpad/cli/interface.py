@@ -53,8 +53,11 @@ def _multiples_text(multiples: dict[str, int]) -> str:
     for role, multiple in multiples.items():
         if multiple > 1:
             roles.setdefault(multiple, []).append(role)
-    listed = {multiple: " and ".join(filter(None, [", ".join(own[:-1]), own[-1]])) for multiple, own in roles.items()}
-    return ", and ".join(f"a multiple of {multiple} for the {own}" for multiple, own in listed.items())
+    return ", and ".join(f"a multiple of {multiple} for the {_listed(own)}" for multiple, own in roles.items())
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def stream_sentences(model: ModelProto) -> list[str]:
@@ -68,7 +71,10 @@ def stream_sentences(model: ModelProto) -> list[str]:
         )
     if record.multiple > 1:
         length = f"a multiple of {record.multiple}{f' plus {record.remainder}' * bool(record.remainder)}"
-        lines.append(f"It equals the offline model on a recording that zeros have brought to {length}.")
+        lines.append(
+            f"It equals the offline model on a recording that zeros have brought to {length}. "
+            "At other lengths the offline model fails, or pads in a way that no stream can know in advance."
+        )
     return lines
 
 
@@ -86,4 +92,4 @@ def tiles_sentences(model: ModelProto) -> list[str]:
             scales = ", ".join(f"{name} x {scale:g}" for name, scale in item.scales.items())
             text = f"can be cut into exact tiles: grid {item.grid}, halo {halo}, scale {scales or 'none'}"
         axes.setdefault(text, []).append(item.axis)
-    return [f"Its {' and '.join(roles)} {text}." for text, roles in axes.items()]
+    return [f"Its {_listed(roles)} {text}." for text, roles in axes.items()]

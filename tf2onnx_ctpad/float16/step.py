@@ -16,6 +16,7 @@ from tf2onnx_ctpad.float16 import rewrite
 from tf2onnx_ctpad.float16.calibration import measure_vetoes
 from tf2onnx_ctpad.float16.emulation import has_float16_convolution
 from tf2onnx_ctpad.ir.editor import ModelEditor
+from tf2onnx_ctpad.ir.stream_record import read_stream
 from tf2onnx_ctpad.runtime import availability
 from tf2onnx_ctpad.runtime.runnable import fed_inputs
 from tf2onnx_ctpad.validate.inputs import Data, InputOptions, by_input
@@ -52,6 +53,8 @@ def to_float16(editor: ModelEditor, inputs: InputOptions, must_measure: bool) ->
     if has_float16_convolution(model):  # Its float32 layers were left so for a reason.
         warn_no_effect("--float16", "on a model that already has float16 convolutions")
         return Float16Outcome(0, [], None)
+    if read_stream(model):
+        raise CtpadError("--float16 measures whole recordings. Give it to the offline model, together with --stream")
     described, inputs = _description(inputs), _with_reaches(inputs.as_recorded_in(model))
     _require_known_values(model, inputs)
     try:

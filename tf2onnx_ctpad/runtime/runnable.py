@@ -152,9 +152,7 @@ class Runnable:
     # This returns the same model on a second set of the engine's own kernels, if it has one.
     with_other_kernels: Callable[[], Runnable | None] = lambda: None
     size_multiple: Callable[[], int] = lambda: 1  # What its spatial sizes must be a multiple of, as far as is proved.
-    as_offline: Callable[[Feed], Feed] | None = (
-        None  # For a stream, this gives the input on which its source equals it.
-    )
+    as_offline: Callable[[Feed], Feed] | None = None  # A stream equals its source on the input that this gives.
 
     def run(self, feed: Feed) -> list[Array]:
         return self.run_calls([feed])[0]
@@ -187,16 +185,14 @@ class Runnable:
             self.inspector.translated(outputs, to_own),
             lambda feed: self.placement(to_own(feed)),
             with_other_kernels,
+            as_offline=self.as_offline
+            if [item.name for item in inputs] == [item.name for item in self.inputs]
+            else None,
         )
 
     def as_reference_for(self, model: Runnable) -> Runnable:
         """Return this model, whose names are those of `model` already, so that it is tried as that one needs."""
-        own = (
-            self.translated(self.inputs, {name: name for name in self.outputs}, model.as_offline)
-            if model.as_offline
-            else self
-        )
-        return replace(own, size_multiple=model.size_multiple)
+        return replace(self, size_multiple=model.size_multiple, as_offline=model.as_offline or self.as_offline)
 
     def renamed(self, names: Mapping[str, str]) -> Runnable:
         own = {names.get(item.name, item.name): item.name for item in self.inputs}

@@ -12,6 +12,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.ir.stream_record import KEEP, STEPS, StreamRecord
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
+from tf2onnx_ctpad.runtime.runnable import InputSpec, fed_inputs
 
 
 def with_length(values: Array, axis: int, length: int) -> Array:
@@ -28,6 +29,14 @@ def as_one_call(record: StreamRecord, feed: Mapping[str, Array]) -> dict[str, Ar
     return {**feed, **chunks, STEPS: np.array([steps], np.int64)}
 
 
+def _require_to_fit(item: InputSpec, values: Array) -> None:
+    shape = values.shape if item.shape is None else item.shape
+    fits = values.ndim == len(shape) and all(size in (None, own) for size, own in zip(shape, values.shape, strict=True))
+    if not fits or values.dtype.name != item.dtype.name:
+        wanted = ", ".join("steps" if size is None else str(size) for size in shape)
+        raise CtpadError(f"{item.name!r} must be {item.dtype} [{wanted}], not {values.dtype} {list(values.shape)}")
+
+
 class Stream:
     def __init__(self, model: BoundModel, proto: ModelProto, record: StreamRecord) -> None:
         self._model, self._record = model, record
@@ -40,6 +49,7 @@ class Stream:
 
         self._nothing = {own.name: empty(own.name, own.axis) for own in record.outputs}
         self._no_steps = {name: empty(name, axis) for name, axis in record.inputs.items()}
+        self._inputs = {item.name: item for item in fed_inputs(proto)}
         self.reset()
 
     def reset(self) -> None:
@@ -49,17 +59,14 @@ class Stream:
 
     def push(self, feed: Mapping[str, ArrayLike]) -> dict[str, Array]:
         given, axes = {name: np.asarray(value) for name, value in feed.items()}, self._record.inputs
-        for name, axis in axes.items():
-            if name not in given:
+        # Nothing is kept of a call that fails, so that it can be repeated.
+        if unknown := given.keys() - self._inputs.keys():
+            raise CtpadError(f"the model has no input {unknown.pop()!r}. It takes: {', '.join(self._inputs)}")
+        for name, item in self._inputs.items():
+            if name in given:
+                _require_to_fit(item, given[name])
+            elif name in axes or not (item.optional or name in self._pending):
                 raise CtpadError(f"the input {name!r} is missing")
-            own, none = given[name], self._no_steps[name]
-            if (
-                own.ndim != none.ndim
-                or with_length(own, axis, 0).shape != none.shape
-                or own.dtype.name != none.dtype.name
-            ):
-                shape = ", ".join("steps" if index == axis else str(size) for index, size in enumerate(none.shape))
-                raise CtpadError(f"{name!r} must be {none.dtype} [{shape}], not {own.dtype} {list(own.shape)}")
         if len(lengths := {given[name].shape[axis] for name, axis in axes.items()}) > 1:
             raise CtpadError(f"the inputs {', '.join(axes)} must have the same number of steps")
         self._has_begun |= bool(lengths.pop())

@@ -152,6 +152,13 @@ class _TrialMaker:
 
     def _run(self, feed: Feed) -> Trial | None:
         started = time.monotonic()
+        padded = self._reference.as_offline(feed) if self._reference.as_offline else feed
+        if not self._feeds.chooses_sizes and (names := [name for name in feed if padded[name].size > feed[name].size]):
+            self._notes.append(
+                f"zeros were added to bring {names[0]} to {list(padded[names[0]].shape)}, a length at which a stream "
+                "equals the offline model. At the recording's own length, all of the offline output can be another"
+            )
+        feed = padded
         try:
             return Trial(feed, dict(zip(self._reference.outputs, self._reference.run(feed), strict=True)))
         except Exception as error:  # Each engine refuses an input with its own kind of error.

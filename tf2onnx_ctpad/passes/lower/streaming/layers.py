@@ -26,6 +26,7 @@ from tf2onnx_ctpad.shapes.operation import Span
 from tf2onnx_ctpad.shapes.traits import RESHAPING, Kind
 
 Inputs = dict[str, Signal]
+_MODE = "coordinate_transformation_mode"
 _VIEWS = (*RESHAPING, Kind.TRANSPOSE)
 
 
@@ -38,14 +39,25 @@ def streamed(signals: Signals, node: Node, inputs: Inputs) -> list[Signal]:
         return [_ALONG_TIME.get(node.kind, _in_blocks)(signals, node, x, stencil)]
     if node.is_kind(Kind.RECURRENT) and trace.tracks[node.input(0)].axis == 0:
         return [_recurrent(signals, node, inputs[node.input(0)])]
-    if node.is_kind(*_VIEWS) and not trace.tracks[node.output].is_merged:  # Padding goes on through these.
-        x = inputs[node.input(0)]
+    if len(inputs) == 1 and _passes_padding_on(signals, node, x := next(iter(inputs.values()))):
         return [replace(x, name=node.output, chunk=_on_chunks(signals, node, {x.name: x.chunk})[0])]
+    if node.is_kind(Kind.GATHER) and node.input(1) in inputs:  # Outside the recording, an index is arbitrary.
+        x = inputs[node.input(1)]
+        delay = max(signals.ready(x), 0)
+        (chunk,) = _on_chunks(signals, node, {x.name: signals.read_padded(x, delay, signals.per_call(x.name))})
+        return [Signal(node.output, chunk, delay)]
     delay = max(map(signals.earliest, inputs.values()), default=0)  # The shorter branches of a join wait.
     chunks = _on_chunks(signals, node, {name: signals.delayed(x, delay) for name, x in inputs.items()})
     return [
         Signal(name, chunk, delay) for name, chunk in zip(node.outputs, chunks, strict=True) if name in trace.tracks
     ]
+
+
+def _passes_padding_on(signals: Signals, node: Node, x: Signal) -> bool:
+    """A window behind such a node then needs no delay for the padding."""
+    if node.is_kind(*_VIEWS):
+        return not signals.trace.tracks[node.output].is_merged
+    return node.is_kind(Kind.ELEMENTWISE, Kind.QUANTIZER) and bool(x.padding and x.padding.mode != b"constant")
 
 
 def _on_chunks(signals: Signals, node: Node, chunks: dict[str, str], length: int | None = None) -> list[str]:
@@ -62,7 +74,12 @@ def _on_chunks(signals: Signals, node: Node, chunks: dict[str, str], length: int
     if node.is_kind(Kind.RESIZE) and node.input(3):
         inputs[3] = build.integers(signals.shape(node.output, length))
     outputs = [name and build.name("out") for name in node.outputs]
-    build.nodes.append(edited(node.proto, inputs, outputs))
+    changes = {}
+    if node.attribute(_MODE) == b"pytorch_half_pixel" and signals.shape(node.output, length).count(1) > sum(
+        size.value == 1 for size in signals.trace.shape(node.output)
+    ):
+        changes[_MODE] = "half_pixel"  # The two differ at a size of 1, which only the chunk has.
+    build.nodes.append(edited(node.proto, inputs, outputs, **changes))
     return outputs
 
 
@@ -94,7 +111,7 @@ def _window(signals: Signals, node: Node, x: Signal, stencil: Stencil) -> Signal
     attributes: dict[str, Any] = {"pads": [pair[side] for side in (0, 1) for pair in pads], "auto_pad": None}
     leaves_pads_out = node.is_op("MaxPool") or (node.is_op("AveragePool") and not node.attribute("count_include_pad"))
     if node.is_op("AveragePool") and node.attribute("ceil_mode") and not leaves_pads_out:
-        raise Obstacle("rounds up and counts its pads, which runtimes do in different ways")
+        raise Obstacle("has ceil_mode and count_include_pad, whose last window differs by runtime")
     # The first state is the zeros that a causal layer needs, if nothing is computed before the start.
     has_its_zeros = not leaves_pads_out and not x.delay and not x.padding
     if not stencil.passes_the_end and (stencil.before <= 0 or has_its_zeros):

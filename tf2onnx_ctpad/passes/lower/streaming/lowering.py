@@ -47,6 +47,8 @@ def make_streaming(root: Scope, job: Lowering) -> None:
     assert isinstance(root.body, GraphProto)
     if still := [value.name for value in root.body.output if value.name not in found]:
         raise CtpadError(f"the output {still[0]!r} does not run along time, {_REFUSAL}. Leave it out with --outputs")
+    if both := sorted(root.inputs & root.outputs):
+        raise CtpadError(f"{both[0]!r} is an input and an output, {_REFUSAL}. Put an Identity between the two")
     outputs = _outputs(signals, [found[value.name] for value in root.body.output])
     signals.finish()
     root.prepend(signals.build.nodes)
@@ -65,7 +67,7 @@ def _time_axis(root: Scope) -> InputAxis:
     axes = [axis for axis in dynamic_axes(root) if axis.role != "batch"]
     if len(axes) != 1 or axes[0].role not in SPATIAL:
         found = " and ".join(f"the {axis.role}" for axis in axes) or "none"
-        advice = "Fix the others, as with --inputs NAME[1,-1,80]" if axes else "For a Keras model, --any-size frees it"
+        advice = "Also pin the others, as in --inputs NAME[1,-1,80]" if axes else "For a Keras model, add --any-size"
         raise CtpadError(f"--stream needs one dynamic axis beside the batch, and the model has {found}. {advice}")
     return axes[0]
 
@@ -75,7 +77,9 @@ def _trace(root: Scope, axis: InputAxis, steps: int) -> Trace:
     try:
         trace = usual_trace(root, axis, is_stream=True)
     except Blocked as blocked:
-        raise LayerError(blocked.layer, f"{blocked.reason}, {_REFUSAL}") from blocked
+        is_stocks = "SpaceToBatchND" in blocked.layer  # That is how stock tf2onnx leaves a dilated convolution.
+        advice = ". Give --stream to `convert`, with the TensorFlow model" * is_stocks
+        raise LayerError(blocked.layer, f"{blocked.reason}, {_REFUSAL}{advice}") from blocked
     if steps % trace.grid:
         nearest = max(round(steps / trace.grid), 1) * trace.grid
         raise CtpadError(
@@ -93,7 +97,7 @@ def _input(signals: Signals, name: str) -> Signal:
     build, count = signals.build, signals.per_call(name)
     trailing = len(signals.shape(name)) - 1 - signals.trace.tracks[name].axis
     places = build.constant(np.arange(count, dtype=np.int64).reshape(-1, *[1] * trailing))
-    value = build.op("Where", build.op("Less", places, STEPS), name, build.number(0, signals.dtype(name)))
+    value = signals.where(name, build.op("Less", places, STEPS), name, build.number(0, signals.dtype(name)))
     return Signal(name, value, 0)
 
 

@@ -19,6 +19,7 @@ from tf2onnx_ctpad.receptive_field.tracks import ratio_of
 from tf2onnx_ctpad.shapes.expressions import Size
 from tf2onnx_ctpad.shapes.traits import PRODUCTS, SELECTING, Kind
 
+_SHORT = (TensorProto.BOOL, TensorProto.INT8, TensorProto.INT16, TensorProto.UINT16)
 _TAME = ("Add", "Sub", "Mul", "Relu", "LeakyRelu", "PRelu", "Elu", "Tanh", "Sigmoid", "Sin", "BatchNormalization")
 
 
@@ -124,7 +125,7 @@ class Signals:
             inside = self.clock.inside(
                 padding.size, self.per_call(x.name), lag + padding.before, length, self._trailing(x)
             )
-            return self.build.op("Where", inside, value, padding.value or self.build.number(0, self.dtype(x.name)))
+            return self.where(x.name, inside, value, padding.value or self.build.number(0, self.dtype(x.name)))
         return value
 
     def inside(self, x: Signal, lag: int, length: int, dtype: int = TensorProto.BOOL) -> str:
@@ -143,7 +144,14 @@ class Signals:
         dtype = self.dtype(x.name)
         if not filling and x.name in self._finite:  # On the CPU, a product is faster than a Where.
             return self.build.op("Mul", value, self.inside(x, lag, length, dtype))
-        return self.build.op("Where", self.inside(x, lag, length), value, self.build.number(filling, dtype))
+        return self.where(x.name, self.inside(x, lag, length), value, self.build.number(filling, dtype))
+
+    def where(self, name: str, condition: str, *values: str) -> str:
+        """Choose between values of the type of `name`. Where has no kernel for booleans and short integers."""
+        build, dtype = self.build, self.dtype(name)
+        if dtype not in _SHORT:
+            return build.op("Where", condition, *values)
+        return build.cast(build.op("Where", condition, *(build.cast(own, TensorProto.INT32) for own in values)), dtype)
 
     def _trailing(self, x: Signal) -> int:
         return len(self.trace.shape(x.name)) - 1 - self.trace.tracks[x.name].axis
