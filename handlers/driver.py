@@ -19,9 +19,11 @@ from tf2onnx_ctpad.errors import CtpadError, LayerError, UnsupportedOps, summary
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.ir.state import store_first_values
 from tf2onnx_ctpad.ir.weights import WeightStore
+from tf2onnx_ctpad.load.spec import is_training_switch
 from tf2onnx_ctpad_handlers import refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
 from tf2onnx_ctpad_handlers.freezing.functions import TF1_REMEDY, refuse_to_freeze_state
+from tf2onnx_ctpad_handlers.freezing.graph_defs import node_of
 from tf2onnx_ctpad_handlers.freezing.loaders import FrozenGraph
 from tf2onnx_ctpad_handlers.freezing.pinning import pinned
 from tf2onnx_ctpad_handlers.logs import warnings_passed_on
@@ -102,6 +104,11 @@ def _translate(source: FrozenGraph, options: Tf2onnxOptions, state_as_io: bool, 
         opsets.append(onnx.helper.make_opsetid(DOMAIN, PLUGIN_VERSION))
     # As in stock's Python API, a rewriter that fails is passed over. `is_strict` decides on a handler that fails.
     ours = replace(options, extra_opset=opsets, continue_on_error=True, shape_override=shapes)
+    # Stock would say that it removes this input, and leave it there unread.
+    phases = [node_of(name) for name in frozen.inputs or () if node_of(name).endswith("keras_learning_phase")]
+    ours = replace(
+        ours, ignore_default=[*(options.ignore_default or ()), *set(phases) - set(options.use_default or ())]
+    )
     with state.our_call(conversion), warnings_passed_on():
         model = _call_stock(frozen, frozen.graph_def, ours)
     if not conversion.has_matched_idioms:
@@ -181,7 +188,7 @@ def _warn_of_unused_names(frozen: FrozenGraph, model: ModelProto, options: Tf2on
         optional = [node.name for node in frozen.graph_def.node if node.op == "PlaceholderWithDefault"]
         inputs = [name.partition(":")[0] for name in frozen.inputs or ()]
         for flag, names in (("ignore_default", options.ignore_default), ("use_default", options.use_default)):
-            for name in set(names or ()) - {*optional, *inputs}:
+            for name in set(names or ()) - {*optional, *inputs, *filter(is_training_switch, names or ())}:
                 warn_no_effect(f"--{flag}", f"on {name!r}. The optional inputs are: {', '.join(optional) or 'none'}")
 
 

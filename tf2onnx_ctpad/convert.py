@@ -90,16 +90,17 @@ def from_graph_def(
     output_path: PathLike | None = None, *, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None,
-    stream: int | None = None,
+    stream: int | None = None, values: Mapping[str, Any] | None = None,
 ) -> _Result:
-    """Convert a frozen GraphDef."""
+    """Convert a frozen GraphDef. `values` fixes inputs, as in {"is_training": False}."""
     stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )
     if not input_names or not output_names:
         raise CtpadError("from_graph_def needs input_names and output_names")
-    source = SourceObject("graphdef", graph_def, SourceOptions(input_names, output_names), name=name or "unknown")
+    choice = SourceOptions(input_names, output_names, values=values)
+    source = SourceObject("graphdef", graph_def, choice, name=name or "unknown")
     request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize, stream)
     return _convert(source, ConvertOptions(request, stock, output_path, renames=tensors_to_rename or {}))
 
@@ -132,14 +133,16 @@ def from_saved_model(
     signature_def: str | None = None, concrete_function: int | None = None, strategy: str | None = None,
     verify: bool = True, float16: bool = False, float16_data: Data | None = None,
     float16_range: Ranges | None = None, normalize: _Normalize = None, state_as_io: bool = True,
-    stream: int | None = None,
+    stream: int | None = None, values: Mapping[str, Any] | None = None,
 ) -> _Result:
     """Convert a SavedModel, given as its folder or its `saved_model.pb`. Stock has this only as a command."""
     stock = Tf2onnxOptions(
         opset, custom_ops, custom_op_handlers, custom_rewriter, inputs_as_nchw, outputs_as_nchw, extra_opset,
         shape_override, target, large_model,
     )
-    choice = SourceOptions(input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io)
+    choice = SourceOptions(
+        input_names, output_names, tag, signature_def, concrete_function, state_as_io=state_as_io, values=values
+    )
     source = SourceFile(*locate(saved_model_path, "saved-model"), choice)
     request = _request(strategy, verify, float16_inputs(float16, float16_data, float16_range), normalize, stream)
     return _convert(source, ConvertOptions(request, stock, output_path))

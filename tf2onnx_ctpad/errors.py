@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 import re
+import shlex
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -85,6 +86,9 @@ def summary(error: BaseException, limit: int = 400) -> str:
     traced = getattr(error, "ag_error_metadata", None)  # AutoGraph puts a stack trace before the cause.
     text = str(traced.cause_message if traced else getattr(error, "message", None) or error)
     text = re.sub(r"(?s)Detected at node.*?Node: |make_sure failure: ", "", text)
+    text = re.sub(
+        r'Detected at node \S+ defined at \(most recent call last\):|File "[^"]*", line \d+, in \S+', "", text
+    )
     text = re.split(
         r"=== Source Location|Stack trace for|Original stack trace|(?:Call a|A)rguments received by|\[\[\{\{node", text
     )[0]
@@ -93,6 +97,11 @@ def summary(error: BaseException, limit: int = 400) -> str:
         limit *= 10
         return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def command(*words: object) -> str:
+    """Return one of our commands as it can be pasted into a shell."""
+    return shlex.join(["tf2onnx-ctpad", *map(str, words)])
 
 
 def printable(text: str) -> str:

@@ -18,6 +18,10 @@ def node_of(tensor: str) -> str:
     return tensor.lstrip("^").partition(":")[0]
 
 
+def with_port(name: str) -> str:
+    return name if ":" in name else f"{name}:0"
+
+
 def data_inputs(node: NodeDef) -> list[str]:
     return [name for name in node.input if not name.startswith("^")]
 

@@ -17,7 +17,7 @@ import tensorflow as tf
 from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, variables, weight_placeholders
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, data_inputs, node_of
 
-_IN_CONDITIONS = {
+IN_CONDITIONS = {
     *("Const", "ReadVariableOp", "Identity", "Squeeze", "Cast", "LogicalNot", "LogicalAnd", "LogicalOr", "All", "Any"),
     *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
 }
@@ -43,7 +43,7 @@ def take_settled_branches(graph_def: GraphDef, by_handle: dict[str, Any], kept: 
 
 
 def _is_plain(node: NodeDef) -> bool:
-    return node.op in _IN_CONDITIONS and not weight_placeholders.is_set_aside(node)
+    return node.op in IN_CONDITIONS and not weight_placeholders.is_set_aside(node)
 
 
 def _with_branches_taken(graph_def: GraphDef, names: list[str], by_handle: dict[str, Any]) -> GraphDef:

@@ -10,7 +10,7 @@ from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, weight_placeholders
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef
 from tf2onnx_ctpad_handlers.freezing.weight_placeholders import Weights
-from tf2onnx_ctpad_handlers.lowering import complex_numbers, decompositions, frames_as_layers
+from tf2onnx_ctpad_handlers.lowering import complex_numbers, decompositions, frames_as_layers, idle_dropout
 
 
 def lowered(
@@ -21,7 +21,7 @@ def lowered(
     is_stream: bool = False,
 ) -> GraphDef:
     """Return the graph without complex numbers, and without the ops that we decompose. `weights` is updated."""
-    for lowering in (complex_numbers, decompositions, *[frames_as_layers] * is_stream):
+    for lowering in (idle_dropout, complex_numbers, decompositions, *[frames_as_layers] * is_stream):
         if not lowering.has_work(graph_def, ops_of_the_user):
             continue
         with tf.Graph().as_default() as graph:

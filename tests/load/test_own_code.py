@@ -161,4 +161,4 @@ def test_a_missing_tf_keras_is_reported_before_tensorflow_starts(tmp_path):
     script = "import sys; sys.modules['tf_keras'] = None; from tf2onnx_ctpad.cli.main import main\n"
     script += "print(main(['convert', 'm.h5']), 'tensorflow' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout == "2 False\n" and "`keras2` extra" in result.stderr
+    assert result.stdout == "2 False\n" and 'pip install "tf_keras==2.' in result.stderr

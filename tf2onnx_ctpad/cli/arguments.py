@@ -10,7 +10,7 @@ from tf2onnx_ctpad.common.files import read_head
 from tf2onnx_ctpad.data.files import data_files, listing
 from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
-from tf2onnx_ctpad.load.spec import KINDS, Source, SourceOptions
+from tf2onnx_ctpad.load.spec import KINDS, Source, SourceOptions, is_training_switch
 from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.runtime import serving, sessions
@@ -46,7 +46,16 @@ def source_options(args: argparse.Namespace) -> SourceOptions:
         imports=_value_of(args, "--import"),
         weights=args.weights,
         any_size=args.any_size,
+        kept_inputs=args.ignore_default or (),
     )
+
+
+def take_fixed_values(args: argparse.Namespace) -> dict[str, Any]:
+    """Remove from `--value` what a conversion fixes. `--check` and `--float16` are fed all but a training switch."""
+    is_fed = args.check or args.float16
+    fixed = {name: value for name, value in args.value if not is_fed or is_training_switch(name)}
+    args.value = [pair for pair in args.value if pair[0] not in fixed]
+    return fixed
 
 
 def reference_source(args: argparse.Namespace, kind: str | None, path: str) -> Source:

@@ -38,7 +38,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if given is None:
         raise CtpadError("give the model to convert: its path, or a flag such as --saved-model")
     kind, path = given
-    source = SourceFile(*locate(path, kind), arguments.source_options(args))
+    fixed = arguments.take_fixed_values(args)
+    reading = replace(arguments.source_options(args), values=fixed)
+    source = SourceFile(*locate(path, kind, bool(reading.imports)), reading)
     options = ConvertOptions(
         arguments.request(args),
         _tf2onnx_options(args),

@@ -108,7 +108,10 @@ def add_source(parser: argparse.ArgumentParser, references: bool) -> None:
             "--reference", metavar="FILE.npz", help="a bundle from --save-reference; needs no TensorFlow"
         )
     group.add_argument(
-        "--import", metavar="FILE_OR_MODULE", action="append", help="your Python code that defines the custom layers"
+        "--import",
+        metavar="FILE_OR_MODULE",
+        action="append",
+        help="your Python code: custom layers, a Lambda's function, or build_model",
     )
     group.add_argument("--weights", metavar="FILE", help="the weights for a Keras architecture in JSON")
     group.add_argument("--any-size", action="store_true", help="free a Keras model's batch, height and width")
@@ -229,7 +232,12 @@ def add_values(group: argparse._ActionsContainer) -> None:
         "convert and fix record it in the model",
     )
     group.add_argument(
-        "--value", metavar="NAME=VALUE", type=_value, action="append", default=[], help="as in training=false"
+        "--value",
+        metavar="NAME=VALUE",
+        type=_value,
+        action="append",
+        default=[],
+        help="an input's value, as in is_training=false; convert makes it a constant",
     )
 
 

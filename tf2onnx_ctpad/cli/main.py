@@ -164,6 +164,7 @@ def _lead_with(parser: argparse.ArgumentParser, leading: Sequence[str]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(flags.with_data_flags(sys.argv[1:] if argv is None else argv))
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # A Keras file loads under any backend, and we convert from this one.
     from tf2onnx_ctpad.cli.terminal import open_terminal
 
     try:

@@ -51,6 +51,7 @@ def _verify(converted: ConvertedModel, args: Any) -> None:
         args.signature_def[0] if args.signature_def else None,
         args.concrete_function,
         args.use_graph_names,
+        kept_inputs=[value.name for value in converted.model.graph.input],
         trust_model=True,  # Stock has loaded it, and so has run its code.
     )
     stock = Tf2onnxOptions(

@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import LayerError, summary, warn
 from tf2onnx_ctpad.ir.nodes import Shape
 from tf2onnx_ctpad.load.layer_calls import Call, Watch, remembers_its_size, watching
+from collections import defaultdict
 
 Axes = set[tuple[int, int]]  # Each is the index of an input, and one of its axes.
 _MOST_CHANNELS = 4  # A longer last axis of a vector or a sequence may be a length.
@@ -109,11 +110,19 @@ def _prevented(layer: Any, reason: str) -> LayerError:
     )
 
 
+def _paired(saved: list[Call], larger: list[Call]) -> list[tuple[Call, Call]]:
+    """Match each layer's calls from its last one back. At a new size, Keras 2 first runs a Sequential to build it."""
+    waiting: dict[int, list[Call]] = defaultdict(list)
+    for call in larger:
+        waiting[id(call.layer)].append(call)
+    return [(call, waiting[id(call.layer)].pop()) for call in reversed(saved) if waiting[id(call.layer)]][::-1]
+
+
 def _fixing(saved: list[Call], larger: list[Call]) -> list[tuple[Call, Call]]:
     """Return the calls whose results keep their size although their inputs grow."""
     return [
         (first, second)
-        for first, second in zip(saved, larger, strict=False)
+        for first, second in _paired(saved, larger)
         if first.inputs != second.inputs and _without_batch(first.outputs) == _without_batch(second.outputs)
     ]
 
@@ -148,7 +157,7 @@ def _require_to_follow(saved: list[Call], larger: list[Call]) -> None:
     """A layer that has its sizes written into it may still run, and then give a result that nobody meant."""
     images = list(zip(saved[-1].inputs, larger[-1].inputs, strict=True))
     used_as_images = [*(call.inputs[0] for call in larger if _maps_images(call)), *larger[-1].outputs]
-    for first, second in zip(saved, larger, strict=False):
+    for first, second in _paired(saved, larger):
         for before, after in zip(first.outputs, second.outputs, strict=False):
             if after in used_as_images and any(_misshapes(image, before, after) for image in images):
                 raise _prevented(first.layer, f"at twice that size it gives {list(after)} in place of {list(before)}")

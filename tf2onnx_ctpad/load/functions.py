@@ -30,7 +30,7 @@ def open_saved_model(source: SourceFile) -> OpenedSource:
             inputs,
             options.outputs,
             options.state_as_io,
-            tag=_tags(source.path, options.tag),
+            tag=chosen_tags(source.path, options.tag),
             signatures=[options.signature_def] if options.signature_def else None,
             concrete_function=options.concrete_function,
             use_graph_names=options.use_graph_names,
@@ -47,7 +47,7 @@ def open_saved_model(source: SourceFile) -> OpenedSource:
     return OpenedSource(frozen, runnable)
 
 
-def _tags(path: Path, given: str | None) -> list[str]:
+def chosen_tags(path: Path, given: str | None) -> list[str]:
     """Return the tags of the graph to load. Without any `given`, that is the only one, or the one for serving."""
     choices = [sorted(graph.meta_info_def.tags) for graph in loader_impl.parse_saved_model(str(path)).meta_graphs]
     if given is None and len(choices) == 1:

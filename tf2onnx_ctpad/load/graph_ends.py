@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf2onnx_ctpad.ir.build import UniqueNames
 from tf2onnx_ctpad_handlers.freezing import graph_defs
-from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef
+from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, with_port
 
 _FEEDERS = re.compile(r"IteratorGetNext(Sync)?$|QueueDequeue")  # These hand out the training data.
 _TRAINING = re.compile(
@@ -18,10 +18,6 @@ _TRAINING = re.compile(
 )
 _NEVER_OUTPUTS = re.compile(r"Const|NoOp|Assert|Placeholder|Assign|Variable|Var(Handle|Is)|Apply|Summary|Switch|Shape")
 _MOST_OUTPUTS = 10
-
-
-def with_port(name: str) -> str:
-    return name if ":" in name else f"{name}:0"
 
 
 def _is_fed(node: NodeDef) -> bool:

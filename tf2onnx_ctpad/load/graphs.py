@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import difflib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.python.saved_model import loader_impl
 
 from tf2onnx_ctpad.common.formats import tensorflow_format
 from tf2onnx_ctpad.errors import CtpadError
-from tf2onnx_ctpad.load.graph_ends import cut_off_training_data, inputs_for, likely_outputs, with_port
+from tf2onnx_ctpad.load import switches
+from tf2onnx_ctpad.load.functions import chosen_tags
+from tf2onnx_ctpad.load.graph_ends import cut_off_training_data, inputs_for, likely_outputs
 from tf2onnx_ctpad.load.opened import OpenedSource
 from tf2onnx_ctpad.load.plain_paths import without_wildcards
 from tf2onnx_ctpad.load.running import cpu_session, graph_runnable
-from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject
+from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject, for_inference
 from tf2onnx_ctpad_handlers.freezing import graph_defs
+from tf2onnx_ctpad_handlers.freezing.graph_defs import with_port
 from tf2onnx_ctpad_handlers.freezing.loaders import freeze_session
 
 NameHints = tuple[Sequence[str], Sequence[str]]
@@ -37,17 +41,49 @@ def open_graph_def(source: SourceObject) -> OpenedSource:
     return _open(source, tf.compat.v1.MetaGraphDef(graph_def=source.model), ((), ()), None)
 
 
-def _open(source: Source, meta: Any, hints: NameHints, checkpoint: str | None) -> OpenedSource:
-    nodes = graph_defs.by_name(meta.graph_def)
-    given = _tensor_names(meta.graph_def, source.options.inputs, hints[0])
-    outputs = _tensor_names(meta.graph_def, source.options.outputs, hints[1])
+def open_with_switches(source: SourceFile) -> OpenedSource | None:
+    """Open a TF1 SavedModel that has training switches as the checkpoint that it is, to fix them before freezing."""
+    options, tags = source.options, chosen_tags(source.path, source.options.tag)
+    graphs = loader_impl.parse_saved_model(str(source.path)).meta_graphs
+    meta = next(item for item in graphs if sorted(item.meta_info_def.tags) == tags)
+    keys = [key for key in meta.signature_def if not key.startswith("_")]
+    key = options.signature_def or (keys[0] if len(keys) == 1 else "serving_default")
+    if meta.HasField("object_graph_def") or key not in keys:
+        return None
+    signature = meta.signature_def[key]
+    inputs, outputs = (
+        {side[name].name: name for name in sorted(side)} for side in (signature.inputs, signature.outputs)
+    )
+    if not switches.open_switches(graph_defs.pruned(meta.graph_def, outputs), inputs):
+        return None
+    names = {} if options.use_graph_names else inputs
+    if not options.use_graph_names:
+        names = names | {tensor: f"{key}_output" if key in inputs.values() else key for tensor, key in outputs.items()}
+    tensors = options.inputs if all(":" in name for name in options.inputs or ()) else None
+    choice = replace(options, inputs=tensors, outputs=options.outputs or list(outputs))
+    with without_wildcards(source.path) as folder:
+        checkpoint = f"{folder}/variables/variables" if meta.HasField("saver_def") else None
+        return _open(replace(source, options=choice), meta, ((), ()), checkpoint, names)
+
+
+def _open(
+    source: Source, meta: Any, hints: NameHints, checkpoint: str | None, names: Mapping[str, str] | None = None
+) -> OpenedSource:
+    """`names` are those of a signature, by tensor."""
+    nodes, options, names = graph_defs.by_name(meta.graph_def), source.options, names or {}
+    given = _tensor_names(meta.graph_def, options.inputs, hints[0])
+    outputs = _tensor_names(meta.graph_def, options.outputs, hints[1])
     if not outputs:
         raise CtpadError(_advice(source, nodes, given, likely_outputs(_import(meta, bool(checkpoint))[0])))
-    inputs = given or inputs_for(nodes, outputs)
+    kept = {*given, *options.kept_inputs, *(tensor for tensor, name in names.items() if name in options.kept_inputs)}
+    needed = inputs_for(nodes, outputs)
+    fixed = switches.fix_in_graph(meta.graph_def, options.values or {}, names, set(map(graph_defs.node_of, kept)))
+    inputs = [name for name in given if name not in fixed] or inputs_for(nodes, outputs)
     if not inputs:
         raise CtpadError(
             f"no placeholder or iterator feeds {', '.join(outputs)}. Name the tensor to feed with --inputs"
         )
+    _refuse_open_switches(graph_defs.pruned(meta.graph_def, outputs) if checkpoint else meta.graph_def, names)
     fed = cut_off_training_data(meta.graph_def, inputs)
     graph, saver = _import(meta, bool(checkpoint))
     inputs = [fed.get(name, name) for name in inputs if graph.get_tensor_by_name(name).dtype != tf.resource]
@@ -55,8 +91,19 @@ def _open(source: Source, meta: Any, hints: NameHints, checkpoint: str | None) -
         if saver is not None:
             saver.restore(session, checkpoint)
         frozen, graph_def = freeze_session(source.name, session, inputs, outputs)
-    frozen = replace(frozen, renames={tensor: name for name, tensor in fed.items()})
-    return OpenedSource(frozen, lambda: graph_runnable(frozen, graph_def))
+    frozen = replace(frozen, renames={**names, **{tensor: name for name, tensor in fed.items()}})
+    told = {names.get(name, name): value for name, value in fixed.items() if name in needed or options.values}
+    return OpenedSource(frozen, lambda: graph_runnable(frozen, graph_def), told)
+
+
+def _refuse_open_switches(graph_def: Any, names: Mapping[str, str]) -> None:
+    """A branch for training that updates variables cannot be frozen."""
+    found = switches.open_switches(graph_def, names)
+    if found and any(node.op == "RefSwitch" for node in graph_def.node):
+        kinds = {names.get(f"{node.name}:0", node.name): node.attr["dtype"].type for node in found}
+        pairs = [("--value", for_inference(name, "b" if kind == tf.bool else "f")) for name, kind in kinds.items()]
+        flags = shlex.join(word for pair in pairs for word in pair)
+        raise CtpadError(f"the graph updates variables in training. To convert it for inference, add {flags}")
 
 
 def _advice(source: Source, nodes: dict[str, Any], inputs: list[str], outputs: list[str]) -> str:

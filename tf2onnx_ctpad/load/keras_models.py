@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,6 +16,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.ir.build import UniqueNames
 from tf2onnx_ctpad.load.any_size import freed_specs, sizes_unchecked
 from tf2onnx_ctpad.load.cudnn import without_cudnn
+from tf2onnx_ctpad.load.odd_sizes import right_at_odd_sizes
 from tf2onnx_ctpad.load.opened import OpenedSource
 from tf2onnx_ctpad.load.running import function_runnable
 from tf2onnx_ctpad.load.spec import SourceOptions
@@ -24,7 +26,17 @@ from tf2onnx_ctpad_handlers.freezing.loaders import freeze_function
 from tf2onnx_ctpad_handlers.freezing.pinning import pinned_shape
 
 
+def require_tensorflow_backend(keras: Any) -> None:
+    if hasattr(keras, "ops") and (backend := keras.backend.backend()) != "tensorflow":
+        raise CtpadError(
+            f"Keras runs on its {backend} backend here, and we convert from TensorFlow's. Save the model with "
+            'model.save("model.keras"), and run: tf2onnx-ctpad convert model.keras -o model.onnx'
+        )
+
+
 def open_keras(model: Any, signature: Any, options: SourceOptions) -> OpenedSource:
+    if hasattr(model, "stateless_call"):
+        require_tensorflow_backend(sys.modules["keras"])
     known_inputs = _keras_inputs(model)
     signature = [signature] if isinstance(signature, tf.TensorSpec | dict) else list(signature or known_inputs)
     signature = signature or _inputs_of_a_subclass(model, options)
@@ -95,6 +107,7 @@ def _trace_keras(
     input_names = [names.fresh(given or f"args_{index}") for index, given in enumerate(inputs)]
     pins = {name.removesuffix(":0"): shape for name, shape in (options.shapes or {}).items()}
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in tf.nest.flatten(signature)]
+    as_saved = specs
     saved = [tuple(spec.shape) if options.any_size and spec.shape.rank else None for spec in specs]
     try:
         if options.any_size:
@@ -109,7 +122,7 @@ def _trace_keras(
             tf.TensorSpec(pinned_shape(name, spec.shape, pins[name]), spec.dtype) if name in pins else spec
             for name, spec in zip(input_names, specs, strict=True)
         ]
-        concrete = trace(specs)
+        concrete = right_at_odd_sizes(model, trace, as_saved, specs) if options.any_size else trace(specs)
     except CtpadError:
         raise
     except Exception as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import numbers
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from unittest import mock
 import tensorflow as tf
 
 from tf2onnx_ctpad.ir.nodes import Shape
+from tf2onnx_ctpad.load.odd_sizes import LIBRARIES
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def _shapes(values: Any) -> list[Shape]:
 def remembers_its_size(saved: Call, larger: Call) -> bool:
     """Return whether a user's layer would compute otherwise on the larger input, had it been built for that."""
     layer = saved.layer
-    if getattr(type(layer), "build", tf.function).__module__.startswith(("keras.", "tf_keras.", "tensorflow.")):
+    if getattr(type(layer), "build", tf.function).__module__.startswith(LIBRARIES):
         return False
     with suppress(Exception):  # Not every layer can be made again from its configuration.
         copy, control = (type(layer).from_config(layer.get_config()) for _ in range(2))
@@ -71,7 +74,28 @@ def remembers_its_size(saved: Call, larger: Call) -> bool:
         # Weights that follow the size, and that the layer then resizes, are as its author meant them.
         has_its_weights = [tuple(item.shape) for item in copy.weights] == [tuple(item.shape) for item in layer.weights]
         return differs and has_its_weights and _steps(control, saved) == _steps(layer, saved)
+    with suppress(Exception):
+        before, after = (_numbers_stored(layer, call) for call in (saved, larger))
+        steps = _steps(layer, larger)
+        with mock.patch.dict(vars(layer), {key: value for key, value in after.items() if before.get(key) != value}):
+            return _steps(layer, larger) != steps
     return False
+
+
+def _numbers_stored(layer: Any, call: Call) -> dict[str, Any]:
+    """Return the numbers and shapes that `build` would store for this call. It runs on a stand-in for the layer."""
+    stand_in: Any = mock.MagicMock()
+    stand_in.__class__ = type(layer)  # `super()` asks for that.
+    stand_in.__dict__.update({key: value for key, value in vars(layer).items() if _is_plain(value)})
+    shapes = tf.nest.map_structure(lambda spec: getattr(spec, "shape", None), list(call.arguments[0]))
+    count = len(inspect.signature(type(layer).build).parameters) - 1
+    type(layer).build(stand_in, *shapes[:count])
+    return {key: value for key, value in vars(stand_in).items() if key in vars(layer) and _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    leaves = tf.nest.flatten(value)
+    return bool(leaves) and all(isinstance(leaf, numbers.Number | str | tf.TensorShape | None) for leaf in leaves)
 
 
 def _steps(layer: Any, call: Call) -> list[Any]:

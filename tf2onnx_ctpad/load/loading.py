@@ -10,6 +10,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.load import functions, graphs, keras_files, keras_models, lite
 from tf2onnx_ctpad.load.opened import OpenedSource
 from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject
+from tf2onnx_ctpad.load.switches import with_fixed_inputs
 from tf2onnx_ctpad.load.user_code import run_imports
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad_handlers.driver import calling_tf2onnx
@@ -23,11 +24,13 @@ def load(source: Source, hints: graphs.NameHints) -> OpenedSource:
             tf.load_op_library(str(Path(library).resolve()))
         except tf.errors.OpError as error:
             raise CtpadError(f"cannot load the op library {library}: {summary(error)}") from error
-    if isinstance(source, SourceObject):
-        with calling_tf2onnx("trace the model"), warnings_passed_on():
-            return _open_object(source)
-    with calling_tf2onnx(f"load {source.path}"), warnings_passed_on():
-        return _open_file(source, hints)
+    is_object = isinstance(source, SourceObject)
+    with calling_tf2onnx("trace the model" if is_object else f"load {source.name}"), warnings_passed_on():
+        opened = _open_object(source) if isinstance(source, SourceObject) else _open_file(source, hints)
+        # A TF1 graph has had its inputs fixed before it was frozen.
+        return (
+            with_fixed_inputs(opened, source.options.values) if source.options.values and not opened.fixed else opened
+        )
 
 
 def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
@@ -38,7 +41,7 @@ def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:
         return keras_models.open_keras(model, None, options)
     run_imports(options.imports or ())  # Such code can register the ops that a graph uses.
     if source.kind == "saved-model":
-        return functions.open_saved_model(source)
+        return graphs.open_with_switches(source) or functions.open_saved_model(source)
     if source.kind == "tflite":
         return lite.open_tflite(source)
     if source.kind == "tfjs":

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tf2onnx_ctpad.common.files import PathLike
+from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.common.formats import checkpoint_meta, checkpoint_prefix, tensorflow_format
-from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.errors import CtpadError, command, summary
+from tf2onnx_ctpad.load.model_folders import advice_for
 
 KINDS = {
     "saved-model": "a SavedModel",
@@ -22,7 +24,11 @@ KINDS = {
 }
 _FOLDER_PARTS = (
     *("saved_model.pb*", "fingerprint.pb", "keras_metadata.pb", "variables/*", "assets*/**/*"),  # A SavedModel.
-    *("config.json", "metadata.json", "*.weights.h5"),  # An unzipped Keras archive.
+    *("config.json", "metadata.json", "*.h5", "thresholds.json"),  # An unzipped Keras archive, or a package's folder.
+)
+_SWITCH = re.compile(
+    r"(?i)((keras_)?learning_phase|(is_?)?train(ing)?(_?(phase|mode|flag))?|phase(_train)?"
+    r"|(dropout_?)?keep_?(prob(ability)?|rate)|dropout(_?(rate|prob(ability)?))?)(_\d+)?"
 )
 # Stock tf2onnx also takes a SavedModel under these flags. Each flag and format maps to the loader to use.
 _LOADER_FOR_OTHER_FLAG = {("keras", "saved-model"): "saved-model", ("graphdef", "saved-model"): "graphdef"}
@@ -44,6 +50,8 @@ class SourceOptions:
     imports: list[str] | None = None  # Python files or modules to run first.
     weights: str | None = None
     any_size: bool = False
+    values: Mapping[str, Any] | None = None  # These inputs become constants.
+    kept_inputs: Sequence[str] = ()  # A training switch among them stays an input, although it has a default.
     shapes: Mapping[str, Sequence[int | None]] | None = None  # Pinned shapes, which some Keras layers need to trace.
 
 
@@ -90,6 +98,16 @@ class SourceObject:
 Source = SourceFile | SourceObject
 
 
+def is_training_switch(name: str) -> bool:
+    return bool(_SWITCH.fullmatch(name.removesuffix(":0").rpartition("/")[2]))
+
+
+def for_inference(switch: str, kind: str) -> str:
+    """Return the argument of --value that turns training off. `kind` is that of the input's NumPy type."""
+    value = "false" if kind == "b" else int("keep" in switch.lower())
+    return f"{switch.removesuffix(':0')}={value}"
+
+
 def weights_prefix(path: Path) -> Path | None:
     """Return the prefix of the checkpoint that `path` names by that prefix, one of its files or its folder."""
     indexes = [item for item in path.iterdir() if item.suffix == ".index"] if path.is_dir() else []
@@ -110,21 +128,15 @@ def _tfjs_shards(path: Path) -> list[Path]:
         return []  # The loader will say what is wrong.
 
 
-def locate(location: PathLike, kind: str | None = None) -> tuple[str, Path]:
+def locate(location: PathLike, kind: str | None = None, has_imports: bool = False) -> tuple[str, Path]:
     """Return the kind of model at `location`, and the path that its loader wants. `kind` is the flag given, if any."""
     path = Path(location)
     holds_weights = any(path.glob("*.index")) if path.is_dir() else weights_prefix(path)
     found = None if holds_weights and not path.exists() and not checkpoint_meta(path) else tensorflow_format(path)
     if found is None and (kind not in ("graphdef", "tfjs") or path.is_dir()):  # These two have no sure signature.
-        if path.suffix.lower() == ".onnx":
-            raise CtpadError(f"{path} is already ONNX. Run: tf2onnx-ctpad fix {path} -o OUT")
-        if holds_weights:
-            raise CtpadError(
-                f"{path} holds weights but no graph (no single .meta file). Export a SavedModel instead, "
-                "or give a Keras architecture in JSON as the model, and the checkpoint's prefix with --weights"
-            )
-        expected = KINDS[kind] if kind else "a SavedModel, .keras, .h5, .tflite, frozen .pb or TF1 checkpoint"
-        raise CtpadError(f"{path} is not {expected}, or it is damaged")
+        if has_imports and kind in (None, "keras") and (holds_weights or path.is_dir()):
+            return "keras", path  # The user's code may build it.
+        raise CtpadError(_why_no_model(path, kind, bool(holds_weights)))
     if kind and found and kind != found:
         if (kind, found) not in _LOADER_FOR_OTHER_FLAG:
             raise CtpadError(f"{path} is {KINDS[found]}, not {KINDS[kind]}. Use --{found}, or give the path alone")
@@ -135,3 +147,23 @@ def locate(location: PathLike, kind: str | None = None) -> tuple[str, Path]:
     if kind == "checkpoint":
         return kind, checkpoint_meta(path) or path
     return kind, path
+
+
+def _why_no_model(path: Path, kind: str | None, holds_weights: bool) -> str:
+    if path.suffix.lower() == ".onnx":
+        return f"{path} is already ONNX. Run: {command('fix', path, '-o', 'OUT')}"
+    if holds_weights:
+        return (
+            f"{path} holds weights but no graph (no single .meta file). Export a SavedModel instead, "
+            "or give a Keras architecture in JSON as the model, and the checkpoint's prefix with --weights"
+        )
+    if path.is_dir() and any(path.glob("*.h5")) and (path / "config.json").is_file():
+        return advice_for(path)
+    if path.is_file() and (path.suffix.lower() == ".json" or read_head(path).lstrip().startswith(b"{")):
+        try:
+            json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            return f"{path} is not valid JSON: {summary(error)}"
+        return f"{path} is JSON, but not a Keras architecture or a TensorFlow.js model"
+    expected = KINDS[kind] if kind else "a SavedModel, .keras, .h5, .tflite, frozen .pb or TF1 checkpoint"
+    return f"{path} is not {expected}, or it is damaged"

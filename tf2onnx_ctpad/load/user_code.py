@@ -16,12 +16,18 @@ from unittest import mock
 from tf2onnx_ctpad.errors import CtpadError, summary
 
 
+@contextlib.contextmanager
+def as_a_script(name: str) -> Iterator[None]:
+    """Our own flags are not for the user's script, and standard output may be taken by a JSON report."""
+    with mock.patch.object(sys, "argv", [name]), contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
 def run_imports(targets: Sequence[str]) -> dict[str, Any]:
     """Import each file or module, and return the names that they bind. A later one wins."""
     names: dict[str, Any] = {}
     for target in targets:
-        # Our own flags are not for the user's script, and standard output may be taken by a JSON report.
-        with mock.patch.object(sys, "argv", [target]), contextlib.redirect_stdout(sys.stderr):
+        with as_a_script(target):
             try:
                 module = _imported(target)
             except SystemExit as error:
@@ -60,3 +66,4 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
+        sys.path.append(str(folder))  # A layer may import its neighbour only when it is called.

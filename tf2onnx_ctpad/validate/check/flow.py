@@ -44,7 +44,7 @@ from tf2onnx_ctpad.validate.check.tally import Tally, drop_pictures
 from tf2onnx_ctpad.validate.comparison import Tolerance
 from tf2onnx_ctpad.validate.diagnosis import Diagnosis
 from tf2onnx_ctpad.validate.evidence import Evidence
-from tf2onnx_ctpad.validate.inputs import Data, InputOptions, parsed_normalizations
+from tf2onnx_ctpad.validate.inputs import Data, InputOptions, parsed_normalizations, plain
 from tf2onnx_ctpad.validate.judge import Judge
 from tf2onnx_ctpad.validate.onnx_runnable import onnx_runnable
 from tf2onnx_ctpad.validate.policies import STRICT
@@ -140,6 +140,12 @@ def check_against(
 ) -> CheckReport:
     guard_outputs([], [*loaded.files(), *files_of(source), *options.inputs.files()], options.outputs)
     progress(f"Loading {source.name}")
+    if needs_tensorflow(source):  # An input that the model lacks was fixed when it was converted.
+        names = {plain(value.name) for value in loaded.proto.graph.input}
+        fixed = {name: value for name, value in options.inputs.values.items() if name and plain(name) not in names}
+        fed = {name: value for name, value in options.inputs.values.items() if name not in fixed}
+        source = replace(source, options=replace(source.options, values=fixed, kept_inputs=sorted(names)))
+        options = replace(options, inputs=replace(options.inputs, values=fed))
     reference = open_reference(source, loaded.proto, options.tf2onnx)
     with blaming_damage(loaded.proto):
         return run_check(loaded, reference, options, progress)

@@ -68,7 +68,7 @@ def locate_reference(source: Any, options: SourceOptions, kind: str | None = Non
         kind = kind or _KINDS_BY_SUFFIX.get(Path(source).suffix.lower())
         if kind in _KINDS_BY_SUFFIX.values():
             return SourceFile(str(kind), Path(source), options)
-        return SourceFile(*locate(source, kind), options)
+        return SourceFile(*locate(source, kind, bool(options.imports)), options)
     if isinstance(source, ModelProto):
         return SourceObject("onnx", source, options)
     if hasattr(source, "layers"):
