@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import logging
 import re
-import shlex
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -97,11 +96,6 @@ def summary(error: BaseException, limit: int = 400) -> str:
         limit *= 10
         return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
     return text if len(text) <= limit else text[:limit] + "..."
-
-
-def command(*words: object) -> str:
-    """Return one of our commands as it can be pasted into a shell."""
-    return shlex.join(["tf2onnx-ctpad", *map(str, words)])
 
 
 def printable(text: str) -> str:

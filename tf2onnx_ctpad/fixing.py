@@ -23,8 +23,8 @@ from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.pipeline import Request, Rewritten, rewrite
 from tf2onnx_ctpad.targets import CPU, Feature, named_target
 from tf2onnx_ctpad.validate.inputs import Data, parsed_normalizations
-from tf2onnx_ctpad.validate.verdicts import Verification
-from tf2onnx_ctpad.validate.verification import verify_rewrite
+from tf2onnx_ctpad.validate.verdicts import Verdict, Verification
+from tf2onnx_ctpad.validate.verification import require_to_run, verify_rewrite
 
 
 def fix(
@@ -89,12 +89,15 @@ def repair(original: OnnxModel, request: Request) -> tuple[OnnxModel, Rewritten,
     fixed = original.copy()
     with blaming_damage(original.proto):
         rewritten = rewrite(fixed, request)
-        if not request.verify or fixed.proto == original.proto:
-            return fixed, rewritten, None
-        reference, label = reference_for(original, request.match)
-        if rewritten.float16 and rewritten.float16.float16_nodes and reference is original:
-            label = "the float32 model"
-        return fixed, rewritten, verify_rewrite(reference, label, fixed, request.inputs.as_recorded_in(fixed.proto))
+        verification = None
+        if request.verify and fixed.proto != original.proto:
+            reference, label = reference_for(original, request.match)
+            if rewritten.float16 and rewritten.float16.float16_nodes and reference is original:
+                label = "the float32 model"
+            verification = verify_rewrite(reference, label, fixed, request.inputs.as_recorded_in(fixed.proto))
+        if request.verify and (verification is None or verification.verdict is Verdict.NOT_TRIED):
+            require_to_run(fixed)
+        return fixed, rewritten, verification
 
 
 def reference_for(original: OnnxModel, match: str) -> tuple[OnnxModel, str]:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.shapes.traits import TENSORFLOW_OPS, UNKNOWN_OP, Kind
 from tf2onnx_ctpad_handlers import state
 from tf2onnx_ctpad_handlers.freezing import (
     functions,
@@ -28,6 +29,8 @@ from tf2onnx_ctpad_handlers.lowering.graph_rewrites import lowered
 from tf2onnx_ctpad_handlers.patches.patch import stock_argument
 from tf2onnx_ctpad_handlers.patches.weights import replace_weight_placeholders
 from tf2onnx_ctpad_handlers.patches.workarounds import numpy_product
+
+_MOST_FOLLOWED = 100
 
 
 def freeze_function(
@@ -100,7 +103,8 @@ def read_tensorflow(
         main, others = original(graph, inputs, outputs, shapes, *args, **kwargs)
     except ValueError as error:
         if unknown := sorted(set(rankless) - set(shapes)):
-            example = f'--inputs "{unknown[0]}[-1,-1,-1,3]"'
+            shape = ",".join(map(str, _likely_shape(graph.get_tensor_by_name(unknown[0]))))
+            example = f'--inputs "{unknown[0]}[{shape}]"'
             raise CtpadError(f"input {unknown[0]!r} has an unknown rank. Give its shape, as in {example}") from error
         raise
     replace_weight_placeholders(main, conversion)
@@ -138,6 +142,22 @@ def read_tfjs(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _bfloat16_layers(graph: Any) -> set[str]:
     """Return the layers that compute in bfloat16. tf2onnx silently reads it as float16, with a smaller range."""
     return {op.name for op in graph.get_operations() if op.type in SPATIAL_RANKS and op.outputs[0].dtype == tf.bfloat16}
+
+
+def _likely_shape(tensor: Any) -> list[int]:
+    """Return the shape that the first convolution behind `tensor` takes, or else that of any batch of pictures."""
+    pending = [(tensor, 0)]
+    for tensor, added in pending:
+        for op in tensor.consumers():
+            kind = TENSORFLOW_OPS.get(op.type, UNKNOWN_OP).kind
+            if kind in (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION) and (filters := op.inputs[1].shape).rank:
+                sizes = [-1] * (filters.rank - 1 - added)
+                channels = filters[-2 if kind is Kind.CONVOLUTION else -1] or -1
+                sizes.insert(1 if op.get_attr("data_format").startswith(b"NC") else len(sizes), channels)
+                return sizes
+            if kind in (Kind.ELEMENTWISE, Kind.PAD, Kind.UNSQUEEZE) and len(pending) < _MOST_FOLLOWED:
+                pending.append((op.outputs[0], added + (kind is Kind.UNSQUEEZE)))
+    return [-1] * 4
 
 
 def _rankless_inputs(graph: Any) -> dict[str, list[None] | None]:

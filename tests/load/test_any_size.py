@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
 from support import assert_close, open_session, run
-from tf2onnx_ctpad import CtpadWarning, LayerError, check, convert
+from tf2onnx_ctpad import CtpadError, CtpadWarning, LayerError, check, convert
 from tf2onnx_ctpad.cli.demo_networks import seeded
 from tf_support import keras_of
 
@@ -147,3 +147,60 @@ def test_the_command(cli, tmp_path):
     assert "frees nothing" in cli(*arguments, "--inputs", "image[-1,-1,-1,1]").err
     assert not cli(*arguments, "--any-size", "--inputs", "image[-1,48,24,1]").err
     assert run(tmp_path / "m.onnx", np.zeros((2, 48, 24, 1), np.float32)).shape == (2, 48, 24, 2)
+
+
+def test_a_size_that_build_stores_in_a_layer_without_a_config(keras):
+    class Mean(keras.layers.Layer):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def build(self, shape):
+            self.count = shape[1] * shape[2]
+            super().build(shape)
+
+        def call(self, x):
+            return self.inner(x - tf.reduce_sum(x, (1, 2), keepdims=True) / self.count)
+
+    image = keras.Input((8, 8, 1))
+    with pytest.raises(LayerError, match="stores that size"):
+        convert.from_keras(keras.Model(image, Mean(lambda x: x * 2)(image)), any_size=True)
+
+
+def test_a_layer_that_resizes_only_where_shapes_differ(keras):
+    def built(differ, size):
+        class Match(keras.layers.Layer):
+            def call(self, x, like):
+                return tf.image.resize(x, tf.shape(like)[1:3]) if differ(x.shape, like.shape) else x
+
+        image = keras.Input((*size, 1))
+        return keras.Model(image, Match()(keras.layers.UpSampling2D()(keras.layers.MaxPool2D()(image)), image))
+
+    def by_shapes(first, second):
+        return first[1:3] != second[1:3]
+
+    model, _ = convert.from_keras(built(by_shapes, (16, 16)), any_size=True)
+    for x in (random_array([1, 9, 21, 1]), random_array([1, 8, 20, 1])):
+        assert_close(run(model, x), built(by_shapes, x.shape[1:3])(x))
+    with pytest.raises(CtpadError, match="something else at the size"):
+        convert.from_keras(built(lambda first, second: first[1] != second[1], (16, 16)), any_size=True)
+
+
+def test_a_subclass_after_predict(keras):
+    layers = keras.layers
+
+    class Autoencoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.down = keras.Sequential([keras.Input((16, 16, 1)), *(layers.Conv2D(n, 3, 2, "same") for n in (16, 8))])
+            self.up = keras.Sequential(
+                [*(layers.Conv2DTranspose(n, 3, 2, "same") for n in (8, 16)), layers.Conv2D(1, 1)]
+            )
+
+        def call(self, x):
+            return self.up(self.down(x))
+
+    model = Autoencoder()
+    model.predict(random_array([3, 16, 16, 1]), verbose=0)
+    converted, _ = convert.from_keras(model, any_size=True)
+    assert run(converted, random_array([1, 24, 8, 1])).shape == (1, 24, 8, 1)

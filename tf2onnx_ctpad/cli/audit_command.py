@@ -8,10 +8,13 @@ from dataclasses import replace
 
 from rich.filesize import decimal
 
+from tf2onnx_ctpad.cli.gains import fold_sentence
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.options import RefusedOption, describe
 from tf2onnx_ctpad.conv_transpose.outcome import layer_text, pads_text
 from tf2onnx_ctpad.errors import CtpadError
+from tf2onnx_ctpad.ir.producers import fix_command
+from tf2onnx_ctpad.ir.storage import load
 from tf2onnx_ctpad.placement.auditing import AuditReport, Finding, LayerAudit, audit
 from tf2onnx_ctpad.placement.copies import HostCopy, Placement
 from tf2onnx_ctpad.targets import CPU, CUDA, TENSORRT
@@ -85,7 +88,10 @@ def _show(terminal: Terminal, report: AuditReport, is_one_of_several: bool) -> N
         terminal.say(f"Only the transposed convolutions were judged, by rule. To cover every node: {more}.")
     _show_findings(terminal, report.findings)
     is_whole = report.placement or is_for_tensorrt or is_for_the_cpu
-    if not report.findings and (report.layers or is_whole):
+    model = load(report.model or "")
+    if gain := fold_sentence(model, f"{fix_command(model)} --fold"):
+        terminal.say(gain)
+    elif not report.findings and (report.layers or is_whole):
         terminal.say("Nothing to fix." if is_whole else "Nothing to fix in those layers.")
     if is_one_of_several:
         terminal.say()

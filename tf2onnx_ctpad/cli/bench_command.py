@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 
 from tf2onnx_ctpad.bench.bench import BenchOptions, BenchReport, bench
 from tf2onnx_ctpad.bench.race import Result
 from tf2onnx_ctpad.cli import arguments
+from tf2onnx_ctpad.cli.gains import fold_sentence
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.options import describe
 from tf2onnx_ctpad.common.outputs import guard_outputs
+from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.conv_transpose.kernel_op import uses_kernel
 from tf2onnx_ctpad.conv_transpose.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.errors import CtpadError
@@ -45,6 +48,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     )
     with blaming_damage(loaded.proto):
         report, fastest = bench(loaded, options, terminal.step)
+    command = f"tf2onnx-ctpad bench {shell_word(args.model)} --fold"
+    gain = None if args.fold or args.json == "-" else fold_sentence(loaded, command)
     if args.output:
         if kept := keep_original(loaded, args.output, args.match):
             terminal.note(kept)
@@ -52,6 +57,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     if not terminal.json(report.to_json()):
         _show(terminal, report)
         _show_outcome(terminal, report, args.output)
+        if gain:
+            terminal.say(gain)
     if notice := restored_notice(loaded.proto, options.request.match):
         terminal.note(notice, "yellow")
     if uses_kernel(fastest.proto):
@@ -78,7 +85,8 @@ def _show(terminal: Terminal, report: BenchReport) -> None:
         )
     baseline = next(result.timing_ms.median for result in report.candidates if result.timing_ms)
     columns = ["variant", "median", "middle half", "ratio", "alternating", "nodes", "layers off GPU", "outputs", "note"]
-    terminal.table(columns, (_cells(result, baseline) for result in report.candidates))
+    distinct = [result for result in report.candidates if result.options or not result.same_as]
+    terminal.table(columns, (_cells(result, baseline, report.candidates) for result in distinct))
 
 
 def _show_outcome(terminal: Terminal, report: BenchReport, output: str | None) -> None:
@@ -108,10 +116,11 @@ def _times(item: Result, baseline: float) -> list[str]:
     ]
 
 
-def _cells(variant: Result, baseline: float) -> list[str]:
+def _cells(variant: Result, baseline: float, others: Sequence[Result]) -> list[str]:
+    twins = [item.variant for item in others if item.same_as == variant.variant and not variant.options]
     notes = [
         variant.skipped,
-        variant.same_as and f"the same file as '{variant.same_as}'",
+        twins and f"this is also the file of {', '.join(twins)}",
         variant.layers_fallen_back and f"{variant.layers_fallen_back} layer(s) got crop",
     ]
     return [

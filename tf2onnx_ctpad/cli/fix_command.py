@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tf2onnx_ctpad.cli import arguments, check_command, flags
-from tf2onnx_ctpad.cli.gains import gains
+from tf2onnx_ctpad.cli.gains import fold_sentence, gains
 from tf2onnx_ctpad.cli.reports import show_interface, show_outcomes, show_result, why_not_written
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.outputs import guard_outputs
+from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.conv_transpose.wrong_side import keep_original, restored_notice
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.fixing import fix_request, reference_for, repair
@@ -18,6 +19,7 @@ from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.random_ops import random_ops_notice
 from tf2onnx_ctpad.ir.storage import load, save
 from tf2onnx_ctpad.load.spec import Source
+from tf2onnx_ctpad.passes.job import Goal
 from tf2onnx_ctpad.passes.serving_record import read_record
 from tf2onnx_ctpad.validate.check.flow import CheckOptions, run_check
 from tf2onnx_ctpad.validate.check.references import BeforeModel, Reference, files_of, from_onnx, open_reference
@@ -63,6 +65,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     # `check` counts the copies itself, and a model that is too large to verify is too large to load twice.
     was_run = verification is not None and verification.verdict is not Verdict.NOT_TRIED
     terminal.say(gains(original, loaded, asks_the_provider=was_run and not check_options))
+    if request.goal is Goal.FIX and not refusal:
+        written = shell_word(args.output)
+        if gain := fold_sentence(loaded, f"tf2onnx-ctpad fix {written} -o {written} --fold"):
+            terminal.say(gain)
     show_result(terminal, rewritten.float16, verification)
     return max(check_command.deliver(args, terminal, report) if report else 0, int(bool(refusal)))
 

@@ -1,13 +1,19 @@
-"""One sentence on what a conversion or a repair has gained."""
+"""Sentences on what a conversion or a repair has gained, and on what `--fold` would."""
 
 from __future__ import annotations
 
+import warnings
+
 from tf2onnx_ctpad.conv_transpose.cuda_rules import unsafe_layers
+from tf2onnx_ctpad.errors import CtpadError, CtpadWarning
+from tf2onnx_ctpad.fixing import fix_request, repair
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import all_nodes
 from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.targets import Feature
+
+_MOST_FOLDED_BYTES = 1 << 28  # A trial on more weights would take too long for a hint.
 
 
 def copies_sentence(converted: OnnxModel) -> str:
@@ -32,3 +38,19 @@ def gains(original: OnnxModel, repaired: OnnxModel, asks_the_provider: bool) -> 
             counts["host/GPU copies in the CUDA provider's placement"] = copies
     counts["nodes"] = [sum(1 for _ in all_nodes(item.proto)) for item in models]
     return f"Before and after: {'; '.join(f'{name} {before} -> {after}' for name, (before, after) in counts.items())}."
+
+
+def fold_sentence(model: OnnxModel, command: str) -> str | None:
+    """Say what `command`, which has --fold, would gain over a plain repair, if that is worth a run."""
+    if model.weight_bytes > _MOST_FOLDED_BYTES:
+        return None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CtpadWarning)
+            results = [repair(model, fix_request(model.proto, fold=fold))[0] for fold in (False, True)]
+    except CtpadError:  # `audit` and `fix` tell of that in their own way.
+        return None
+    before, after = (sum(node.op_type != "Constant" for node in all_nodes(item.proto)) for item in results)
+    if before - after < max(before / 10, 2):
+        return None
+    return f"--fold would take it from {before} nodes to {after}. Run: {command}"

@@ -13,6 +13,7 @@ from tf2onnx_ctpad.common.files import read_head
 # MetaGraphDef (field 2). ONNX also opens with a version, but version 1 is long gone.
 _GRAPH_DEF = re.compile(rb"\n[\x80-\xff]*[\x00-\x7f]\n")
 _SAVED_MODEL = b"\x08\x01\x12"
+FROM_PYTORCH = "is from PyTorch. Export it with torch.onnx.export, and run `fix` on that file"
 
 
 def tensorflow_format(path: Path) -> str | None:
@@ -44,6 +45,10 @@ def _json_format(path: Path) -> str | None:
     except (ValueError, TypeError, RecursionError):
         return None
     return "tfjs" if "modelTopology" in keys else "keras" if {"class_name", "config"} <= keys else None
+
+
+def is_pytorch(path: Path) -> bool:
+    return path.is_file() and (head := read_head(path)).startswith(b"PK") and b"/data.pkl" in head
 
 
 def _is_keras_archive(path: Path) -> bool:

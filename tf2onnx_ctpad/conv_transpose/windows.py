@@ -10,10 +10,7 @@ from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.errors import LayerError
 from tf2onnx_ctpad.ir.damage import blaming_damage
 from tf2onnx_ctpad.ir.editor import graph_of
-
-
-def made_from_tensorflow(model: ModelProto) -> bool:
-    return model.producer_name in ("tf2onnx", "keras2onnx") or model.graph.name == "tf2onnx"
+from tf2onnx_ctpad.ir.producers import made_from_tensorflow
 
 
 def odd_comes_off_end(layer: Layer, match: str) -> bool:

@@ -14,8 +14,9 @@ from onnx import ModelProto, NodeProto
 
 from tf2onnx_ctpad.common.constants import MAX_NESTING
 from tf2onnx_ctpad.common.files import PathLike, read_head, scratch_beside, write_atomically
-from tf2onnx_ctpad.common.formats import tensorflow_format
+from tf2onnx_ctpad.common.formats import FROM_PYTORCH, is_pytorch, tensorflow_format
 from tf2onnx_ctpad.common.outputs import guard_outputs
+from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir import external
 from tf2onnx_ctpad.ir.model import OnnxModel
@@ -46,7 +47,10 @@ def load(model: ModelLike | OnnxModel) -> OnnxModel:
         raise CtpadError(f"expected an onnx.ModelProto or a path, not {type(model).__name__}")
     path = Path(model)
     if kind := tensorflow_format(path):
-        raise CtpadError(f"{path} is a TensorFlow model ({kind}), not ONNX. Run: tf2onnx-ctpad convert {path} -o OUT")
+        command = f"tf2onnx-ctpad convert {shell_word(path)} -o model.onnx"
+        raise CtpadError(f"{path} is a TensorFlow model ({kind}), not ONNX. Run: {command}")
+    if is_pytorch(path):
+        raise CtpadError(f"{path} {FROM_PYTORCH}")
     if read_head(path).startswith(b"PK\x03\x04"):
         raise CtpadError(f"{path} is a zip archive, not ONNX. If --large_model wrote it, unzip it first")
     proto = ModelProto()

@@ -7,6 +7,7 @@ state.
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
@@ -17,7 +18,6 @@ import tensorflow as tf
 from tf2onnx_ctpad.errors import LayerError, summary, warn
 from tf2onnx_ctpad.ir.nodes import Shape
 from tf2onnx_ctpad.load.layer_calls import Call, Watch, remembers_its_size, watching
-from collections import defaultdict
 
 Axes = set[tuple[int, int]]  # Each is the index of an input, and one of its axes.
 _MOST_CHANNELS = 4  # A longer last axis of a vector or a sequence may be a length.

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import json
-import shlex
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.errors import CtpadError, require, summary
 from tf2onnx_ctpad.load.lambda_layers import refuse_code
 from tf2onnx_ctpad.load.model_folders import BUILDER
@@ -38,7 +38,7 @@ def read_header(path: Path, options: SourceOptions) -> KerasHeader:
     if config is None:
         raise CtpadError(
             f"{path} holds only weights, with no architecture. Give the JSON that model.to_json() returns as the "
-            f"model, and add --weights {shlex.quote(str(path))}. Or add --import FILE, with a `def {BUILDER}()` that "
+            f"model, and add --weights {shell_word(path)}. Or add --import FILE, with a `def {BUILDER}()` that "
             "returns the Keras model"
         )
     if version.startswith(("0.", "1.")):
@@ -72,7 +72,7 @@ def _described(path: Path) -> tuple[str, str, Any]:
         config = json.loads(config)
     # Keras 3 writes no version here, and nor did the first releases, which had other names for a layer's settings.
     is_first = "'W_constraint'" in str(config) and "'module'" not in str(config)
-    return ".json", str(config.get("keras_version", "1" if is_first else "3")), config
+    return ".json", str(config.get("keras_version", "1.0" if is_first else "3")), config
 
 
 def _package_for(path: Path, version: str) -> str:

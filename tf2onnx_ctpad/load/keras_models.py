@@ -43,7 +43,7 @@ def open_keras(model: Any, signature: Any, options: SourceOptions) -> OpenedSour
     specs = tf.nest.flatten(signature)
     if not specs:
         raise CtpadError(
-            f'Keras model {model.name!r} does not know its input shape: give it as in --inputs "x[-1,64,64,3]", '
+            f'Keras model {model.name!r} does not know its input shape: give it as in --inputs "x[{_example(model)}]", '
             "or in Python pass input_signature"
         )
     defaults = [spec.name for spec in known_inputs] if len(known_inputs) == len(specs) else [None] * len(specs)
@@ -62,6 +62,17 @@ def open_keras(model: Any, signature: Any, options: SourceOptions) -> OpenedSour
     if not output_names and is_sequential:
         output_names = [layer.name for layer in model.layers[-1:]]
     return _trace_keras(model, call, signature, input_names, output_names, options)
+
+
+def _example(model: Any) -> str:
+    """Return a shape that the model's first kernel takes."""
+    layer = next(
+        (layer for layer in model._flatten_layers() if vars(layer).get("built") and hasattr(layer, "kernel")), None
+    )
+    if layer is None:
+        return "-1,HEIGHT,WIDTH,CHANNELS"
+    sizes = layer.kernel.shape
+    return "-1," * (len(sizes) - 1) + str(sizes[-1 if "Transpose" in type(layer).__name__ else -2])
 
 
 def _keras_inputs(model: Any) -> list[Any]:

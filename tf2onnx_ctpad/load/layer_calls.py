@@ -94,8 +94,9 @@ def _numbers_stored(layer: Any, call: Call) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    leaves = tf.nest.flatten(value)
-    return bool(leaves) and all(isinstance(leaf, numbers.Number | str | tf.TensorShape | None) for leaf in leaves)
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, numbers.Number | str | tf.TensorShape | None)
 
 
 def _steps(layer: Any, call: Call) -> list[Any]:

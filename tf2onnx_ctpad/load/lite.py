@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -59,6 +60,8 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
 
     if writers := [name for name in tflite_custom_ops(content) if writes_files(name.removeprefix("Flex"))]:
         raise CtpadError(f"{source.path} is not run, since its {writers[0]} can write a file")
+    if custom := tflite_custom_ops(content):
+        _require_kernels(source, content, custom)
 
     def invoked(feeds: Sequence[Feed], kernels: Any, keeps_all: bool = False) -> Iterator[Any]:
         interpreter = tf.lite.Interpreter(
@@ -114,6 +117,20 @@ def _runnable(source: SourceFile, given: list[str], kernels: Any = _KERNEL_SETS.
         inspector=Inspector(ops, measured_sizes, read=read),
         with_other_kernels=lambda: _runnable(source, given, _KERNEL_SETS.BUILTIN_REF),
     )
+
+
+def _require_kernels(source: SourceFile, content: bytes, custom: list[str]) -> None:
+    """Only some builds of TensorFlow have the kernels for Flex ops, and the interpreter tells that as it runs."""
+    try:
+        interpreter = tf.lite.Interpreter(model_content=content)
+        interpreter.allocate_tensors()
+        interpreter.invoke()
+    except RuntimeError as error:
+        if re.search("Select TensorFlow op|unresolved custom op", str(error)):
+            raise CtpadError(
+                f"this TensorFlow's TFLite interpreter has no {', '.join(custom)}, so it cannot run {source.path}. "
+                "Only the model that it was made from can serve as a reference"
+            ) from error
 
 
 def _endings(probe: Any, links: Sequence[Any], outputs: Sequence[str]) -> dict[str, Ending]:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.common.files import PathLike, read_head
-from tf2onnx_ctpad.common.formats import checkpoint_meta, checkpoint_prefix, tensorflow_format
-from tf2onnx_ctpad.errors import CtpadError, command, summary
+from tf2onnx_ctpad.common.formats import FROM_PYTORCH, checkpoint_meta, checkpoint_prefix, is_pytorch, tensorflow_format
+from tf2onnx_ctpad.common.programs import shell_word
+from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.load.model_folders import advice_for
 
 KINDS = {
@@ -151,7 +152,9 @@ def locate(location: PathLike, kind: str | None = None, has_imports: bool = Fals
 
 def _why_no_model(path: Path, kind: str | None, holds_weights: bool) -> str:
     if path.suffix.lower() == ".onnx":
-        return f"{path} is already ONNX. Run: {command('fix', path, '-o', 'OUT')}"
+        return f"{path} is already ONNX. Run: tf2onnx-ctpad fix {shell_word(path)} -o fixed.onnx"
+    if is_pytorch(path):
+        return f"{path} {FROM_PYTORCH}"
     if holds_weights:
         return (
             f"{path} holds weights but no graph (no single .meta file). Export a SavedModel instead, "

@@ -32,6 +32,7 @@ from tf2onnx_ctpad.ir.damage import blaming_damage
 from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
+from tf2onnx_ctpad.ir.producers import fix_command
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.ir.storage import ModelLike, load
 from tf2onnx_ctpad.passes.lower import tensorrt
@@ -40,12 +41,14 @@ from tf2onnx_ctpad.passes.serving_record import ServingRecord, recorded, write_r
 from tf2onnx_ctpad.placement import probe
 from tf2onnx_ctpad.placement.copies import Placement, explain
 from tf2onnx_ctpad.placement.loading import LoadProblem, problem_by_rule, problem_on_the_cpu, refused
-from tf2onnx_ctpad.placement.rules import SAFE_OPSET, last_release_without
+from tf2onnx_ctpad.placement.rules import SAFE_OPSET, at_a_safe_opset, last_release_without
 from tf2onnx_ctpad.receptive_field.field import AxisField, receptive_field
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
 from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, faults_when_served, option_problems
+from tf2onnx_ctpad.runtime.runnable import fed_inputs
 from tf2onnx_ctpad.targets import CPU, CUDA, TENSORRT, Feature, Target, named_target
+from tf2onnx_ctpad.validate.onnx_runnable import with_channels
 
 FORMAT_VERSION = 1
 _ONLY_FOR_CUDA = ("off-gpu", "new-opset", "old-kernel", "four-axes")
@@ -113,7 +116,7 @@ def _audited(loaded: OnnxModel, placement: bool, target: str | None, options: Gi
     validate(loaded.proto)
     record = recorded(loaded.proto)
     chosen = record.target if target is None else named_target(target)
-    command = f"tf2onnx-ctpad fix {shell_word(loaded.path or 'MODEL.onnx')} -o fixed.onnx"
+    command = fix_command(loaded)
     if chosen is not record.target:
         command += f" --target {chosen.name}"
         loaded = loaded.copy()
@@ -193,7 +196,7 @@ def _with_placement(report: AuditReport, loaded: OnnxModel, command: str) -> Aud
         return _without_placement(report, "the model must load", refused(loaded.proto, str(answer)))
     if isinstance(answer, CtpadError):
         return _tried_on_the_cpu(report, loaded, str(answer))
-    placement = explain(answer, loaded.proto, availability.version(), command)
+    placement = explain(answer, loaded.proto, availability.version(), command, _pinning(loaded))
     blamed = dict.fromkeys(item.cause for item in placement.transfers)
     known = {layer.name for layer in report.layers if not layer.on_gpu}
     findings = [
@@ -206,6 +209,19 @@ def _with_placement(report: AuditReport, loaded: OnnxModel, command: str) -> Aud
     findings += _quantization_findings(loaded, placement, report.options)
     layers = tuple(replace(layer, transfer_bytes=_bytes_caused(layer.name, placement)) for layer in report.layers)
     return replace(report, layers=layers, findings=(*report.findings, *findings), placement=placement)
+
+
+def _pinning(loaded: OnnxModel) -> str:
+    """Return commands that fix the inputs' sizes. They need no source, so they serve any producer's file."""
+    root, steps, path = graph_of(loaded), [], shell_word(loaded.path or "MODEL.onnx")
+    for item in (with_channels(root, item) for item in fed_inputs(loaded.proto)):
+        if item.shape and None in (root.shape(item.name) or ()):
+            shape = ",".join(str(size or (256 if axis else 1)) for axis, size in enumerate(item.shape))
+            flags = f"--input_name {shell_word(item.name)} --input_shape {shape}"
+            steps.append(f"python -m onnxruntime.tools.make_dynamic_shape_fixed {flags} {path} pinned.onnx")
+            path = "pinned.onnx"
+    commands = " && ".join([*steps, f"tf2onnx-ctpad fix {path} -o fixed.onnx --fold"])
+    return f"pin the input to your own size: {commands}" if steps else f"fold the sizes: {commands}"
 
 
 def _quantization_findings(loaded: OnnxModel, placement: Placement, options: Options) -> Iterator[Finding]:
@@ -278,14 +294,14 @@ def _model_findings(model: ModelProto, command: str) -> Iterator[Finding]:
     gaps = [f"{op} up to {release}" for op in sorted(present) if (release := last_release_without(op, opset))]
     if gaps and opset > SAFE_OPSET:
         message = f"at opset {opset}, some onnxruntime releases have no CUDA kernel and use the CPU: {'; '.join(gaps)}"
-        remedy = f"tf2onnx-ctpad convert SOURCE --opset {SAFE_OPSET}, or a newer onnxruntime-gpu"
+        remedy = f"serve it with a newer onnxruntime-gpu, or {at_a_safe_opset(model)}"
         yield Finding("new-opset", "warning", None, message, remedy)
     if misleads_tensorrt(model):
         message = "TensorRT misreads this form of our op, and builds an engine with a wrong output without complaint"
         yield Finding("old-kernel", "warning", None, message, f"{command} --strategy kernel (or --target tensorrt)")
     if any(item.domain == DOMAIN for item in model.opset_import) and not uses_kernel(model):
         message = f"the model imports {DOMAIN} and no node uses it: `--extra ctpad:1` ran without our package installed"
-        yield Finding("leftover-import", "error", None, message, f"tf2onnx-ctpad convert SOURCE, or {command}")
+        yield Finding("leftover-import", "error", None, message, command)
 
 
 def _transfer_bytes(layer: Layer, windows: Windows | None) -> int | None:

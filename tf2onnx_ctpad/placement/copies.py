@@ -14,7 +14,6 @@ from tf2onnx_ctpad.placement import rules
 from tf2onnx_ctpad.placement.probe import Answer, is_copy
 from tf2onnx_ctpad.runtime import availability, cuda_graphs
 
-_PIN = 'pin the input\'s shape: tf2onnx-ctpad convert SOURCE --inputs "NAME[1,256,256,3]"'
 _DEVICE_SUFFIX = "_CUDAExecutionProvider"
 
 
@@ -53,9 +52,9 @@ class Placement:
         return f"the CUDA provider of onnxruntime {self.onnxruntime}, on {where}"
 
 
-def explain(answer: Answer, model: ModelProto, release: str, fix_command: str) -> Placement:
+def explain(answer: Answer, model: ModelProto, release: str, fix_command: str, pinning: str) -> Placement:
     root = graph_of(answer.placed)
-    reader = _Reader(answer, _types_of(answer.placed) | _types_of(model), fix_command)
+    reader = _Reader(answer, _types_of(answer.placed) | _types_of(model), fix_command, pinning, model)
     transfers = tuple(reader.copy(scope, node) for scope, node in root.walk() if is_copy(node))
     blamed = dict.fromkeys(item.cause for item in transfers)
     on_cpu = [(node, reader.cause(scope, node)) for scope, node in root.walk() if answer.is_on_cpu(node)]
@@ -93,6 +92,8 @@ class _Reader:
     answer: Answer
     types: dict[str, tuple[int, Shape | None]]
     fix_command: str
+    pinning: str
+    model: ModelProto
 
     def copy(self, scope: Scope, node: NodeProto) -> HostCopy:
         tensor = min(node.input[0], node.output[0], key=len).removesuffix(_DEVICE_SUFFIX)
@@ -134,16 +135,16 @@ class _Reader:
         dtype = self._dtype(node.input[0]) if node.input else 0
         if not answer.is_on_cpu(node):
             if node.op_type in ("Shape", "Size"):
-                return "its sizes are on the host, and the GPU computes with them", _PIN
+                return "its sizes are on the host, and the GPU computes with them", self.pinning
             return (
                 "it takes sizes or a condition on the host, which the GPU also uses",
-                f"make them constant, or {_PIN}",
+                f"make them constant, or {self.pinning}",
             )
         if answer.says("Dropping the ConvTranspose node", node):
             return "the CUDA provider does not take asymmetric pads", self.fix_command
         if answer.says("Force fallback to CPU", node):
-            return "it computes on sizes, which stay on the host, and the GPU uses its result", _PIN
-        remedy = rules.remedy_for_missing_kernel(node.op_type, dtype, scope.opset)
+            return "it computes on sizes, which stay on the host, and the GPU uses its result", self.pinning
+        remedy = rules.remedy_for_missing_kernel(node.op_type, dtype, scope.opset, self.model)
         if answer.says("CUDA kernel not found", node):
             typed = f" on {helper.tensor_dtype_to_np_dtype(dtype)}" if dtype else ""
             return f"the CUDA provider has no kernel for this op{typed} at opset {scope.opset}", remedy

@@ -12,6 +12,7 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir import external
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, names_defined_in, nodes_in, standard_opset
+from tf2onnx_ctpad.ir.producers import from_its_source
 from tf2onnx_ctpad.runtime import availability, sessions
 
 # onnxruntime has these in the standard domain, beyond ONNX's own.
@@ -51,7 +52,9 @@ def _unknown_ops(model: ModelProto) -> LoadProblem | None:
     if not unknown:
         return None
     message = f"the model cannot load, since ONNX has no {', '.join(unknown)} at opset {opset}"
-    return LoadProblem(message, "convert it again from its source: tf2onnx-ctpad convert SOURCE -o OUT")
+    return LoadProblem(
+        message, from_its_source(model, "", "export it again, without those ops or at an opset that has them")
+    )
 
 
 def _exists(op_type: str, opset: int) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from tf2onnx_ctpad.common.options import FOLD_QUANTIZED_WEIGHTS
+from tf2onnx_ctpad.ir.producers import from_its_source
 
 SAFE_OPSET = 17
 
@@ -35,15 +36,21 @@ def last_release_without(op_type: str, opset: int) -> str | None:
     return None
 
 
-def remedy_for_missing_kernel(op_type: str, dtype: int, opset: int) -> str:
+def at_a_safe_opset(model: ModelProto) -> str:
+    return from_its_source(model, f"--opset {SAFE_OPSET}", f"export it again at opset {SAFE_OPSET}")
+
+
+def remedy_for_missing_kernel(op_type: str, dtype: int, opset: int, model: ModelProto) -> str:
     if op_type == "DequantizeLinear" and dtype == TensorProto.INT32:
         return f"open the session with the entry {FOLD_QUANTIZED_WEIGHTS}=1. A TFLite source also takes --dequantize"
     if any(word in op_type for word in ("uantize", "QLinear", "Integer")):
         return "serve the float model on a GPU, with --float16. For a TFLite source: convert --dequantize"
     if opset > SAFE_OPSET and last_release_without(op_type, opset):
-        return f"tf2onnx-ctpad convert SOURCE --opset {SAFE_OPSET}"
+        return at_a_safe_opset(model)
     if op_type == "OneHot":
-        return "tf2onnx-ctpad convert SOURCE, which writes a comparison instead"
+        return from_its_source(
+            model, "", "in the source model, compare the indices with a range of the classes instead"
+        )
     if dtype in (TensorProto.DOUBLE, TensorProto.BFLOAT16):
         return "make the source model compute in float32"
     if dtype not in (TensorProto.FLOAT, TensorProto.UNDEFINED):

@@ -107,7 +107,7 @@ class Planner:
             if axis.is_fixed and axis.padded > axis.length and not (limits.may_blend or axis.is_batch):
                 raise CtpadError(
                     f"{axis.obstacle}, and the data has {axis.size}. {_BLEND}. "
-                    "For exact tiles, convert it with --any-size"
+                    "For exact tiles, convert it with --any-size, or export it with dynamic axes"
                 )
             if limits.tile and axis.length > limits.tile and not axis.is_batch:
                 self._shrink_to_the_tile(axis, lengths, limits)

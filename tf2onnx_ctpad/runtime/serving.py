@@ -24,6 +24,7 @@ from tf2onnx_ctpad.float16.emulation import has_float16_convolution
 from tf2onnx_ctpad.ir.damage import blaming_damage
 from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
+from tf2onnx_ctpad.ir.producers import fix_command
 from tf2onnx_ctpad.ir.storage import ModelLike, load
 from tf2onnx_ctpad.kernel.library import found_library
 from tf2onnx_ctpad.passes.job import Goal, Lowering
@@ -77,7 +78,7 @@ def ready_to_serve(
         raise CtpadError(f"threads must be a whole number from 1 up, not {threads!r}")
     settings = replace(settings, threads=threads)
     if shifted := wrong_side_layers(loaded.proto):
-        warn(f"these layers may crop the other side from TensorFlow: {', '.join(shifted)}. Run: tf2onnx-ctpad fix")
+        warn(f"these layers may crop the other side from TensorFlow: {', '.join(shifted)}. Run: {fix_command(loaded)}")
     if settings.why_cpu and availability.gpu_name():
         warn(f"there is a GPU, but this session runs on the CPU: {settings.why_cpu}")
     if settings.provider == "cpu":
@@ -89,7 +90,7 @@ def ready_to_serve(
             editor.commit()
         return repaired(loaded, faults.faults_under(Feature.ONNXRUNTIME)), settings
     if dropped := unsafe_layers(loaded.proto):
-        warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: tf2onnx-ctpad fix --target cuda")
+        warn(f"these layers are not safe on the GPU: {', '.join(dropped)}. Run: {fix_command(loaded)} --target cuda")
     served = served_options(loaded, settings.options)
     table = faults_when_served(CUDA_TARGET, served)
     if not (settings.tf32 or has_float16_convolution(loaded.proto)):  # TF32 will be off.

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
+import numpy as np
+
 from tf2onnx_ctpad.common.constants import DOMAIN, MOST_WEIGHT_BYTES
 from tf2onnx_ctpad.errors import CtpadError, summary, warn
 from tf2onnx_ctpad.ir.dependence import computed_from
@@ -16,7 +18,7 @@ from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes
 from tf2onnx_ctpad.runtime import availability, sessions
-from tf2onnx_ctpad.runtime.runnable import Runnable, inputs_of
+from tf2onnx_ctpad.runtime.runnable import Runnable, fed_inputs, inputs_of
 from tf2onnx_ctpad.validate.alignment import align
 from tf2onnx_ctpad.validate.comparison import Difference
 from tf2onnx_ctpad.validate.diagnosis import diagnose
@@ -48,6 +50,7 @@ _BEYOND_THE_RUNTIME = re.compile(
     r"NOT_IMPLEMENTED|Unsupported model IR version|under development|[Uu]nknown model file format version"
     r"|Failed to allocate|bad_alloc"
 )
+_ABOUT_SHAPES = re.compile(r"(?i)shape|dimension|broadcast|channels")
 Unfused = Callable[[], OnnxModel] | None
 
 
@@ -80,6 +83,24 @@ def verify_rewrite(original: OnnxModel, label: str, rewritten: OnnxModel, inputs
     except (CtpadError, _CannotTry) as error:
         return not_tried(error)
     return _verify(lambda: reference, rewritten, [], None, inputs)
+
+
+def require_to_run(loaded: OnnxModel) -> None:
+    """Raise if the model fails at its own fixed sizes. With an integer input, the values could be at fault."""
+    try:
+        _require_small_tensors(loaded)
+        inputs = fed_inputs(loaded.proto)
+        if _too_large(loaded.weight_bytes) or any(
+            item.shape is None or None in item.shape or item.dtype.kind != "f" for item in inputs
+        ):
+            return
+        shapes = {item: [size or 0 for size in item.shape or ()] for item in inputs if not item.optional}
+        as_written(loaded).run({item.name: np.full(shape, 0.5, item.dtype) for item, shape in shapes.items()})
+    except _CannotTry:
+        return
+    except CtpadError as error:
+        if _ABOUT_SHAPES.search(str(error)) and not _BEYOND_THE_RUNTIME.search(str(error.__cause__)):
+            raise CtpadError(f"the model cannot run at its own fixed size, so export it again: {error}") from error
 
 
 def _too_large(weight_bytes: int) -> Verification | None:
@@ -172,6 +193,9 @@ def _evidence(
 ) -> tuple[Runnable, Evidence]:
     try:
         reference = source()
+    except Exception as error:  # Then `check` could not run it either.
+        raise _CannotTry(summary(error)) from error
+    try:
         if reference.is_stateful and not model.is_stateful:  # We warned that only the first call is right.
             reference = replace(reference, is_stateful=False)
         reference = align(reference, model.inputs, model.outputs, as_nchw, [])

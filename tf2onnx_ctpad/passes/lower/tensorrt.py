@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers
 from tf2onnx_ctpad.ir.nodes import attribute, is_kind, is_op, optional_input
+from tf2onnx_ctpad.ir.producers import from_its_source
 from tf2onnx_ctpad.ir.scope import Scope
 from tf2onnx_ctpad.passes.lower.scatter import has_reduction
 from tf2onnx_ctpad.shapes.expressions import Size, is_at_most
@@ -40,6 +41,7 @@ def _may_exceed(scope: Scope, top_k: NodeProto, limit: int) -> bool:
 
 
 def refusals(root: Scope) -> Iterator[RefusedNode]:
+    for_a_scatter = from_its_source(root.index.model.proto, "--target tensorrt", "move that step out of the model")
     for layer in read_layers(root):
         if reason := why_refused(layer):
             is_stuck = not layer.is_ours and (layer.is_quantized or not layer.scope.is_stored(layer.node.input[1]))
@@ -49,10 +51,10 @@ def refusals(root: Scope) -> Iterator[RefusedNode]:
             remedy = "cut the model before that node, and do the rest in your own code"
             yield RefusedNode(scope.name_of(node), f"TensorRT does not have {node.op_type}", remedy)
         elif is_op(node, "ScatterND") and has_reduction(node):
-            remedy = "tf2onnx-ctpad convert SOURCE --target tensorrt"
+            remedy = for_a_scatter
             yield RefusedNode(scope.name_of(node), "TensorRT-RTX has no scatter with a reduction", remedy)
         elif is_op(node, "TopK") and _may_exceed(scope, node, _MOST_SORTED):
-            remedy = "if it is part of a scatter, run tf2onnx-ctpad convert SOURCE --target tensorrt"
+            remedy = f"if it is part of a scatter, {for_a_scatter}"
             yield RefusedNode(scope.name_of(node), f"TensorRT's TopK takes a K of {_MOST_SORTED:,} at most", remedy)
     for scope, node in root.walk():
         zero = scope.constant(optional_input(node, 2)) if is_kind(node, Kind.QUANTIZER) else None
