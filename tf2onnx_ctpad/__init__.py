@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tf2onnx_ctpad.validate.check.report import CheckReport
     from tf2onnx_ctpad_handlers.plugin import register
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AuditReport",
     "CheckReport",

@@ -1,4 +1,9 @@
-"""`fix`: running the passes on a model that is already ONNX."""
+"""`fix`: running the passes on a model that is already ONNX.
+
+Without --fold, little changes beside the repaired nodes. The target is recorded, state with defaults becomes required,
+stored shapes that contradict the graph go, and so does a leftover `ctpad` import. A local function whose calls need
+different repairs is copied for each, and our op raises the IR version to 8.
+"""
 
 from __future__ import annotations
 

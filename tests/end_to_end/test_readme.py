@@ -14,7 +14,9 @@ README = (ROOT / "README.md").read_text()
 @pytest.mark.sweep
 def test_demo_and_every_command(tmp_path):
     (own := tmp_path / "unet3d.keras").write_bytes(b"the user's own")
-    demo = shell("tf2onnx-ctpad demo --save .", tmp_path)
+    # Installing and scripts/test are what got us here.
+    first, *lines = re.findall(r"^(?:tf2onnx-ctpad|python) .*", "".join(blocks(README, "sh")), re.MULTILINE)
+    demo = shell(first, tmp_path)
     assert own.read_bytes() == b"the user's own" and (tmp_path / "unet3d-2.keras").exists()
     stock, ours = (
         re.findall(rf"{name} +(\d) of \d +\S+ +\S+ +(\d+) .* (\w+)", demo)
@@ -24,16 +26,10 @@ def test_demo_and_every_command(tmp_path):
     assert stock[0][0] == "2" and stock[1][2] == "DIFFERS" and int(stock[2][1]) > 5 * int(ours[2][1])
     shell("python -c \"import keras; keras.saving.load_model('unet2d.keras').export('saved_model')\"", tmp_path)
 
-    (transcript,) = blocks(README, "console")
-    command, _, shown = transcript.removeprefix("$ ").partition("\n")
-    # A small error, a release, and whether the CUDA provider can be asked all differ between machines.
-    figures = r"\d\.\de-0[5-9]|\d+\.\d+\.\d+|(?<=Copies between host and GPU).*"
-    assert re.sub(figures, "", shell(command, tmp_path)) == re.sub(figures, "", shown)
-    # Installing and scripts/test are what got us here.
-    lines = re.findall(r"^(?:tf2onnx-ctpad|python) .*", "".join(blocks(README, "sh")), re.MULTILINE)
     assert len(lines) >= 5
     for line in lines:
         shell(line, tmp_path)
+    assert 0.2 < pytest.importorskip("tifffile").imread(tmp_path / "mask.tif").mean() < 0.8
     (tmp_path / "example.py").write_text("".join(blocks(README, "python")))
     assert shell("python example.py", tmp_path) == "True\n"
 

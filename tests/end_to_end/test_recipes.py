@@ -124,6 +124,21 @@ def test_a_microscopist(cli):
     assert_gate_can_fail(cli, recipe)
 
 
+def test_a_packages_folder(network):
+    """The package is a stand-in with StarDist's interface."""
+    for folder in ("stardist", "nuclei"):
+        Path(folder).mkdir()
+    Path("stardist/models.py").write_text(
+        "import keras\nclass StarDist2D:\n    def __init__(self, config, name):\n"
+        "        self.keras_model = keras.saving.load_model(f'{name}/../unet2d.keras')"
+    )
+    recipe = section("recipes.md", "A StarDist or CSBDeep model")
+    Path("build.py").write_text(*blocks(recipe, "python"))
+    follow(recipe)
+    x = np.float32(cells((1, 64, 64, 1), 0) / 65535)
+    assert_close(run("nuclei.onnx", x), network(x))
+
+
 def test_an_audio_engineer(cli):
     noisy = keras.Input((None, 1), name="noisy")
     code = keras.layers.GRU(8, return_sequences=True)(keras.layers.Conv1D(8, 8, 4, "same")(noisy))

@@ -10,10 +10,11 @@ import pytest
 from lab.gpu import gpu_cases, gpu_onnxruntime
 from lab.gpu.gpu_report import Mode, Status
 from support import assert_close, assert_safe_for_cuda, run, stream
-from tf2onnx_ctpad import Runner, audit, check, first_state, fix
+from tf2onnx_ctpad import Runner, audit, check, first_state, fix, predict
 
 V1 = Path(__file__).parents[1] / "data" / "v1"  # the bundle holds TensorFlow's outputs for the model
 V030 = V1.with_name("0.3.0")  # and so does each model's reference here
+V040 = V1.with_name("0.4.0")
 
 
 def test_model_with_our_op(library):
@@ -84,9 +85,22 @@ def test_json_reports_keep_every_field(name, command, cli, tmp_path, monkeypatch
     stored = json.loads((V1 / f"{name}.json").read_text())
     assert (today["format"], today["version"]) == (stored["format"], 1 + (name in DROPPED_IN_VERSION_2))
     assert {path.split(".")[1] for path in paths(stored) - paths(today)} <= {DROPPED_IN_VERSION_2.get(name)}
+    latest = json.loads((V040 / f"{name}.json").read_text())
+    assert {path for path in paths(latest) - paths(today) if ".placement." not in path} == set()
 
 
 def test_the_report_on_files_keeps_every_field():
     report = check(V030 / "channels_last.onnx", V030 / "channels_last_reference.npz", minimum={"dice": 0.98})
     stored = json.loads((V030 / "check.json").read_text()) | {"before": None}  # A bundle has no row for stock.
     assert paths(stored) - paths(json.loads(report.to_json())) == {".first_divergent_layer"}
+
+
+def test_model_from_stream():
+    stored, runner = np.load(V040 / "stream_tensorflow.npz"), Runner(V040 / "stream.onnx", "cpu")
+    assert_close(np.concatenate([runner.run(stored["x"])["y"], runner.flush()["y"]], 1), stored["y"])
+
+
+def test_model_with_a_normalisation_record():
+    stored = np.load(V040 / "normalized_tensorflow.npz")
+    assert_close(predict(V040 / "normalized.onnx", stored["x"])["y"], stored["y"])
+    assert check(V040 / "normalized.onnx", V040 / "normalized_reference.npz").passed

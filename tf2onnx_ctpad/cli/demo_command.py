@@ -13,6 +13,7 @@ from onnx import ModelProto
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import scratch_beside, unused_stem, write_atomically
 from tf2onnx_ctpad.converting import ConvertOptions, convert_source
+from tf2onnx_ctpad.errors import require
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.load.spec import SourceObject
 from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu
@@ -32,10 +33,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     keep_tensorflow_off_the_gpu()
     from tf2onnx_ctpad.cli import demo_networks
 
+    picture = demo_networks.blobs()
     passed = True
     rows = []
     for title, network in (
-        ("2D U-Net: off the GPU", demo_networks.unet((64, 64), width=8, depth=2)),
+        ("2D U-Net: off the GPU", demo_networks.balanced(demo_networks.unet((64, 64), width=8, depth=2), picture)),
         ("decoder: wrong", demo_networks.tiling_decoder()),
         ("3D U-Net: slow", demo_networks.instance_unet()),
     ):
@@ -52,8 +54,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         passed &= report.passed
         if args.save:
             wanted = Path(args.save, network.name)
-            stem = unused_stem(wanted, (".keras", ".onnx", ".stock.onnx"))
+            stem = unused_stem(wanted, (".keras", ".onnx", ".stock.onnx", ".png"))
             _save(stem, network, ours, stock.proto)
+            if len(rows) == len(report.rows):  # The README runs the first network on it.
+                write_atomically(f"{stem}.png", require("tensorflow").io.encode_png(picture).numpy())
             if stem != wanted:
                 terminal.warn(f"files named {wanted} exist, so the demo's are saved as {stem}.keras and the like")
     terminal.table(_COLUMNS, rows)

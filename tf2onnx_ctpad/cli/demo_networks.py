@@ -77,3 +77,17 @@ def seeded(model: Any, seed: int = 0) -> Any:
 
     model.set_weights([random_values(weight) for weight in model.weights])
     return model
+
+
+def blobs() -> Any:
+    """Return a grey picture of 8 bits that is larger than the networks' own size."""
+    rows, columns = np.mgrid[:300, :400]
+    return np.uint8(127.5 + 127.5 * np.sin(rows / 9 + np.sin(columns / 23)) * np.cos(columns / 11))[..., None]
+
+
+def balanced(model: Any, picture: Any) -> Any:
+    """Shift an untrained network's last bias, so that it finds each of its classes in the picture."""
+    kernel, bias = model.layers[-1].get_weights()
+    height, width = model.input_shape[1:3]
+    model.layers[-1].set_weights([kernel, bias - np.median(model(picture[None, :height, :width] / 255), (0, 1, 2))])
+    return model

@@ -146,7 +146,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "convert three small models with stock tf2onnx and with us, and compare", "[options]")
     demo.add_argument("--provider", choices=PROVIDERS, default="auto", help="default: cuda when it works, else cpu")
-    demo.add_argument("--save", metavar="DIR", help="keep the Keras models and both conversions in DIR")
+    demo.add_argument("--save", metavar="DIR", help="keep the Keras models, both conversions and a picture in DIR")
     for name, leading in _LEADING_FLAGS.items():
         _lead_with(commands.choices[name], leading)
     return parser

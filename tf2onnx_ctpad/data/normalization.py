@@ -1,4 +1,7 @@
-"""How a file's values are scaled for a model, and the record of that in the model's metadata."""
+"""How a file's values are scaled for a model, and the record of that in the model's metadata.
+
+The record has, under `inputs`, each one's `--normalize` text.
+"""
 
 from __future__ import annotations
 

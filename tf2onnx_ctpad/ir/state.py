@@ -2,6 +2,8 @@
 
 The inputs are required, and their first values are in the metadata. Files from release 0.3.0 and earlier have those as
 the inputs' defaults, which a plain session uses in every call and TensorRT takes for constants.
+
+The entry has, under `inputs`, each one's `dtype`, `shape` and, unless it is all zeros, its bytes in `base64`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The record in a model's metadata of its target, and of the provider options to serve it with."""
+"""The record in a model's metadata of its target, and of the provider options to serve it with.
+
+It has `target` and `options`, where only the three that `bench` races may stand. One that cannot be read is ignored
+with a warning.
+"""
 
 from __future__ import annotations
 

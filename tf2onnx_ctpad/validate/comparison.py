@@ -1,4 +1,10 @@
-"""Comparing one output with its reference."""
+"""Comparing one output with its reference.
+
+The default `atol` is `rtol` times the largest value of the element's channel, plus what a change of the inputs by
+`rtol` does to that channel, and at most `rtol` times the output's largest value. A mask such as -1e9 does not count for
+the other elements. A Sigmoid or Tanh, which runtimes approximate, gets 1e-6 more. Behind an InstanceNormalization,
+`rtol` is four times the measured drift of TensorFlow's own means, up to 2e-3.
+"""
 
 from __future__ import annotations
 

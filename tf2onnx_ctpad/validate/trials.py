@@ -1,4 +1,9 @@
-"""Inputs together with the reference's outputs for them."""
+"""Inputs together with the reference's outputs for them.
+
+Dynamic axes get the first size from 32 up that the source takes with no empty tensor inside, then a larger one with
+twice the batch, and odd ones. Floats get 0 to 1, then both signs, and raw pixels if an output stays constant. A mask
+also gets zeros and ones, and a flag both values. No input is used that overflows a cast to 8 or 16 bits.
+"""
 
 from __future__ import annotations
 

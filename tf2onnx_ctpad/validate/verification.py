@@ -1,4 +1,10 @@
-"""Verifying a fresh conversion or repair against its source, on small generated inputs."""
+"""Verifying a fresh conversion or repair against its source, on small generated inputs.
+
+The new model runs in a plain session, and an ONNX source without the optimiser. The tolerance grows only by noise that
+is measured on the source: twice what its output moves by when its inputs move by their own rounding or by half a
+quantizer's step, the gap between TFLite's two sets of kernels, and the elements that vary between its runs. An error
+above a tenth of the output's range is never called verified.
+"""
 
 from __future__ import annotations
 

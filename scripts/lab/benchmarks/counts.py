@@ -1,56 +1,59 @@
-"""The launches and bytes of each target, beside those of release 0.2.0. These are counts, not times."""
+"""The launches and bytes of each target, beside stock's and those of a network written by hand. They are not times."""
 
 from __future__ import annotations
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import warnings
 from pathlib import Path
 from statistics import geometric_mean
 
+import onnx
+import tensorflow as tf
+import tf2onnx.convert
+
 from lab.cases import counted
+from lab.cases.decoders import DECODERS
+from lab.cases.yardsticks import yardstick
 from lab.gpu import work
 from lab.tables import print_table
-from tf2onnx_ctpad.common.programs import execute
 
-_RELEASE = "8144cc4"  # This is 0.2.0, which writes each network much as one would by hand.
 _TARGETS = ("cuda", "cuda-nhwc")
-_ROOT = Path(__file__).parents[3]
 
 
-def _write_with_the_release(scratch: Path, folder: Path) -> None:
-    tree = scratch / "release"
-    tree.mkdir()
-    execute(["git", "-C", _ROOT, "archive", "-o", tree / "all.tar", _RELEASE, "tf2onnx_ctpad", "handlers"])
-    execute(["tar", "-xf", tree / "all.tar", "-C", tree])
-    (tree / "handlers").rename(tree / "tf2onnx_ctpad_handlers")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree), str(_ROOT / "scripts")])}
-    command = [sys.executable, "-m", "lab.cases.counted", str(folder)]
-    subprocess.run(command, cwd=tree, env=environment, check=True, capture_output=True)
+def _write_stock(name: str, path: Path) -> None:
+    source = counted.source(name)
+    function = tf.function(lambda x: source(x, training=False), autograph=False)
+    tf2onnx.convert.from_function(function, [tf.TensorSpec(source.input_shape, name="x")], output_path=str(path))
 
 
 def run(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        scratch = Path(name)
-        _write_with_the_release(scratch, scratch / "before")
+        for column in ("stock", "by hand"):
+            Path(folder, column).mkdir()
+        for name in counted.SHAPES:
+            _write_stock(name, Path(folder, "stock", f"{name}.onnx"))
+        for name in DECODERS:
+            onnx.save(yardstick(name), Path(folder, "by hand", f"{name}.onnx"))
         for target in _TARGETS:
-            counted.write(scratch / target, target)
-        before, *after = (
-            work.count([(scratch / folder / f"{network}.onnx", shape) for network, shape in counted.SHAPES.items()])
-            for folder in ("before", *_TARGETS)
-        )
-    rows = [
-        [network, *(f"{item.launches} / {item.bytes / 1e6:.0f} / {item.copies}" for item in works)]
-        for network, *works in zip(counted.SHAPES, before, *after, strict=True)
-    ]
-    means = ["1 / 1"]
-    for works in after:
-        pairs = list(zip(works, before, strict=True))
-        launches = geometric_mean(new.launches / old.launches for new, old in pairs)
-        means.append(f"{launches:.3f} / {geometric_mean(new.bytes / old.bytes for new, old in pairs):.3f}")
+            counted.write(Path(folder, target), target)
+        found = {}
+        for column in ("stock", "by hand", *_TARGETS):
+            paths = sorted(Path(folder, column).iterdir())
+            works = work.count([(path, counted.SHAPES[path.stem]) for path in paths])
+            found[column] = {path.stem: own for path, own in zip(paths, works, strict=True)}
+
+    def cell(own: work.Work | None) -> str:
+        return f"{own.launches} / {own.bytes / 1e6:.0f} / {own.copies}" if own else "-"
+
+    def means(column: dict[str, work.Work], base: dict[str, work.Work]) -> str:
+        pairs = [(column[name], base[name]) for name in base] if base.keys() <= column.keys() else []
+        ratios = [[new.launches / old.launches for new, old in pairs], [new.bytes / old.bytes for new, old in pairs]]
+        return " / ".join(f"{geometric_mean(own):.2f}" for own in ratios) if pairs else "-"
+
+    rows = [[name, *(cell(column.get(name)) for column in found.values())] for name in counted.SHAPES]
+    for base in ("stock", "by hand"):
+        rows.append([f"mean ratio to {base}", *(means(column, found[base]) for column in found.values())])
     print("Launches / MB / copies in one run, counted on the CUDA provider without a GPU. These are not times.\n")
-    print_table(["network", "0.2.0", *_TARGETS], [*rows, ["geometric mean, as a ratio", *means]])
+    print_table(["network", *found], rows)

@@ -1,9 +1,9 @@
-"""The networks whose GPU work is counted. As a program, this converts them with whichever release is on the path."""
+"""The networks whose GPU work is counted."""
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
+from typing import Any
 
 from lab.cases.decoders import DECODERS
 from lab.cases.decoders_in_keras import keras_decoder
@@ -13,12 +13,11 @@ from tf2onnx_ctpad import convert
 SHAPES = {name: shape for name, (_, shape) in (*DECODERS.items(), *NETWORKS.items())}
 
 
-def write(folder: Path, target: str | None = None) -> None:
+def source(name: str) -> Any:
+    return keras_decoder(name) if name in DECODERS else NETWORKS[name][0](16)
+
+
+def write(folder: Path, target: str) -> None:
     folder.mkdir(exist_ok=True)
     for name in SHAPES:
-        source = keras_decoder(name) if name in DECODERS else NETWORKS[name][0](16)
-        convert.from_keras(source, target=target, output_path=folder / f"{name}.onnx", verify=False)
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+        convert.from_keras(source(name), target=target, output_path=folder / f"{name}.onnx", verify=False)

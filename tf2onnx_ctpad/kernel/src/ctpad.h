@@ -2,7 +2,11 @@
  *
  * Tensors are dense and channels first: x is [batch, in_channels, in_size...], w is [in_channels,
  * out_channels / groups, kernel...], bias is [out_channels] or NULL, and y is [batch, out_channels, out_size...].
- * Each function returns NULL on success, and otherwise a message that the caller must not free. */
+ * Each function returns NULL on success, and otherwise a message that the caller must not free.
+ *
+ * The same bits everywhere: each output starts from its bias. Then, for each tap that reaches it and each input
+ * channel, both ascending, it takes one float32 fused multiply-add. float16 is rounded once, at the end, and every NaN
+ * is stored with one bit pattern. Threads, tiles and vector width only decide which outputs are computed together. */
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,9 @@
-"""Reference bundles: inputs and the reference's outputs in one `.npz`, for a machine that has no TensorFlow."""
+"""Reference bundles: inputs and the reference's outputs in one `.npz`, for a machine that has no TensorFlow.
+
+The JSON array `manifest` stands beside `trial{N}_input{I}`, `trial{N}_output{I}`, for a random output
+`trial{N}_draws{I}`, and optionally `trial{N}_noise{I}`. Its `series` counts the calls in a row that start from the
+first state, `files` names each trial, and `traits` has what each output's ops showed.
+"""
 
 from __future__ import annotations
 
