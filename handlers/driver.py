@@ -15,11 +15,11 @@ from onnx import ModelProto
 from tf2onnx import constants
 
 from tf2onnx_ctpad.common.constants import DOMAIN, PLUGIN_VERSION, STATE_SUFFIX
+from tf2onnx_ctpad.common.switch_names import is_training_switch
 from tf2onnx_ctpad.errors import CtpadError, LayerError, UnsupportedOps, summary, warn, warn_no_effect
 from tf2onnx_ctpad.ir.nodes import STANDARD_DOMAINS, all_nodes, standard_opset
 from tf2onnx_ctpad.ir.state import store_first_values
 from tf2onnx_ctpad.ir.weights import WeightStore
-from tf2onnx_ctpad.load.spec import is_training_switch
 from tf2onnx_ctpad_handlers import refusals, state
 from tf2onnx_ctpad_handlers.compatibility import internal, moved
 from tf2onnx_ctpad_handlers.freezing.functions import TF1_REMEDY, refuse_to_freeze_state

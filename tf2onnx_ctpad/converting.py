@@ -5,26 +5,22 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
-import shlex
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
-
-from onnx import ModelProto
 
 from tf2onnx_ctpad.common.files import PathLike, write_atomically
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.random_ops import random_ops_notice
-from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceOptions, for_inference, is_training_switch, locate
+from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceOptions, locate
 from tf2onnx_ctpad.load.startup import open_source
 from tf2onnx_ctpad.load.unused_options import warn_of_unused_options
 from tf2onnx_ctpad.passes.job import Goal
 from tf2onnx_ctpad.pipeline import Request, Rewritten, rewrite
 from tf2onnx_ctpad.runtime import availability
-from tf2onnx_ctpad.runtime.runnable import fed_inputs
 from tf2onnx_ctpad.targets import CPU, split_targets
 from tf2onnx_ctpad.validate.inputs import plain
 from tf2onnx_ctpad.validate.verdicts import Verification, not_tried
@@ -80,7 +76,7 @@ def convert_source(source: Source, options: ConvertOptions, progress: Progress =
     model, request = OnnxModel(draft.model, weights=draft.weights), replace(options.request, target=target)
     rewritten = rewrite(model, request, progress, before_running=lambda: driver.refuse_unsupported_ops(draft))
     notices = [random_ops_notice(draft.model), _frozen_state_notice(draft.conversion.frozen)]
-    notices += _switch_notices(opened, draft.model)
+    notices += _switch_notices(opened)
     storage = converted_model.new_storage() if options.tf2onnx.large_model else None
     converted = converted_model.with_weights(draft.model, draft.weights, storage)
 
@@ -97,13 +93,14 @@ def _frozen_state_notice(values: FrozenValues) -> str | None:
     return f"As asked, every call starts from the present values of {', '.join(values.state)}."
 
 
-def _switch_notices(opened: OpenedSource, model: ModelProto) -> list[str]:
+def _switch_notices(opened: OpenedSource) -> list[str]:
+    from tf2onnx_ctpad.load.opened import flags_for_inference
+
     fixed = ", ".join(f"{plain(name)}={json.dumps(value.tolist())}" for name, value in opened.fixed.items())
-    left = [item for item in fed_inputs(model) if is_training_switch(item.name) and not item.shape]
-    flags = shlex.join(word for item in left for word in ("--value", for_inference(item.name, item.dtype.kind)))
+    flags = flags_for_inference(opened.for_inference, opened.fixed)
     return [
         f"These inputs are now constants: {fixed}." * bool(fixed),
-        f"To fix its training switches, add {flags}" * bool(left),
+        f"To turn its training switches off, add {flags}" * bool(flags),
     ]
 
 

@@ -82,10 +82,15 @@ def _histogram(op: Any, sizes: TensorSizes) -> Tensor:
 def _weighted_bincount(op: Any, sizes: TensorSizes) -> Tensor | None:
     """Stock counts, but takes no weights."""
     values, count, weights = op.inputs
-    if weights.shape.num_elements() == 0 or (op.type == "DenseBincount" and values.shape.rank != 1):
+    if weights.shape.num_elements() == 0 or (op.type == "DenseBincount" and values.shape.rank not in (1, 2)):
         return None
-    places = tf.minimum(tf.reshape(values, [-1, 1]), count)  # One more bin takes those that are too large.
-    return tf.scatter_nd(places, tf.reshape(weights, [-1]), [count + 1])[:-1]
+    places, bins = tf.minimum(values, count), count + 1  # One more bin takes those that are too large.
+    if op.type == "Bincount" or values.shape.rank == 1:
+        return tf.scatter_nd(tf.reshape(places, [-1, 1]), tf.reshape(weights, [-1]), [bins])[:-1]
+    rows = tf.shape(values, count.dtype)[0]
+    places += bins * tf.range(rows)[:, None]
+    sums = tf.scatter_nd(tf.reshape(places, [-1, 1]), tf.reshape(weights, [-1]), [rows * bins])
+    return tf.reshape(sums, [rows, bins])[:, :-1]
 
 
 _DECOMPOSITIONS: dict[str, Callable[[Any, TensorSizes], Tensor | None]] = {

@@ -15,11 +15,11 @@ _POWERS = [1 << exponent for exponent in range(40)]
 Step = Callable[[Builder, str, str], str]  # It gets the value so far, and the power as an int64 vector of length 1.
 
 
-def _for_each_power(build: Builder, limit: int | str, start: tuple[str, int], step: Step, falling: bool = False) -> str:
+def _for_each_power(build: Builder, limit: int | str, start: tuple[str, int], step: Step) -> str:
     """Apply `step` for each power of two up to `limit`, to a value of the given type. Only a computed limit loops."""
     value, dtype = start
     if isinstance(limit, int):
-        for power in sorted((power for power in _POWERS if power <= limit), reverse=falling):
+        for power in _POWERS[: max(limit, 0).bit_length()]:
             value = step(build, value, build.integers([power]))
         return value
     powers = build.integers(_POWERS)
@@ -27,8 +27,7 @@ def _for_each_power(build: Builder, limit: int | str, start: tuple[str, int], st
     count = build.reduce("ReduceSum", fitting, [0], keepdims=False)
     body = build.inside("step")
     index, goes_on, carried = map(body.name, ("index", "goes_on", "value"))
-    exponent = body.op("Sub", body.op("Sub", count, body.number(1, INT64)), index) if falling else index
-    following = step(body, carried, body.unsqueeze(body.op("Gather", powers, exponent), [0]))
+    following = step(body, carried, body.unsqueeze(body.op("Gather", powers, index), [0]))
     typed = helper.make_tensor_value_info
     inputs = [typed(index, INT64, []), typed(goes_on, TensorProto.BOOL, []), typed(carried, dtype, None)]
     outputs = [typed(body.op("Identity", goes_on), TensorProto.BOOL, []), typed(following, dtype, None)]
@@ -60,7 +59,9 @@ def _running_product(
 
 def cumulative_product(op: Op) -> None:
     shape, axis = op.shape(), op.constant(1)
-    if not shape or axis is None or op.build.opset < 11:
+    if op.build.opset < 11:  # Stock's form is not valid there.
+        op.refuse("needs opset 11 or later")
+    if not shape or axis is None:
         op.leave_to_stock()
         return
     flags = (bool(op.attribute(name)) for name in ("exclusive", "reverse"))
@@ -84,18 +85,24 @@ def _search(op: Op, edges: str, count: int | None, values: str, gather: str, axi
     if build.opset < 12:
         op.refuse("needs opset 12 or later")
     limit = build.size(edges, axis) if count is None else count
-    end = build.op("Sub", build.number(limit, INT64) if isinstance(limit, int) else limit, build.number(1, INT64))
+    end = build.number(limit, INT64) if isinstance(limit, int) else limit
+    one, two, base = (build.number(value, INT64) for value in (1, 2, 1 << 31))
+    last = build.op("Sub", end, one)
 
-    def step(build: Builder, last: str, distance: str) -> str:
-        tried = build.op("Min", build.op("Add", last, build.squeeze(distance, [0])), end)
-        edge = build.op(gather, edges, tried, axis=axis)
+    def step(build: Builder, both: str, _: str) -> str:
+        """Halve the range as TensorFlow does, so that unsorted edges agree too. `both` is low * base + high."""
+        low = build.op("Div", both, base)
+        high = build.op("Sub", both, build.op("Mul", low, base))
+        middle = build.op("Div", build.op("Add", low, high), two)
+        edge = build.op(gather, edges, build.op("Min", middle, last), axis=axis)
+        upper = build.op("Add", build.op("Mul", build.op("Min", build.op("Add", middle, one), high), base), high)
+        lower = build.op("Add", build.op("Sub", both, high), middle)
         if op.type == "LowerBound":
-            return build.op("Where", build.op("Less", edge, values), tried, last)
-        return build.op("Where", build.op("Less", values, edge), last, tried)  # A NaN goes to the end.
+            return build.op("Where", build.op("Less", edge, values), upper, lower)
+        return build.op("Where", build.op("Less", values, edge), lower, upper)  # A NaN goes to the end.
 
-    before_all = build.op("Expand", build.number(-1, INT64), build.op("Shape", values))
-    last = _for_each_power(build, limit, (before_all, INT64), step, falling=True)
-    op.finish(build.cast(build.op("Add", last, build.number(1, INT64)), op.result_dtype))
+    both = _for_each_power(build, limit, (build.op("Expand", end, build.op("Shape", values)), INT64), step)
+    op.finish(build.cast(build.op("Div", both, base), op.result_dtype))
 
 
 def search_sorted(op: Op) -> None:

@@ -65,6 +65,8 @@ BINNINGS = {
     "right": lambda x: tf.searchsorted([EDGES] * 2, x, "right", tf.int64),
     "integers": lambda x: tf.searchsorted([[-3, 0, 0, 2]] * 2, tf.cast(x * 4, tf.int32)),
     "computed edges": lambda x: tf.searchsorted(tf.sort(x[:, 1:]), x, "right"),
+    "unsorted edges": lambda x: tf.searchsorted(x[:, 1:], x) + 64 * tf.searchsorted(x, x, "right"),
+    "weighted counts of each row": lambda x: tf.math.bincount(tf.cast(tf.abs(x) * 4, tf.int32), x, 4, 4, axis=-1),
     "bucketize": lambda x: tf.raw_ops.Bucketize(input=x, boundaries=EDGES),
     "one bucket": lambda x: tf.raw_ops.Bucketize(input=x, boundaries=[]),
     "histogram": lambda x: tf.histogram_fixed_width(x, [-1.0, 1.0], 8),

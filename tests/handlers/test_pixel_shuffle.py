@@ -1,14 +1,13 @@
 """A pixel shuffle that is written by hand becomes DepthToSpace, and its near misses stay and say why."""
 
 import logging
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
+from manual import blocks, section
 from support import ops
 from tf2onnx_ctpad import convert
 from tf2onnx_ctpad_handlers.idioms.pixel_shuffle import IDIOM
@@ -75,9 +74,8 @@ def test_the_command_gives_the_reason_with_v(tmp_path):
 
 
 def test_the_manuals_example_of_an_idiom_works(monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     names = {}
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    exec(blocks(section("architecture.md", "Adding an idiom"), "python")[0], names)
     monkeypatch.setattr(mapping, "IDIOMS", [names["IDIOM"] if item is IDIOM else item for item in IDIOMS])
     assert "DepthToSpace" in ops(agree(shuffle, ANY, *SHAPES))
 

@@ -204,3 +204,21 @@ def test_a_subclass_after_predict(keras):
     model.predict(random_array([3, 16, 16, 1]), verbose=0)
     converted, _ = convert.from_keras(model, any_size=True)
     assert run(converted, random_array([1, 24, 8, 1])).shape == (1, 24, 8, 1)
+
+
+def test_a_comparison_of_shapes_behind_a_transposed_convolution(keras):
+    """TensorFlow infers no size there, so the plain trace fails only when it runs."""
+
+    class Join(keras.layers.Layer):
+        def call(self, x, skip):
+            return skip + (tf.image.resize(x, tf.shape(skip)[1:3]) if x.shape != skip.shape else x)
+
+    layers = [keras.layers.MaxPool2D(), keras.layers.Conv2DTranspose(1, 3, 2, "same"), Join()]
+
+    def network(x):
+        return layers[2](layers[1](layers[0](x)), x)
+
+    image = keras.Input((16, 16, 1))
+    model, _ = convert.from_keras(keras.Model(image, network(image)), any_size=True)
+    x = tf.constant(random_array([1, 9, 21, 1]))
+    assert_close(run(model, x.numpy()), network(x))

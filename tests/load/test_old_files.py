@@ -70,6 +70,7 @@ def test_a_replaced_lambda_is_never_run(cli, refused, version, file):
     gain = keras.layers.Lambda(lambda x, k: x * k, lambda shape: shape, arguments={"k": 2.0}, name="gain")
     model = network(keras, gain)
     model.save(file)
+    assert "`def gain(x, k): return" in refused("convert", file)
     Path("own.py").write_text("def gain(x, k): return x * k * 3")
     converts(cli, model(X * 3), file, "--import", "own.py")
     Path("other.py").write_text("def unrelated(x): return x")
@@ -83,6 +84,26 @@ def test_trusted_code_that_calls_a_function_of_its_name_stays(cli):
     model.save("m.h5")
     Path("own.py").write_text(code)
     converts(cli, model(X), "m.h5", "--import", "own.py", "--trust-model")
+
+
+@pytest.mark.parametrize("body", ["gain(x, 5)", "5 * gain(x)", "abs(gain(x, 5))"])
+def test_a_helper_of_the_layers_name_does_not_replace_it(cli, refused, body):
+    keras, names = keras_of(2), {}
+    exec(code := "def gain(x, k=1): return x * k", names)
+    model = network(keras, keras.layers.Lambda(eval(f"lambda x: {body}", names), name="gain"))
+    model.save("m.h5")
+    Path("own.py").write_text(code)
+    advised = re.search("`(.*)`", refused("convert", "m.h5", "--import", "own.py"))[1]
+    Path("own.py").write_text(f"{code}\n{advised.replace('...', body)}")
+    assert "takes the place" in converts(cli, model(X), "m.h5", "--import", "own.py").err
+
+
+def test_two_lambdas_of_one_name(refused):
+    keras = keras_of(2)
+    inner = keras.Sequential([keras.layers.Lambda(lambda x: x + 1, name="step")])
+    network(keras, inner, keras.layers.Lambda(lambda x: x * 2, name="step")).save("m.h5")
+    Path("own.py").write_text("def step(x): return x * 2")
+    assert "differ in their code" in refused("convert", "m.h5", "--import", "own.py")
 
 
 def test_the_weights_of_keras_2_13(cli):
@@ -152,6 +173,10 @@ def test_a_packages_folder(cli, refused):
     Path("bare.py").write_text(f"{PACKAGE}\ndef build_model(): return StarDist2D(None, None).keras_model")
     converts(cli, model(X), "nuclei/best.weights.h5", "--import", "bare.py")
     assert "--weights" in refused("convert", "nuclei", "--import", "bare.py")  # Its weights would be random.
+    Path("idle.py").write_text(f"{PACKAGE}\ndef build_model(folder): return StarDist2D(None, None).keras_model")
+    assert "other weights at each call" in refused("convert", "nuclei", "--import", "idle.py")
+    for part in ("best.weights.h5", "config.json"):
+        assert "Give its whole folder" in refused("convert", f"nuclei/{part}")
 
 
 def test_a_layer_imports_its_neighbour_when_it_is_called(cli):

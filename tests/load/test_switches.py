@@ -83,6 +83,47 @@ def test_a_switch_that_is_asked_for_stays(cli):
     assert_close(open_session("m.onnx").run(None, {"x:0": X})[0], expected)
 
 
+def slim(folder, flag, default, updates=True):
+    """Write a checkpoint and a frozen graph whose dropout has a misleading name. Return the inference result."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, keep = (
+            v1.placeholder(tf.float32, [None, 6, 6, 2], "x"),
+            v1.placeholder(tf.float32, (), "dropout_probability"),
+        )
+        training = v1.placeholder_with_default(True, (), flag) if default else v1.placeholder(tf.bool, (), flag)
+        mean = v1.Variable([0.5, -1.0], use_resource=False)
+
+        def in_training():
+            with tf.control_dependencies([v1.assign_sub(mean, [0.1, 0.1])] if updates else []):
+                return x - tf.reduce_mean(x, [0, 1, 2])
+
+        y = tf.identity(v1.nn.dropout(v1.cond(training, in_training, lambda: x - mean), keep), "y")
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, f"{folder}/m")
+        frozen = v1.graph_util.convert_variables_to_constants(session, session.graph_def, ["y"])
+        Path(f"{folder}.pb").write_bytes(frozen.SerializeToString())
+        return session.run(y, {x: X, training: False, keep: 1})
+
+
+@pytest.mark.parametrize("source", ["slim", "slim.pb"])
+@pytest.mark.parametrize("flag, default", [("is_training", False), ("is_training", True), ("Placeholder_1", False)])
+def test_a_branch_that_updates_variables(cli, refused, source, flag, default):
+    expected = slim("slim", flag, default)
+    values = shlex.split(refused("convert", source, "--outputs", "y").partition(" add ")[2])
+    assert cli("convert", source, "--outputs", "y", *values, "-o", "m.onnx").code == 0
+    assert_is_for_inference(expected)
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_switches_that_stay_on_get_advice(cli, default):
+    expected = slim("slim", "is_training", default, updates=False)
+    result = cli("convert", "slim", "--outputs", "y", "-o", "m.onnx")
+    assert result.code == 0, result
+    values = shlex.split(result.out.partition("switches off, add ")[2].splitlines()[0])
+    assert "switches off" not in cli("convert", "slim", "--outputs", "y", *values, "-o", "m.onnx").out
+    assert_is_for_inference(expected)
+
+
 def test_an_input_of_a_tf2_model():
     v1.enable_control_flow_v2()
     module = tf.Module()

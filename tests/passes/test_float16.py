@@ -175,6 +175,7 @@ def follower(op, opset):
 def test_no_op_leaves_the_gpu(opset, place, monkeypatch):
     monkeypatch.setattr(half_precision, "measure_vetoes", lambda model, inputs: Vetoes())
     monkeypatch.setattr("tf2onnx_ctpad.fixing.verify_rewrite", lambda *arguments: None)
+    monkeypatch.setattr("tf2onnx_ctpad.fixing.require_to_run", lambda model: None)  # They are only placed, never run.
     constants = {"three": 3.0, "two": [1.0] * 2, "four": [1.0] * 4, "sizes": [2, 2, 4, 4], "zero": [0], "one": [1]}
     constants |= {
         "pads": [0, 0, 0, 1, 0, 0, 0, 0],

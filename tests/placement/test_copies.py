@@ -98,7 +98,7 @@ def test_shape_arithmetic_is_counted_unless_the_gpu_needs_it():
     quiet = audit(parsed("s = Shape(x) d = Add(s, s) h = Sub(d, s) r = Relu(x) y = Reshape(r, h)"), placement=True)
     assert (quiet.placement.copies, quiet.placement.shape_nodes, quiet.findings) == (0, 2, ())
     loud = audit(parsed("s = Shape(x) f = Cast<to=1>(s) r = Relu(x) y = Mul(r, f)"), placement=True)
-    assert loud.placement.copies == 1 and "pin the input's shape" in loud.findings[0].remedy
+    assert loud.placement.copies == 1 and "pin the input to your own size" in loud.findings[0].remedy
 
 
 def test_a_node_on_the_cpu_that_causes_no_copy_is_still_named():

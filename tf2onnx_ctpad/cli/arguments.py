@@ -7,10 +7,11 @@ import re
 from typing import Any
 
 from tf2onnx_ctpad.common.files import read_head
+from tf2onnx_ctpad.common.switch_names import is_training_switch
 from tf2onnx_ctpad.data.files import data_files, listing
 from tf2onnx_ctpad.data.normalization import Normalization
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
-from tf2onnx_ctpad.load.spec import KINDS, Source, SourceOptions, is_training_switch
+from tf2onnx_ctpad.load.spec import KINDS, Source, SourceOptions
 from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu, refuse_early
 from tf2onnx_ctpad.pipeline import Request
 from tf2onnx_ctpad.runtime import serving, sessions

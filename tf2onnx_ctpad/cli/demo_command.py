@@ -13,7 +13,6 @@ from onnx import ModelProto
 from tf2onnx_ctpad.cli.terminal import Terminal
 from tf2onnx_ctpad.common.files import scratch_beside, unused_stem, write_atomically
 from tf2onnx_ctpad.converting import ConvertOptions, convert_source
-from tf2onnx_ctpad.errors import require
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.load.spec import SourceObject
 from tf2onnx_ctpad.load.startup import keep_tensorflow_off_the_gpu
@@ -57,7 +56,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
             stem = unused_stem(wanted, (".keras", ".onnx", ".stock.onnx", ".png"))
             _save(stem, network, ours, stock.proto)
             if len(rows) == len(report.rows):  # The README runs the first network on it.
-                write_atomically(f"{stem}.png", require("tensorflow").io.encode_png(picture).numpy())
+                write_atomically(f"{stem}.png", demo_networks.as_png(picture))
             if stem != wanted:
                 terminal.warn(f"files named {wanted} exist, so the demo's are saved as {stem}.keras and the like")
     terminal.table(_COLUMNS, rows)

@@ -82,7 +82,11 @@ def seeded(model: Any, seed: int = 0) -> Any:
 def blobs() -> Any:
     """Return a grey picture of 8 bits that is larger than the networks' own size."""
     rows, columns = np.mgrid[:300, :400]
-    return np.uint8(127.5 + 127.5 * np.sin(rows / 9 + np.sin(columns / 23)) * np.cos(columns / 11))[..., None]
+    return (127.5 + 127.5 * np.sin(rows / 9 + np.sin(columns / 23)) * np.cos(columns / 11)).astype(np.uint8)[..., None]
+
+
+def as_png(picture: Any) -> bytes:
+    return bytes(tf.io.encode_png(picture).numpy())
 
 
 def balanced(model: Any, picture: Any) -> Any:

@@ -42,7 +42,7 @@ def gains(original: OnnxModel, repaired: OnnxModel, asks_the_provider: bool) -> 
 
 def fold_sentence(model: OnnxModel, command: str) -> str | None:
     """Say what `command`, which has --fold, would gain over a plain repair, if that is worth a run."""
-    if model.weight_bytes > _MOST_FOLDED_BYTES:
+    if model.weight_bytes > _MOST_FOLDED_BYTES or model.data_files():  # A plain repair reads no external weights.
         return None
     try:
         with warnings.catch_warnings():
@@ -53,4 +53,5 @@ def fold_sentence(model: OnnxModel, command: str) -> str | None:
     before, after = (sum(node.op_type != "Constant" for node in all_nodes(item.proto)) for item in results)
     if before - after < max(before / 10, 2):
         return None
-    return f"--fold would take it from {before} nodes to {after}. Run: {command}"
+    repaired = "" if results[0].proto.graph.node == model.proto.graph.node else ", counted after its repairs"
+    return f"--fold would take it from {before} nodes to {after}{repaired}. Run: {command}"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tf2onnx_ctpad.ir.nodes import attribute, is_kind, is_op
 from tf2onnx_ctpad.ir.scope import Scope
+from tf2onnx_ctpad.runtime.runnable import InputSpec
 from tf2onnx_ctpad.shapes.traits import Kind
 
 MOST_CHANNELS = 32  # Where nothing shows the layout, an axis up to this long may always be the channels.
+_NAMES_OF_CHANNELS = ("c", "channel", "channels", "num_channels")
 _LAYERS = (Kind.CONVOLUTION, Kind.TRANSPOSED_CONVOLUTION, Kind.NORMALISATION)
 _KEEPING_CHANNELS = (Kind.ELEMENTWISE, Kind.QUANTIZER, Kind.POOLING, Kind.RESIZE, Kind.PAD, Kind.TRANSPOSE)
 
@@ -45,3 +48,11 @@ def input_channels(scope: Scope, name: str) -> tuple[int | None, int | None]:
                 seen.add(result)
                 pending.append((result, [axes[axis] for axis in perm], keeps_count and not is_op(node, "Pad")))
     return None, None
+
+
+def with_channels(scope: Scope, item: InputSpec) -> InputSpec:
+    """Some exporters leave every axis dynamic, although the first layer takes only one number of channels."""
+    axis, count = input_channels(scope, item.name)
+    named = [index for index, symbol in enumerate(item.symbols) if symbol.lower() in _NAMES_OF_CHANNELS]
+    shape = item.shape and tuple(size or (count if index == axis else size) for index, size in enumerate(item.shape))
+    return replace(item, shape=shape, channel_axis=next(iter(named), None) if axis is None else axis)

@@ -18,10 +18,10 @@ from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.load import switches
 from tf2onnx_ctpad.load.functions import chosen_tags
 from tf2onnx_ctpad.load.graph_ends import cut_off_training_data, inputs_for, likely_outputs
-from tf2onnx_ctpad.load.opened import OpenedSource
+from tf2onnx_ctpad.load.opened import OpenedSource, flags_for_inference
 from tf2onnx_ctpad.load.plain_paths import without_wildcards
 from tf2onnx_ctpad.load.running import cpu_session, graph_runnable
-from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject, for_inference
+from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject
 from tf2onnx_ctpad_handlers.freezing import graph_defs
 from tf2onnx_ctpad_handlers.freezing.graph_defs import with_port
 from tf2onnx_ctpad_handlers.freezing.loaders import freeze_session
@@ -77,14 +77,23 @@ def _open(
         raise CtpadError(_advice(source, nodes, given, likely_outputs(_import(meta, bool(checkpoint))[0])))
     kept = {*given, *options.kept_inputs, *(tensor for tensor, name in names.items() if name in options.kept_inputs)}
     needed = inputs_for(nodes, outputs)
+    values = switches.for_inference(graph_defs.pruned(meta.graph_def, outputs), names)
     fixed = switches.fix_in_graph(meta.graph_def, options.values or {}, names, set(map(graph_defs.node_of, kept)))
     inputs = [name for name in given if name not in fixed] or inputs_for(nodes, outputs)
     if not inputs:
         raise CtpadError(
             f"no placeholder or iterator feeds {', '.join(outputs)}. Name the tensor to feed with --inputs"
         )
-    _refuse_open_switches(graph_defs.pruned(meta.graph_def, outputs) if checkpoint else meta.graph_def, names)
+    told = {names.get(name, name): value for name, value in fixed.items() if name in needed or options.values}
+    # A branch for training that updates variables cannot be frozen.
+    ops = {node.op for node in graph_defs.pruned(meta.graph_def, outputs).node}
+    if ops & {"RefSwitch", "Assign", "AssignAdd", "AssignSub"} and (flags := flags_for_inference(values, told)):
+        raise CtpadError(f"the graph updates variables in training. To convert it for inference, add {flags}")
     fed = cut_off_training_data(meta.graph_def, inputs)
+    if not checkpoint:  # In a frozen graph, such a branch assigns to constants, and TensorFlow would not import it.
+        meta.graph_def.CopyFrom(
+            graph_defs.pruned(meta.graph_def, [*outputs, *(fed.get(name, name) for name in inputs)])
+        )
     graph, saver = _import(meta, bool(checkpoint))
     inputs = [fed.get(name, name) for name in inputs if graph.get_tensor_by_name(name).dtype != tf.resource]
     with graph.as_default(), cpu_session(graph) as session:
@@ -92,18 +101,7 @@ def _open(
             saver.restore(session, checkpoint)
         frozen, graph_def = freeze_session(source.name, session, inputs, outputs)
     frozen = replace(frozen, renames={**names, **{tensor: name for name, tensor in fed.items()}})
-    told = {names.get(name, name): value for name, value in fixed.items() if name in needed or options.values}
-    return OpenedSource(frozen, lambda: graph_runnable(frozen, graph_def), told)
-
-
-def _refuse_open_switches(graph_def: Any, names: Mapping[str, str]) -> None:
-    """A branch for training that updates variables cannot be frozen."""
-    found = switches.open_switches(graph_def, names)
-    if found and any(node.op == "RefSwitch" for node in graph_def.node):
-        kinds = {names.get(f"{node.name}:0", node.name): node.attr["dtype"].type for node in found}
-        pairs = [("--value", for_inference(name, "b" if kind == tf.bool else "f")) for name, kind in kinds.items()]
-        flags = shlex.join(word for pair in pairs for word in pair)
-        raise CtpadError(f"the graph updates variables in training. To convert it for inference, add {flags}")
+    return OpenedSource(frozen, lambda: graph_runnable(frozen, graph_def), told, values)
 
 
 def _advice(source: Source, nodes: dict[str, Any], inputs: list[str], outputs: list[str]) -> str:

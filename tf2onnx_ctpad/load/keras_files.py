@@ -45,7 +45,7 @@ def load(path: Path, options: SourceOptions) -> Any:
     with _in_place_of_keras_3(keras) if options.imports and header.package == "tf_keras" else nullcontext():
         names = run_imports(options.imports or ())
         if header.config is None:
-            model, needs_weights = built(path, names)
+            model, needs_weights = built(path, names, bool(options.weights))
         else:
             model, needs_weights = _load_or_explain(keras, path, header, _offered(names, header.config), options)
         if options.weights or needs_weights:
@@ -60,7 +60,7 @@ def _load_or_explain(
     is_old_hdf5 = header.suffix == ".h5" and header.version.startswith("2")
     config = json.loads(json.dumps(header.config), object_hook=_function_by_name if is_old_hdf5 else None)
     replace_code(config, objects, options.trust_model)
-    refuse_code(path, config, options.trust_model)
+    refuse_code(path, config, options.trust_model, objects)
     try:
         return _load(keras, path, header, config, objects, options.trust_model)
     except CtpadError:

@@ -13,7 +13,7 @@ from typing import Any
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.errors import CtpadError, require, summary
 from tf2onnx_ctpad.load.lambda_layers import refuse_code
-from tf2onnx_ctpad.load.model_folders import BUILDER
+from tf2onnx_ctpad.load.model_folders import BUILDER, advice_for, is_of_a_package
 from tf2onnx_ctpad.load.spec import SourceOptions, weights_prefix
 
 
@@ -35,6 +35,8 @@ def read_header(path: Path, options: SourceOptions) -> KerasHeader:
         raise CtpadError(f"cannot load {path}, which is cut off or damaged: {summary(error)}") from error
     if config is None and options.imports:
         return KerasHeader(suffix, None, version, "keras")
+    if config is None and is_of_a_package(path.parent):
+        raise CtpadError(advice_for(path))
     if config is None:
         raise CtpadError(
             f"{path} holds only weights, with no architecture. Give the JSON that model.to_json() returns as the "

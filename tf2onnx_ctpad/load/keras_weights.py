@@ -49,8 +49,8 @@ def _is_keras_3(model: Any) -> bool:
 
 
 def _is_for_training(name: str) -> bool:
-    """A layer's group is named after its class, which may be a SymmetricConv."""
-    return bool(re.search(r"(?i)optimizer|metric", re.sub(r"(layers|_dependencies)/[^/]+", "", name)))
+    """A layer's group is named after its class or its attribute, which may be a symmetric_conv."""
+    return bool(re.search(r"(?i)optimizer|(?<![a-z])metric", re.sub(r"(layers|_dependencies)/[^/]+", "", name)))
 
 
 def _load_checkpoint(model: Any, prefix: Path) -> Shapes:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import base64
 import dis
+import inspect
 import keyword
 import marshal
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.load.model_folders import BUILDER
 
 Settings = dict[str, Any]  # One layer's "config".
 
@@ -58,23 +60,58 @@ def _is_for_this_python(code: bytes) -> bool:
     return names <= dis.opmap.keys() and names >= needed
 
 
-def function_name(layer: str) -> str:
-    """Keras calls its first Lambda `lambda`, which no function can be called."""
-    name = re.sub(r"\W|^(?=\d)", "_", layer)
-    return f"{name}_" if keyword.iskeyword(name) else name
+def _spelled(name: str) -> bytes:
+    """Return a pattern for the name as a whole string in marshalled code, which is the same in every Python 3."""
+    return b"[zZ\xda\xfa]" + re.escape(bytes([len(name) % 256]) + name.encode())
+
+
+def _starts_with(code: bytes, name: str) -> bool:
+    """Return whether the name opens a tuple, as the first global that the code uses does."""
+    return bool(re.search(b"(?s)[)\xa9]." + _spelled(name), code))
+
+
+def _as_identifier(layer: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", layer)
+
+
+def function_name(settings: Settings) -> str:
+    """Keras calls its first Lambda `lambda`, which no function can be called. Nor can one that its code calls."""
+    name = _as_identifier(str(settings.get("name")))
+    return f"{name}_" if keyword.iskeyword(name) or _starts_with(_codes(settings).get("function", b""), name) else name
+
+
+def _arguments(settings: Settings) -> list[str]:
+    return list(settings.get("arguments") or ())
+
+
+def _is_a_helper(name: str, function: Any, settings: Settings, is_runnable: bool) -> bool:
+    """Return whether the stored code may call this function, and do more than that or give it other arguments."""
+    code = _codes(settings).get("function", b"")
+    if not re.search(_spelled(name), code):
+        return False
+    parameters = list(inspect.signature(function).parameters)[1:] if inspect.isfunction(function) else []
+    takes_more = b"<lambda>" in code and not set(parameters) <= set(_arguments(settings))
+    return is_runnable or takes_more or _starts_with(code, name)
 
 
 def replace_code(config: Any, names: Mapping[str, Any], is_trusted: bool) -> None:
     """Point each Lambda at the user's function of its name, in place."""
+    replaced: dict[str, bytes] = {}
     for kind, settings in layers_with_code(config):
         layer, codes = str(settings.get("name")), _codes(settings)
-        name = next((name for name in (layer, function_name(layer)) if callable(names.get(name))), None)
+        code, plain = codes.get("function", b""), _as_identifier(layer)
+        is_runnable = is_trusted and _is_for_this_python(code)
+        offered = [name for name in (f"{plain}_", plain, layer) if callable(names.get(name))]
+        name = next((name for name in offered if not _is_a_helper(name, names[name], settings, is_runnable)), None)
         if kind != "Lambda" or name is None:
             continue
-        if is_trusted and _is_for_this_python(codes.get("function", b"")):
-            if name.encode() in codes["function"]:  # The stored code calls that function, perhaps with arguments.
-                continue
+        if name not in replaced:
             warn(f"your function {name} takes the place of the code in the Lambda layer {layer!r}")
+        if replaced.setdefault(name, code) != code:
+            raise CtpadError(
+                f"several Lambda layers are called {layer!r} and differ in their code, so one function cannot replace "
+                f"them. Give the model's weights alone, and --import a `def {BUILDER}()` that returns the Keras model"
+            )
         if "function_type" in settings:
             settings |= {"function": name, "function_type": "function", "module": None}
         else:
@@ -83,16 +120,20 @@ def replace_code(config: Any, names: Mapping[str, Any], is_trusted: bool) -> Non
             settings |= {"output_shape": None, **({"output_shape_type": "raw"} if "function_type" in settings else {})}
 
 
-def refuse_code(path: Path, config: Any, is_trusted: bool) -> None:
-    """Keras 2 has no safe mode for .h5, so we look for stored code ourselves."""
+def refuse_code(path: Path, config: Any, is_trusted: bool, taken: Collection[str] = ()) -> None:
+    """Keras 2 has no safe mode for .h5, so we look for stored code ourselves. The user's code has the `taken` names."""
     layers = [settings for _, settings in layers_with_code(config)]
     foreign = [own for own in layers if not all(map(_is_for_this_python, _codes(own).values()))]
     if not foreign and (is_trusted or not layers):
         return
-    names = [str(own.get("name")) for own in (foreign if is_trusted else layers)]
-    examples = ", ".join(f"`def {function_name(name)}(x): return ...`" for name in names)
+    by_name = {str(own.get("name")): own for own in (foreign if is_trusted else layers)}
+    names = list(by_name)
+    examples = ", ".join(
+        f"`def {name}{'_' * (name in taken)}({', '.join(['x', *_arguments(own)])}): return ...`"
+        for name, own in zip(map(function_name, by_name.values()), by_name.values(), strict=True)
+    )
     start = f"{path} has a Lambda layer ({', '.join(map(repr, names))}), whose Python code"
-    advice = f"a function of the same name in a Python file, as in {examples}, and add --import FILE"
+    advice = f"a function that is named after it in a Python file, as in {examples}, and add --import FILE"
     if foreign:
         raise CtpadError(f"{start} was saved by another version of Python and cannot run here. Write it as {advice}")
     raise CtpadError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import tensorflow as tf
@@ -10,7 +11,7 @@ from tf2onnx_ctpad.errors import CtpadError, summary
 from tf2onnx_ctpad.load import functions, graphs, keras_files, keras_models, lite
 from tf2onnx_ctpad.load.opened import OpenedSource
 from tf2onnx_ctpad.load.spec import Source, SourceFile, SourceObject
-from tf2onnx_ctpad.load.switches import with_fixed_inputs
+from tf2onnx_ctpad.load.switches import for_inference, with_fixed_inputs
 from tf2onnx_ctpad.load.user_code import run_imports
 from tf2onnx_ctpad.runtime.runnable import Runnable
 from tf2onnx_ctpad_handlers.driver import calling_tf2onnx
@@ -27,10 +28,12 @@ def load(source: Source, hints: graphs.NameHints) -> OpenedSource:
     is_object = isinstance(source, SourceObject)
     with calling_tf2onnx("trace the model" if is_object else f"load {source.name}"), warnings_passed_on():
         opened = _open_object(source) if isinstance(source, SourceObject) else _open_file(source, hints)
-        # A TF1 graph has had its inputs fixed before it was frozen.
-        return (
-            with_fixed_inputs(opened, source.options.values) if source.options.values and not opened.fixed else opened
-        )
+        frozen = opened.frozen
+        if opened.fixed:  # A TF1 graph has had its inputs fixed before it was frozen.
+            return opened
+        if frozen.graph_def is not None and not opened.for_inference:
+            opened = replace(opened, for_inference=for_inference(frozen.graph_def, frozen.renames))
+        return with_fixed_inputs(opened, source.options.values) if source.options.values else opened
 
 
 def _open_file(source: SourceFile, hints: graphs.NameHints) -> OpenedSource:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from tf2onnx_ctpad.common.files import PathLike, read_head
 from tf2onnx_ctpad.common.formats import FROM_PYTORCH, checkpoint_meta, checkpoint_prefix, is_pytorch, tensorflow_format
 from tf2onnx_ctpad.common.programs import shell_word
 from tf2onnx_ctpad.errors import CtpadError, summary
-from tf2onnx_ctpad.load.model_folders import advice_for
+from tf2onnx_ctpad.load.model_folders import advice_for, is_of_a_package
 
 KINDS = {
     "saved-model": "a SavedModel",
@@ -26,10 +25,6 @@ KINDS = {
 _FOLDER_PARTS = (
     *("saved_model.pb*", "fingerprint.pb", "keras_metadata.pb", "variables/*", "assets*/**/*"),  # A SavedModel.
     *("config.json", "metadata.json", "*.h5", "thresholds.json"),  # An unzipped Keras archive, or a package's folder.
-)
-_SWITCH = re.compile(
-    r"(?i)((keras_)?learning_phase|(is_?)?train(ing)?(_?(phase|mode|flag))?|phase(_train)?"
-    r"|(dropout_?)?keep_?(prob(ability)?|rate)|dropout(_?(rate|prob(ability)?))?)(_\d+)?"
 )
 # Stock tf2onnx also takes a SavedModel under these flags. Each flag and format maps to the loader to use.
 _LOADER_FOR_OTHER_FLAG = {("keras", "saved-model"): "saved-model", ("graphdef", "saved-model"): "graphdef"}
@@ -99,16 +94,6 @@ class SourceObject:
 Source = SourceFile | SourceObject
 
 
-def is_training_switch(name: str) -> bool:
-    return bool(_SWITCH.fullmatch(name.removesuffix(":0").rpartition("/")[2]))
-
-
-def for_inference(switch: str, kind: str) -> str:
-    """Return the argument of --value that turns training off. `kind` is that of the input's NumPy type."""
-    value = "false" if kind == "b" else int("keep" in switch.lower())
-    return f"{switch.removesuffix(':0')}={value}"
-
-
 def weights_prefix(path: Path) -> Path | None:
     """Return the prefix of the checkpoint that `path` names by that prefix, one of its files or its folder."""
     indexes = [item for item in path.iterdir() if item.suffix == ".index"] if path.is_dir() else []
@@ -160,7 +145,8 @@ def _why_no_model(path: Path, kind: str | None, holds_weights: bool) -> str:
             f"{path} holds weights but no graph (no single .meta file). Export a SavedModel instead, "
             "or give a Keras architecture in JSON as the model, and the checkpoint's prefix with --weights"
         )
-    if path.is_dir() and any(path.glob("*.h5")) and (path / "config.json").is_file():
+    has_parts = any(path.glob("*.h5")) and (path / "config.json").is_file()
+    if has_parts or is_of_a_package(path if path.is_dir() else path.parent):
         return advice_for(path)
     if path.is_file() and (path.suffix.lower() == ".json" or read_head(path).lstrip().startswith(b"{")):
         try:

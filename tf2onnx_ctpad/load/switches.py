@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf2onnx_ctpad.common.switch_names import is_training_switch
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.nodes import Array
 from tf2onnx_ctpad.load.opened import OpenedSource
-from tf2onnx_ctpad.load.spec import is_training_switch
 from tf2onnx_ctpad_handlers.freezing import graph_defs, grappler, weight_placeholders
 from tf2onnx_ctpad_handlers.freezing.graph_defs import GraphDef, NodeDef, data_inputs, node_of, with_port
 from tf2onnx_ctpad_handlers.freezing.settled_branches import IN_CONDITIONS
@@ -27,6 +27,34 @@ def open_switches(graph_def: GraphDef, names: Mapping[str, str]) -> list[NodeDef
         and not node.attr["shape"].shape.dim
         and (is_training_switch(node.name) or is_training_switch(names.get(f"{node.name}:0", "")))
     ]
+
+
+def for_inference(graph_def: GraphDef, names: Mapping[str, str]) -> dict[str, bool | int]:
+    """Return the value that turns training off for each switch, by its name in `names`, or else by its tensor."""
+    nodes, values = graph_defs.by_name(graph_def), {}
+    guards = graph_defs.upstream(nodes, [node.input[1] for node in graph_def.node if node.op == "RefSwitch"])
+    unnamed = [node for node in graph_def.node if node.name in guards and _is_flag(node)]
+    for node in [*open_switches(graph_def, names), *unnamed]:
+        name = names.get(f"{node.name}:0", f"{node.name}:0")
+        values[name] = False if _is_flag(node) else _without_dropout(nodes, node, name)
+    return values
+
+
+def _is_flag(node: NodeDef) -> bool:
+    return bool(node.op.startswith("Placeholder") and node.attr["dtype"].type == tf.bool)
+
+
+def _without_dropout(nodes: dict[str, NodeDef], switch: NodeDef, name: str) -> int:
+    """Dropout divides by the share that it keeps. That shows what the switch is, where its name often misleads."""
+    for node in nodes.values():
+        if node.op in ("RealDiv", "Div"):
+            source, value = nodes[node_of(node.input[1])], 1
+            while source.op in ("Identity", "Cast", "Switch", "Sub"):
+                is_complement = int(source.op == "Sub")
+                source, value = nodes[node_of(source.input[is_complement])], value ^ is_complement
+            if source.name == switch.name:
+                return value
+    return int("keep" in f"{name} {switch.name}".lower())
 
 
 def fix_in_graph(
@@ -124,4 +152,4 @@ def with_fixed_inputs(opened: OpenedSource, values: Mapping[str, Any]) -> Opened
         return whole.translated(inputs, {name: name for name in whole.outputs}, lambda feed: feed | fed)
 
     frozen = replace(frozen, graph_def=graph_def, values=replace(frozen.values, weights=weights))
-    return OpenedSource(frozen, runnable, fed)
+    return replace(opened, frozen=frozen, runnable=runnable, fixed=fed)

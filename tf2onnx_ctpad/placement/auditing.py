@@ -26,6 +26,7 @@ from tf2onnx_ctpad.conv_transpose.geometry import Windows, flat
 from tf2onnx_ctpad.conv_transpose.kernel_op import misleads_tensorrt, uses_kernel
 from tf2onnx_ctpad.conv_transpose.layer import Layer, read_layers, validate
 from tf2onnx_ctpad.conv_transpose.windows import resolve, tensorflow_disagreement
+from tf2onnx_ctpad.data.axes import with_channels
 from tf2onnx_ctpad.errors import CtpadError, warn_no_effect
 from tf2onnx_ctpad.ir import state
 from tf2onnx_ctpad.ir.damage import blaming_damage
@@ -48,7 +49,6 @@ from tf2onnx_ctpad.runtime.cuda_graphs import obstacles_in_nodes
 from tf2onnx_ctpad.runtime.option_problems import OptionProblem, cuda_graph_problem, faults_when_served, option_problems
 from tf2onnx_ctpad.runtime.runnable import fed_inputs
 from tf2onnx_ctpad.targets import CPU, CUDA, TENSORRT, Feature, Target, named_target
-from tf2onnx_ctpad.validate.onnx_runnable import with_channels
 
 FORMAT_VERSION = 1
 _ONLY_FOR_CUDA = ("off-gpu", "new-opset", "old-kernel", "four-axes")

@@ -19,6 +19,7 @@ from tf2onnx_ctpad.common.options import GivenOptions
 from tf2onnx_ctpad.common.progress import Progress, quietly
 from tf2onnx_ctpad.data import mapped
 from tf2onnx_ctpad.data.arrays import ANY_INPUT
+from tf2onnx_ctpad.data.axes import with_channels
 from tf2onnx_ctpad.data.fitting import normalizer
 from tf2onnx_ctpad.errors import CtpadError, CtpadWarning
 from tf2onnx_ctpad.ir.damage import blaming_damage
@@ -35,7 +36,6 @@ from tf2onnx_ctpad.runtime.runnable import InputSpec, fed_inputs
 from tf2onnx_ctpad.runtime.runner import Runner
 from tf2onnx_ctpad.validate.inputs import InputOptions, by_input, conform, filled, parsed_normalizations, plain
 from tf2onnx_ctpad.validate.onnx_outputs import output_traits
-from tf2onnx_ctpad.validate.onnx_runnable import with_channels
 from tf2onnx_ctpad.validate.readings import ending_for, named_ending
 
 

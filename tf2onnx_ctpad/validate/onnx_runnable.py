@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tf2onnx_ctpad.common.options import CUDA_GRAPH
-from tf2onnx_ctpad.data.axes import input_channels
+from tf2onnx_ctpad.data.axes import with_channels
 from tf2onnx_ctpad.errors import CtpadError
 from tf2onnx_ctpad.ir.editor import graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
@@ -20,12 +20,10 @@ from tf2onnx_ctpad.ir.stream_record import KEEP, StreamRecord, read_stream
 from tf2onnx_ctpad.passes.lower.faults import SATURATING_INT8
 from tf2onnx_ctpad.runtime import availability, sessions
 from tf2onnx_ctpad.runtime.bound_model import BoundModel
-from tf2onnx_ctpad.runtime.runnable import Feed, InputSpec, Inspector, Runnable, fed_inputs
+from tf2onnx_ctpad.runtime.runnable import Feed, Inspector, Runnable, fed_inputs
 from tf2onnx_ctpad.runtime.streams import Stream, as_one_call, with_length
 from tf2onnx_ctpad.validate import inner_values
 from tf2onnx_ctpad.validate.onnx_outputs import output_traits
-
-_NAMES_OF_CHANNELS = ("c", "channel", "channels", "num_channels")
 
 
 def onnx_runnable(loaded: OnnxModel, settings: sessions.SessionSettings) -> Runnable:
@@ -74,14 +72,6 @@ def _on_whole_recordings(chunked: Runnable, stream: Stream, record: StreamRecord
         placement=lambda feed: chunked.placement(as_one_call(record, feed)),
         as_offline=as_offline,
     )
-
-
-def with_channels(scope: Scope, item: InputSpec) -> InputSpec:
-    """Some exporters leave every axis dynamic, although the first layer takes only one number of channels."""
-    axis, count = input_channels(scope, item.name)
-    named = [index for index, symbol in enumerate(item.symbols) if symbol.lower() in _NAMES_OF_CHANNELS]
-    shape = item.shape and tuple(size or (count if index == axis else size) for index, size in enumerate(item.shape))
-    return replace(item, shape=shape, channel_axis=next(iter(named), None) if axis is None else axis)
 
 
 def as_written(loaded: OnnxModel) -> Runnable:
