@@ -20,11 +20,12 @@ from tf2onnx_ctpad.errors import summary
 from tf2onnx_ctpad.runtime.timing import interleaved
 
 _STEPS, _FRAMES, _HOP = 8, 864, 256  # That is ten seconds.
+_EDGE = 24 * _HOP  # These many samples are more than any delay.
 _STARTS = range(0, _FRAMES, _STEPS)
 
 
-def with_tract(model: ModelProto, mel: Array) -> Callable[[], Array]:
-    """tract leaves the delay to its caller, and computes on one thread."""
+def with_tract(model: ModelProto, mel: Array, expected: Array) -> Callable[[], Array]:
+    """tract computes on one thread. The delay that it states does not align its output, so we search for one."""
     tract = importlib.import_module("tract")
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "offline.onnx"))
@@ -33,17 +34,21 @@ def with_tract(model: ModelProto, mel: Array) -> Callable[[], Array]:
     loaded.set_output_fact(0, None)
     typed = loaded.into_model()
     typed.transform(tract.Pulse(str(_STEPS), symbol="S"))
-    delay = int(typed.property("pulse.delay").to_numpy()[0])
     runnable = typed.into_runnable()
-    padded = np.pad(mel, [(0, 0), (0, 0), (0, -(-delay // (_HOP * _STEPS)) * _STEPS)])
+    padded = np.pad(mel, [(0, 0), (0, 0), (0, _EDGE // _HOP)])
 
     def run() -> Array:
         state = runnable.spawn_state()
         chunks = np.split(padded, padded.shape[2] // _STEPS, 2)
-        pieces = [state.run([np.ascontiguousarray(chunk)])[0].to_numpy() for chunk in chunks]
-        return np.concatenate(pieces, 2)[..., delay : delay + _FRAMES * _HOP]
+        return np.concatenate([state.run([np.ascontiguousarray(chunk)])[0].to_numpy() for chunk in chunks], 2)
 
-    return run
+    delay = np.correlate(run()[0, 0, _EDGE : 6 * _EDGE], expected[0, 0, _EDGE : 5 * _EDGE]).argmax()
+    return lambda: run()[..., delay : delay + _FRAMES * _HOP]
+
+
+def _snr(actual: Array, expected: Array, part: slice) -> str:
+    noise = np.square(actual - expected)[..., part].sum()
+    return f"{10 * np.log10(np.square(expected[..., part]).sum() / noise):.0f} dB" if noise else "equal"
 
 
 def ways(model: ModelProto, mel: Array, threads: int) -> dict[str, Callable[[], Array]]:
@@ -74,15 +79,14 @@ def run(args: argparse.Namespace) -> None:
     model = convert.from_tflite(Path(os.environ["CTPAD_MODELS"], "hifigan/hifigan_float16.tflite"), target="cpu")[0]
     mel = np.random.default_rng(0).normal(-4, 2, [1, 80, _FRAMES]).astype(np.float32)
     single, double = ways(model, mel, 1), ways(model, mel, 2)
+    expected = single["offline"]()
     try:
-        single["tract"] = with_tract(model, mel)
+        single["tract"] = with_tract(model, mel, expected)
     except Exception as error:
         print(f"tract was left out: {summary(error)}\n")
-    expected, times, rows = single["offline"](), [interleaved(own, 5, warm_up=1) for own in (single, double)], []
+    times, rows = [interleaved(own, 5, warm_up=1) for own in (single, double)], []
     for label in list(single)[1:]:
         ratios = [f"{own[label].median / own['offline'].median:.2f}" if label in own else "-" for own in times]
-        noise = np.square(single[label]() - expected).sum()
-        rows.append(
-            [label, *ratios, f"{10 * np.log10(np.square(expected).sum() / noise):.0f} dB" if noise else "equal"]
-        )
-    print_table(["HiFi-GAN", "time to offline, 1 thread", "2 threads", "SNR against offline"], rows)
+        actual = single[label]()
+        rows.append([label, *ratios, *(_snr(actual, expected, part) for part in (slice(None), slice(_EDGE, -_EDGE)))])
+    print_table(["HiFi-GAN", "time to offline, 1 thread", "2 threads", "SNR", "SNR without its ends"], rows)
