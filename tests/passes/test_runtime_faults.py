@@ -137,6 +137,12 @@ def test_zeros_before_a_pooling_are_not_fused_into_it(pool, place):
     assert not any(attributes(placed).get("pads", ()))
 
 
+def test_a_last_window_that_passes_symmetric_zeros():
+    body = "a = Pad(x, p) y = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(a)"
+    model, x = parsed_model(body, p=np.int64([0, 0, 1, 1] * 2)), random_array([2, 2, 6, 6]) - 2
+    assert_close(run(fix(model, target="cpu"), x), as_written(model, x=x))
+
+
 @pytest.mark.parametrize(
     "body",
     [

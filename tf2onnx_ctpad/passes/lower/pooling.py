@@ -52,11 +52,17 @@ def _is_float(scope: Scope, node: NodeProto) -> bool:
     return scope.dtype(node.input[0]) in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
+def counts_its_overhang(scope: Scope, node: NodeProto) -> bool:
+    """Fusing sets `count_include_pad`, under which old releases also count where a last window passes the end."""
+    is_exposed = is_op(node, "AveragePool") and attribute(node, "ceil_mode") and not any(_own_pads(node))
+    return bool(is_exposed and _zeros_before(scope, node))
+
+
 def counts_asymmetric_pads(scope: Scope, node: NodeProto) -> bool:
     if not is_op(node, "AveragePool"):
         return False
     own, counts = _own_pads(node), attribute(node, "count_include_pad", 0)
-    if any(own) and (not counts or attribute(node, "ceil_mode")):
+    if attribute(node, "ceil_mode") or (any(own) and not counts):
         return False
     pad = _zeros_before(scope, node)
     before = integers(scope, pad, "pads", 1) if pad else []
