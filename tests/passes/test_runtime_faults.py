@@ -227,6 +227,7 @@ def test_int8_weights_of_an_integer_op():
     model = parsed_model("a = MatMulInteger(x, w) y = Cast<to=1>(a)", "uint8[N,16] x", w=weights)
     x = np.full([3, 16], 255, np.uint8)
     assert np.array_equal(run(repaired(model, "int8-saturates"), x), x.astype(int) @ weights)
+    assert np.array_equal(Runner(model, "cpu")(x)["y"], x.astype(int) @ weights)
 
 
 def test_a_resize_behind_a_transpose_to_channels_last():

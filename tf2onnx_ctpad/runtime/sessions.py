@@ -65,8 +65,9 @@ def open_session(loaded: OnnxModel, settings: SessionSettings, options: Any = No
     options.log_severity_level = 4  # Every failure also raises.
     options.intra_op_num_threads = settings.threads or options.intra_op_num_threads
     options.use_deterministic_compute = settings.reproducible
+    given = entries(loaded, settings)
     # Spinning after a run would steal time from the next session that is timed beside this one.
-    for name, value in ({"session.force_spinning_stop": "1"} | entries(loaded, settings)).items():
+    for name, value in ({"session.force_spinning_stop": "1"} | given).items():
         options.add_session_config_entry(name, value)
     if not settings.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -81,6 +82,8 @@ def open_session(loaded: OnnxModel, settings: SessionSettings, options: Any = No
         if spoils_later_runs(served_options(loaded, settings.options)):
             raise CtpadError(SPOILS_LATER_RUNS)
         loaded = repaired(loaded, [faults.UNNAMED_BIAS])  # It would crash the caller's process.
+    if given.keys() & EXACT_INT8:
+        loaded = repaired(loaded, [faults.UNNAMED_ZERO_POINT])
     if settings.fills_state:
         loaded = state.with_defaults(loaded)
     further: dict[str, Any] = {"enable_fallback": 0}

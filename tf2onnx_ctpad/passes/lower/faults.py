@@ -66,6 +66,11 @@ SATURATING_INT8 = Fault(
     "int8-saturates", Feature.ONNXRUNTIME,
     "on an x86 processor without VNNI, onnxruntime's products with these int8 weights saturate, and can be far off",
     int8.has_signed_weights, int8.make_unsigned, is_error=False)
+# Only our own sessions meet this one, since they set that entry for the fault above.
+UNNAMED_ZERO_POINT = Fault(
+    "no-zero-point-crash", Feature.ONNXRUNTIME,
+    "onnxruntime's session entry for exact int8 products reads a zero point that is not there, and can abort",
+    int8.lacks_a_zero_point, each(int8.name_the_zero_point))
 
 # A node has the first of these that applies to it.
 FAULTS = [

@@ -76,6 +76,14 @@ def has_shifted_weights(scope: Scope, node: NodeProto) -> bool:
     return zero is not None and bool((zero == 128).all())
 
 
+def lacks_a_zero_point(scope: Scope, node: NodeProto) -> bool:
+    return is_op(node, "MatMulInteger") and has_signed_weights(scope, node) and not _operands(node)[1]
+
+
+def name_the_zero_point(scope: Scope, node: NodeProto, build: Builder) -> None:
+    build.like(node, [*node.input[:2], optional_input(node, 2), build.constant(np.array(0, np.int8))])
+
+
 def make_unsigned(scope: Scope, nodes: Sequence[NodeProto]) -> None:
     _shift_all(scope, TensorProto.INT8, [*nodes, *(node for node in scope.nodes if is_op(node, "DequantizeLinear"))])
     for node in scope.nodes:
