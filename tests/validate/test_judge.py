@@ -113,7 +113,7 @@ RIGHT = {
     ),
     "values that underflow": (
         model("a = Sub(x, #{0,100}); y = Exp(a)"),
-        model("a = Sub(x, #{0,100}); e = Exp(a); y = Max(e, #1e-38)"),
+        model("a = Sub(x, #{0,100}); e = Exp(a); t = Mul(#1e-19, #1e-19); y = Max(e, t)"),
     ),
     "the same quantizer": (quantized(0.0078125), quantized(0.0078125)),
     "random draws": (noisy(), noisy()),

@@ -256,14 +256,14 @@ def test_a_volume_is_sliced_for_an_input_with_no_channels(fed):
     "codec, values, top, options",
     [
         ("jpegls", PIXELS, 255, {}),
-        ("jpeg2k", PIXELS * np.uint16(16), 4095, {"bitspersample": 12}),
-        ("jpeg8", PIXELS * np.uint16(16), 4095, {"bitspersample": 12, "lossless": True}),
-        ("jpegxr", PIXELS, 255, {}),
+        ("jpeg2k", PIXELS.astype(np.uint16) * 16, 4095, {"bitspersample": 12}),
+        ("jpeg8", PIXELS.astype(np.uint16) * 16, 4095, {"bitspersample": 12, "lossless": True}),
+        ("jpegxr", np.tile(PIXELS, (3, 2, 1)), 255, {}),  # Old encoders take no smaller picture.
     ],
 )
 def test_what_only_imagecodecs_reads_has_its_own_depth(fed, tmp_path, codec, values, top, options):
     (tmp_path / "a.img").write_bytes(getattr(imagecodecs, f"{codec}_encode")(values, **options))
-    np.testing.assert_allclose(fed([1, 6, 8, 3], "a.img")[0][0], values / top, atol=1e-6)
+    np.testing.assert_allclose(fed([1, *values.shape], "a.img")[0][0], values / top, atol=1e-6)
 
 
 def test_a_folder_is_searched_by_content_as_well_as_by_suffix(fed, tmp_path):
@@ -287,7 +287,7 @@ def test_a_mask_page_is_no_picture(fed):
 
 @pytest.mark.parametrize("name", ["a.tif", "a.npy"])
 def test_percentiles_fill_an_input_of_bytes(fed, name):
-    deep = PIXELS * np.uint16(16)
+    deep = PIXELS.astype(np.uint16) * 16
     tifffile.imwrite("a.tif", deep)
     np.save("a.npy", deep[None])
     low, high = np.percentile(deep, [1, 99])

@@ -49,14 +49,13 @@ def error_map(actual: Array, expected: Array, worst: tuple[int, ...], axis: int 
         pair = [own[tuple(place[:count])] for own in pair]
     sizes = pair[0].shape[:-1]
     steps = strides(sizes)
-    shown = [_drawable(own[tuple(slice(None, None, step) for step in steps)]) for own in pair]
+    colours = slice(None) if pair[0].shape[2:] == (3,) else slice(channel, channel + 1)
+    shown = [_drawable(own[(*(slice(None, None, step) for step in steps), colours)]) for own in pair]
     errors = np.zeros(shown[0].shape[:-1], np.float32)
     for block in blocks(pair[0].shape, -1):
         with np.errstate(all="ignore"):
             gaps = _drawable(np.abs(pair[0][block].astype(np.float64) - pair[1][block]))
         shrink_into(errors, steps, block, gaps.max(axis=-1))
-    if shown[0].shape[2:] != (3,):
-        shown = [own[..., [channel]] for own in shown]
     return ErrorMap(errors, ", ".join([*notes, " x ".join(map(str, sizes))]), *shown)
 
 

@@ -88,8 +88,11 @@ def writing_bundle(
     manifest |= {"series": [], "files": [], "passed_over": passed_over}
 
     def write(key: str, value: Array) -> None:
-        with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
-            np.save(entry, value.astype(str) if value.dtype == object else value, allow_pickle=False)
+        value = np.asarray(value.astype(str) if value.dtype == object else value, order="C")
+        with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:  # np.save would hold three copies of 16 MB.
+            np.lib.format.write_array_header_1_0(entry, np.lib.format.header_data_from_array_1_0(value))
+            for start in range(0, value.size, 1 << 16):
+                entry.write(value.flat[start : start + (1 << 16)].tobytes())
 
     def store(evidence: Evidence) -> None:
         first = evidence.trials[0]
