@@ -172,7 +172,7 @@ def test_a_gate_in_ci(cli, network, without_tensorflow, null_libraries):
     follow(once)
     follow(job, **without_tensorflow)
     files = json.loads(Path("report.json").read_text())["after"]["files"]
-    assert sorted(item["file"] for item in files) == [f"images/{number}.tif" for number in range(4)]
+    assert sorted(item["file"] for item in files) == [f"{number}.tif" for number in range(4)]
     assert_gate_can_fail(cli, recipe)
 
 

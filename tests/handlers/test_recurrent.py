@@ -44,7 +44,7 @@ def test_a_layer_is_one_node(name, kind, version, signature):
     body = stacked(keras, signature, LAYERS[name](keras.layers, getattr(keras.layers, kind)))
     model = agree(body, signature, *(SHAPES if signature is ANY else [signature]), plugin=name == "states")
     assert recurrent_ops(model) == [kind] and set(ops(model)) <= {kind, "Add", *LAYOUT}
-    assert name != "bidirectional" or len(ops(model)) == 6  # One is the view that refuses an empty input.
+    assert name != "bidirectional" or len(ops(model)) == 5 + (signature is ANY)  # A view refuses an empty input.
 
 
 def test_layers_that_cudnn_lacks_stay_on_the_gpu_as_loops(place):

@@ -209,6 +209,7 @@ def quantized_model(activations):
     return parsed_model(body, "float[1,8,6,6] x", w=weights, z=zero, zeros=np.zeros(4, np.int8), **steps)
 
 
+@pytest.mark.filterwarnings("error::tf2onnx_ctpad.CtpadWarning")  # Each form must load, and be verified.
 @pytest.mark.parametrize("activations", ["int8", "uint8"])
 def test_int8_weights_become_uint8_and_int8_again_for_tensorrt(activations):
     """The values show the fault only on an x86 processor without VNNI, and the types do on any."""

@@ -14,8 +14,10 @@ TF32 = "use_tf32"
 CHANNELS_LAST = "prefer_nhwc"
 FUSED_BIAS = "fuse_conv_bias"
 CUDA_GRAPH = "enable_cuda_graph"
-# These keep int8 weights from saturating on x86 without VNNI, beside int8 and beside uint8 activations.
-EXACT_INT8 = ("session.qdqisint8allowed", "session.x64quantprecision")
+# These keep int8 weights from saturating on x86 without VNNI, beside int8 and beside uint8 activations. Together they
+# would multiply int8 by uint8 weights, for which there is no kernel.
+KEEP_INT8 = "session.qdqisint8allowed"
+UNSIGNED_WEIGHTS = "session.x64quantprecision"
 # The CUDA provider computes a quantized model in float. Without this entry it dequantizes some weights on the CPU.
 FOLD_QUANTIZED_WEIGHTS = "session.disable_quant_qdq"
 SPOILS_LATER_RUNS = (

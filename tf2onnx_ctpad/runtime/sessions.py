@@ -6,16 +6,17 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tf2onnx_ctpad.common.options import (
     CUDA_GRAPH,
-    EXACT_INT8,
     FOLD_QUANTIZED_WEIGHTS,
+    KEEP_INT8,
     SPOILS_LATER_RUNS,
     TF32,
+    UNSIGNED_WEIGHTS,
     Options,
     describe,
     is_on,
@@ -33,7 +34,7 @@ from tf2onnx_ctpad.ir import external, state
 from tf2onnx_ctpad.ir.editor import ModelEditor, graph_of
 from tf2onnx_ctpad.ir.model import OnnxModel
 from tf2onnx_ctpad.ir.nodes import Array, all_nodes, is_op
-from tf2onnx_ctpad.passes.lower import faults
+from tf2onnx_ctpad.passes.lower import faults, int8
 from tf2onnx_ctpad.passes.serving_record import recorded
 from tf2onnx_ctpad.runtime.availability import CPU, CUDA, LAST_WITH_OLD_FAULTS, release, usable_kernel
 from tf2onnx_ctpad.runtime.runnable import PlacedNode
@@ -82,7 +83,7 @@ def open_session(loaded: OnnxModel, settings: SessionSettings, options: Any = No
         if spoils_later_runs(served_options(loaded, settings.options)):
             raise CtpadError(SPOILS_LATER_RUNS)
         loaded = repaired(loaded, [faults.UNNAMED_BIAS])  # It would crash the caller's process.
-    if given.keys() & EXACT_INT8:
+    if UNSIGNED_WEIGHTS in given:
         loaded = repaired(loaded, [faults.UNNAMED_ZERO_POINT])
     if settings.fills_state:
         loaded = state.with_defaults(loaded)
@@ -104,11 +105,10 @@ def open_session(loaded: OnnxModel, settings: SessionSettings, options: Any = No
 
 def entries(loaded: OnnxModel, settings: SessionSettings) -> dict[str, str]:
     """Return the session's configuration entries that bear on its results or its placement."""
-    ours = (
-        dict.fromkeys(EXACT_INT8, "1")
-        if settings.provider == "cpu" and has_fault(loaded, faults.SATURATING_INT8)
-        else {}
-    )
+    ours = {}
+    if settings.provider == "cpu" and has_fault(loaded, faults.SATURATING_INT8):
+        mixes_signs = has_fault(loaded, replace(faults.SATURATING_INT8, applies=int8.mixes_signs))
+        ours[UNSIGNED_WEIGHTS if mixes_signs else KEEP_INT8] = "1"
     if settings.provider == "cuda" and is_quantized(loaded):
         ours[FOLD_QUANTIZED_WEIGHTS] = "1"
     return ours | session_entries(settings.options)

@@ -49,7 +49,7 @@ def error_map(actual: Array, expected: Array, worst: tuple[int, ...], axis: int 
         pair = [own[tuple(place[:count])] for own in pair]
     sizes = pair[0].shape[:-1]
     steps = strides(sizes)
-    colours = slice(None) if pair[0].shape[2:] == (3,) else slice(channel, channel + 1)
+    colours = slice(None) if len(sizes) == 2 and pair[0].shape[-1] == 3 else slice(channel, channel + 1)
     shown = [_drawable(own[(*(slice(None, None, step) for step in steps), colours)]) for own in pair]
     errors = np.zeros(shown[0].shape[:-1], np.float32)
     for block in blocks(pair[0].shape, -1):

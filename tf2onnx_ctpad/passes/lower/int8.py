@@ -47,26 +47,33 @@ def _has_weights_of(scope: Scope, node: NodeProto, dtype: int) -> bool:
     return scope.is_stored(weights) and (weights not in scope.inputs or scope.constant(weights) is not None)
 
 
-def _feeds_a_quantized_product(scope: Scope, name: str) -> bool:
-    """The optimiser moves a quantizer through the ops that only move elements."""
+def _quantized_activations(scope: Scope, name: str) -> Iterator[str]:
+    """Yield the integers that these weights multiply. The optimiser moves a quantizer through ops that only move."""
     for reader in scope.consumers(name):
-        if is_kind(reader, *_MOVING) and _feeds_a_quantized_product(scope, reader.output[0]):
-            return True
+        if is_kind(reader, *_MOVING):
+            yield from _quantized_activations(scope, reader.output[0])
         if is_kind(reader, *PRODUCTS) and reader.input[1] == name:
             source = scope.producer(reader.input[0])
             while source is not None and is_kind(source, *_MOVING):
                 source = scope.producer(source.input[0])
-            if is_op(source, "DequantizeLinear"):
-                return True
-    return False
+            if source is not None and is_op(source, "DequantizeLinear"):
+                yield source.input[0]
 
 
 def has_signed_weights(scope: Scope, node: NodeProto) -> bool:
     if not _has_weights_of(scope, node, TensorProto.INT8):
         return False
     if is_op(node, "DequantizeLinear"):
-        return _feeds_a_quantized_product(scope, node.output[0])
+        return any(_quantized_activations(scope, node.output[0]))
     return scope.dtype(node.input[0]) == TensorProto.UINT8
+
+
+def mixes_signs(scope: Scope, node: NodeProto) -> bool:
+    """Return whether the file itself multiplies uint8 by these int8 weights, and not only the optimiser."""
+    return has_signed_weights(scope, node) and (
+        not is_op(node, "DequantizeLinear")
+        or TensorProto.UINT8 in map(scope.dtype, _quantized_activations(scope, node.output[0]))
+    )
 
 
 def has_shifted_weights(scope: Scope, node: NodeProto) -> bool:
