@@ -11,6 +11,7 @@ from pathlib import Path
 
 import h5py
 import pytest
+import tensorflow as tf
 
 from lab.cases.onnx_layers import random_array
 from support import assert_close, run
@@ -86,16 +87,24 @@ def test_trusted_code_that_calls_a_function_of_its_name_stays(cli):
     converts(cli, model(X), "m.h5", "--import", "own.py", "--trust-model")
 
 
-@pytest.mark.parametrize("body", ["gain(x, 5)", "5 * gain(x)", "abs(gain(x, 5))"])
+@pytest.mark.parametrize("body", ["gain(x, 5)", "5 * gain(x)", "abs(gain(x, 5))", "abs(gain(x))"])
 def test_a_helper_of_the_layers_name_does_not_replace_it(cli, refused, body):
     keras, names = keras_of(2), {}
-    exec(code := "def gain(x, k=1): return x * k", names)
+    exec(code := "def gain(x, k=1): return x * k" if "," in body else "def gain(x): return -x", names)
     model = network(keras, keras.layers.Lambda(eval(f"lambda x: {body}", names), name="gain"))
     model.save("m.h5")
     Path("own.py").write_text(code)
     advised = re.search("`(.*)`", refused("convert", "m.h5", "--import", "own.py"))[1]
     Path("own.py").write_text(f"{code}\n{advised.replace('...', body)}")
     assert "takes the place" in converts(cli, model(X), "m.h5", "--import", "own.py").err
+
+
+def test_a_lambda_that_is_named_after_its_op(cli):
+    keras = keras_of(2)
+    model = network(keras, keras.layers.Lambda(lambda x: tf.nn.relu(x), name="relu"))
+    model.save("m.h5")
+    Path("own.py").write_text("import tensorflow as tf\ndef relu(x): return tf.nn.relu(x)")
+    converts(cli, model(X), "m.h5", "--import", "own.py")
 
 
 def test_two_lambdas_of_one_name(refused):

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tf2onnx_ctpad.errors import CtpadError, warn
+from tf2onnx_ctpad.errors import CtpadError, require, warn
 from tf2onnx_ctpad.load.model_folders import BUILDER
 
 Settings = dict[str, Any]  # One layer's "config".
@@ -90,8 +90,10 @@ def _is_a_helper(name: str, function: Any, settings: Settings, is_runnable: bool
     if not re.search(_spelled(name), code):
         return False
     parameters = list(inspect.signature(function).parameters)[1:] if inspect.isfunction(function) else []
-    takes_more = b"<lambda>" in code and not set(parameters) <= set(_arguments(settings))
-    return is_runnable or takes_more or _starts_with(code, name)
+    tf = require("tensorflow")
+    may_be_tensorflows = any(hasattr(module, name) for module in (tf, tf.image, tf.math, tf.nn, tf.signal))
+    is_harmless = may_be_tensorflows and set(parameters) <= set(_arguments(settings))
+    return is_runnable or _starts_with(code, name) or (b"<lambda>" in code and not is_harmless)
 
 
 def replace_code(config: Any, names: Mapping[str, Any], is_trusted: bool) -> None:
