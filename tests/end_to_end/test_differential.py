@@ -1,8 +1,13 @@
 """A quick run of `scripts/differential`."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
-from lab.differential import try_convert, try_fix, try_sizes
+from lab.differential import try_convert, try_fix
+from manual import ROOT
 from support import sampled
 
 
@@ -37,8 +42,11 @@ def test_a_right_model_is_not_accused(seed):
     assert try_convert(seed).kind == "right"
 
 
+@pytest.mark.starts_tensorflow
 @pytest.mark.parametrize("first", sampled(range(0, 100, 10), 1))
 def test_symbolic_sizes_hold_in_real_runs(first):
-    verdicts = {seed: try_sizes(seed) for seed in range(first, first + 10)}
-    assert {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault} == {}
-    assert sum(verdict.kind == "right" for verdict in verdicts.values()) >= 7
+    """Only a new process can turn oneDNN off, which on some processors returns the input of an empty convolution."""
+    command = [sys.executable, "-m", "lab.differential", "sizes", "--first", str(first), "--count", "10"]
+    result = subprocess.run(command, cwd=ROOT / "scripts", capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert int(re.search(r"(\d+) right", result.stdout)[1]) >= 7
