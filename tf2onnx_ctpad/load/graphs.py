@@ -86,7 +86,7 @@ def _open(
         )
     told = {names.get(name, name): value for name, value in fixed.items() if name in needed or options.values}
     # A branch for training that updates variables cannot be frozen.
-    ops = {node.op for node in graph_defs.pruned(meta.graph_def, outputs).node}
+    ops = {nodes[name].op for name in graph_defs.upstream(nodes, outputs, lambda node: node.input)}
     if ops & {"RefSwitch", "Assign", "AssignAdd", "AssignSub"} and (flags := flags_for_inference(values, told)):
         raise CtpadError(f"the graph updates variables in training. To convert it for inference, add {flags}")
     fed = cut_off_training_data(meta.graph_def, inputs)
