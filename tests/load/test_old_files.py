@@ -188,6 +188,12 @@ def test_a_packages_folder(cli, refused):
         assert "Give its whole folder" in refused("convert", f"nuclei/{part}")
 
 
+def test_a_package_whose_folder_is_the_current_one(refused):
+    Path("config.json").write_text('{"n_dim": 2, "n_rays": 32}')
+    for path in ("config.json", "."):
+        assert "is a StarDist folder" in refused("convert", path)
+
+
 def test_a_layer_imports_its_neighbour_when_it_is_called(cli):
     keras = keras_of(3)
     code = "class Triple(keras.layers.Layer):\n    def call(self, x):\n        {}; return x * FACTOR"

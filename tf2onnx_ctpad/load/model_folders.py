@@ -27,7 +27,7 @@ def is_of_a_package(folder: Path) -> bool:
 
 def advice_for(path: Path) -> str:
     """Say how to build the model of a folder or of a file of weights."""
-    if is_of_a_package(path.parent):
+    if path.is_file() and is_of_a_package(path.parent):
         return f"{path} is only a part of a model. Give its whole folder. {advice_for(path.parent)}"
     config = _config_in(path)
     if "n_rays" in config:
